@@ -1,0 +1,54 @@
+//! The headers that travel beside a body.
+
+use std::borrow::Cow;
+
+use crate::{Format, Message};
+
+/// Calls `add` with each header of `message`: the publisher's, with names passed through `escape`,
+/// and then the relay's own.
+pub(crate) fn each(
+    format: Format,
+    message: &Message,
+    escape: impl Fn(&str) -> Cow<'_, str>,
+    mut add: impl FnMut(&str, &str),
+) {
+    for (name, value) in &message.headers {
+        if !name.eq_ignore_ascii_case("content-type") {
+            add(&escape(name), value);
+        }
+    }
+    add("content-type", format.content_type(message));
+    if format != Format::Raw {
+        return;
+    }
+    add("courier-id", message.id.hyphenated().encode_lower(&mut [0; 36]));
+    add("courier-channel", &message.channel);
+    let offset = message.offset.map(|offset| offset.to_string());
+    let optional = [
+        ("courier-offset", offset.as_deref()),
+        ("courier-epoch", message.epoch.as_deref()),
+        ("courier-key", message.key.as_deref()),
+        ("courier-type", message.kind.as_deref()),
+        ("courier-removed", message.removed.then_some("true")),
+    ];
+    for (name, value) in optional {
+        if let Some(value) = value {
+            add(name, value);
+        }
+    }
+}
+
+/// Percent-encodes the first character of a name that is `reserved` or could pass for the relay's.
+/// A leading `%` is encoded too, so no two names give the same result.
+pub(crate) fn disarm(name: &str, reserved: bool) -> Cow<'_, str> {
+    if reserved || name.starts_with('%') || starts_with(name, "courier-") {
+        format!("%{:02X}{}", name.as_bytes()[0], &name[1..]).into()
+    } else {
+        name.into()
+    }
+}
+
+/// Header names are compared without regard to case.
+pub(crate) fn starts_with(name: &str, prefix: &str) -> bool {
+    name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+}

@@ -1,0 +1,113 @@
+//! Client configuration, and what has been learned of the cluster's size limits.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rdkafka::ClientConfig;
+use rdkafka::error::KafkaError;
+
+use super::{Settings, topics};
+use crate::{Failure, InvalidSetting};
+
+/// Properties that order and once-only delivery rest on, or that the sink would ignore.
+const RESERVED: [&str; 12] = [
+    "acks",
+    "request.required.acks",
+    "enable.idempotence",
+    "enable.gapless.guarantee",
+    "transactional.id",
+    "partitioner",
+    "delivery.report.only.error",
+    "bootstrap.servers",
+    "metadata.broker.list",
+    "group.id",
+    "enable.auto.commit",
+    "isolation.level",
+];
+
+const DEFAULTS: [(&str, &str); 8] = [
+    ("client.id", "pgcourier"),
+    ("linger.ms", "1"),
+    ("socket.nagle.disable", "true"),
+    ("socket.keepalive.enable", "true"),
+    ("reconnect.backoff.max.ms", "2000"),
+    ("request.timeout.ms", "10000"),
+    ("message.timeout.ms", "20000"),
+    // The broker judges sizes. This stays under the 100 MiB at which it hangs up instead.
+    ("message.max.bytes", "100000000"),
+];
+
+const DEFAULT_BATCH_SIZE: usize = 512 << 10;
+
+pub(super) struct Cluster {
+    pub(super) settings: Settings,
+    /// librdkafka's `batch.size`. A broker refuses a record batch whole and the client does not
+    /// split it, so this shrinks until batches fit the smallest limit met.
+    batch_size: AtomicUsize,
+}
+
+impl Cluster {
+    pub(super) fn new(settings: Settings) -> Result<Self, InvalidSetting> {
+        if settings.brokers.trim().is_empty() || settings.brokers.contains('@') {
+            let hint = "write host:port, several with commas between; credentials go in properties";
+            return Err(InvalidSetting::new("brokers", "not a list of brokers", hint));
+        }
+        for (key, name) in
+            [("topic", &settings.topic.outline("x")), ("cursor_topic", &settings.cursor_topic)]
+        {
+            if !topics::is_legal(name) {
+                return Err(InvalidSetting::new(key, "not a Kafka topic", topics::NAME_RULE));
+            }
+        }
+        if let Some(name) = RESERVED.iter().find(|name| settings.properties.contains_key(**name)) {
+            let problem = format!("the relay sets {name} itself");
+            return Err(InvalidSetting::new("properties", problem, "remove it"));
+        }
+        let chosen = settings.properties.get("batch.size").and_then(|size| size.parse().ok());
+        let cluster = Self { batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE).into(), settings };
+        if let Err(error) = cluster.config().create_native_config() {
+            let hint = "names and values are librdkafka's, which differ from the Java client's";
+            return Err(InvalidSetting::new("properties", describe(&error), hint));
+        }
+        Ok(cluster)
+    }
+
+    pub(super) fn config(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
+        // Two names of one property would be applied in no certain order.
+        for (alias, name) in
+            [("queue.buffering.max.ms", "linger.ms"), ("delivery.timeout.ms", "message.timeout.ms")]
+        {
+            if self.settings.properties.contains_key(alias) {
+                config.remove(name);
+            }
+        }
+        config.extend(self.settings.properties.clone());
+        config.set("bootstrap.servers", &self.settings.brokers);
+        config
+    }
+
+    pub(super) fn batch_size(&self) -> usize {
+        self.batch_size.load(Ordering::Relaxed)
+    }
+
+    /// Notes that a batch of at most `refused` bytes was too large.
+    pub(super) fn shrink_batches(&self, refused: usize) {
+        self.batch_size.fetch_min((refused / 8).max(1), Ordering::Relaxed);
+    }
+
+    pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::Unavailable(format!("Kafka at {}: {cause}", self.settings.brokers))
+    }
+}
+
+/// The error's text, without the value of a property, which may be a secret.
+pub(super) fn describe(error: &KafkaError) -> String {
+    match error {
+        KafkaError::ClientConfig(_, description, _, value) if !value.is_empty() => {
+            description.replace(&format!("\"{value}\""), "\"…\"")
+        }
+        KafkaError::ClientConfig(_, description, ..) => description.clone(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,46 @@
+//! The `kafka` sink, at least once or with transactions.
+
+mod cluster;
+mod plain;
+mod producer;
+mod topics;
+mod transactional;
+
+use std::collections::BTreeMap;
+
+pub use plain::Kafka;
+pub use transactional::TransactionalKafka;
+
+use crate::{Format, Template};
+
+/// The settings of the Kafka sink.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// `host:port` pairs, separated by commas.
+    pub brokers: String,
+    /// The topic.
+    pub topic: Template,
+    /// The record's key, which chooses its partition.
+    pub record_key: Template,
+    /// The layout of the record's value.
+    pub format: Format,
+    /// Passed to librdkafka, except for those that the sink's promises rest on.
+    pub properties: BTreeMap<String, String>,
+    /// Where [`TransactionalKafka`] keeps cursors.
+    pub cursor_topic: String,
+}
+
+impl Settings {
+    /// The defaults.
+    pub fn new(brokers: String) -> Self {
+        Self {
+            brokers,
+            topic: Template::namespace(),
+            record_key: Template::channel(),
+            format: Format::Raw,
+            properties: BTreeMap::new(),
+            cursor_topic: "pgcourier-cursors".into(),
+        }
+    }
+}

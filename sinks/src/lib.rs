@@ -1,0 +1,37 @@
+//! Where pgcourier's messages go. This crate knows brokers and nothing of PostgreSQL.
+//!
+//! - [`Message`] is one publication.
+//! - [`Sink`] delivers at least once; [`OnceSink`] stores the relay's cursor with the messages.
+//!   Their documentation is the delivery contract.
+//! - [`Template`] names a destination and [`Format`] lays a message out on the wire.
+//! - [`stdout`], `redis`, `nats` and `kafka` are the sinks that ship, each broker behind a Cargo
+//!   feature of its name.
+
+mod format;
+#[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
+mod headers;
+#[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
+mod link;
+mod message;
+mod once;
+mod sink;
+mod template;
+#[cfg(any(feature = "nats", feature = "redis"))]
+mod tls;
+
+#[cfg(feature = "kafka")]
+pub mod kafka;
+#[cfg(feature = "nats")]
+pub mod nats;
+#[cfg(feature = "redis")]
+pub mod redis;
+pub mod stdout;
+
+pub use async_trait::async_trait;
+pub use format::Format;
+pub use message::{Message, Payload};
+pub use once::{Claim, Commit, Lane, OnceSink, Stored};
+pub use sink::{Failure, InvalidSetting, Outcome, Rejection, Report, Sink, Wave};
+pub use template::{Template, TemplateError};
+#[cfg(any(feature = "nats", feature = "redis"))]
+pub use tls::TlsFiles;

@@ -1,0 +1,50 @@
+//! A broker connection that all shards share, made on demand.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use crate::Failure;
+
+/// Holds at most one connection. It never reconnects behind a sender's back: a sender that saw a
+/// fault discards the connection, and the next one makes another.
+pub(crate) struct Link<T> {
+    current: Mutex<Option<Arc<T>>>,
+    last_failure: tokio::sync::Mutex<Option<(Instant, Failure)>>,
+}
+
+impl<T> Default for Link<T> {
+    fn default() -> Self {
+        Self { current: Mutex::default(), last_failure: tokio::sync::Mutex::default() }
+    }
+}
+
+impl<T> Link<T> {
+    /// The connection, made by `connect` if there is none. Callers that waited for another's
+    /// attempt share its result.
+    pub(crate) async fn get(
+        &self,
+        connect: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<Arc<T>, Failure> {
+        let asked = Instant::now();
+        let mut last_failure = self.last_failure.lock().await;
+        if let Some(connection) = &*self.current() {
+            return Ok(connection.clone());
+        }
+        if let Some((_, failure)) = last_failure.as_ref().filter(|(at, _)| *at > asked) {
+            return Err(failure.clone());
+        }
+        match connect.await {
+            Ok(connection) => Ok(self.current().insert(Arc::new(connection)).clone()),
+            Err(failure) => Err(last_failure.insert((Instant::now(), failure)).1.clone()),
+        }
+    }
+
+    /// Forgets `connection`, unless it was replaced already.
+    pub(crate) fn discard(&self, connection: &Arc<T>) {
+        self.current().take_if(|current| Arc::ptr_eq(current, connection));
+    }
+
+    fn current(&self) -> std::sync::MutexGuard<'_, Option<Arc<T>>> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

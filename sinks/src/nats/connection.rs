@@ -1,0 +1,191 @@
+//! A NATS connection that never reconnects.
+//!
+//! When async-nats reconnects it drops its write buffer and then sends what was queued behind it,
+//! so a message could arrive without the one before it. It cannot be told not to. Here the client
+//! runs on a runtime of its own, its reconnect waits for ever, and dropping the [`Connection`]
+//! ends the runtime with all that is queued.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_nats::{Client, ConnectOptions, Event, ServerAddr, ServerError};
+use percent_encoding::percent_decode_str;
+use tokio::sync::{oneshot, watch};
+
+use super::{Settings, wire};
+use crate::link::Link;
+use crate::{Failure, InvalidSetting, Rejection};
+
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many denied subjects are remembered between two sends.
+const MAX_DENIED: usize = 10_000;
+
+/// A NATS cluster and the connection to it.
+pub(super) struct Server {
+    pub(super) settings: Settings,
+    addresses: Vec<ServerAddr>,
+    link: Link<Connection>,
+}
+
+pub(super) struct Connection {
+    pub(super) client: Client,
+    pub(super) events: watch::Sender<Events>,
+    /// The core sink's subscription; see `core::echo`.
+    pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
+    _runtime: oneshot::Sender<()>,
+}
+
+/// What the client has reported, in the order that it read it from the server.
+#[derive(Default)]
+pub(super) struct Events {
+    /// Why the connection is of no more use.
+    pub(super) broken: Option<String>,
+    /// Subjects on which a publish was refused.
+    pub(super) denied: HashSet<String>,
+    /// How many publishes were refused.
+    pub(super) denials: usize,
+    /// How many messages arrived for a subscription that was full.
+    pub(super) overflows: usize,
+}
+
+impl Events {
+    fn record(&mut self, event: Event) {
+        match event {
+            Event::SlowConsumer(_) => self.overflows += 1,
+            Event::ServerError(error) => match denied_subject(&error) {
+                Some(subject) if self.denied.len() < MAX_DENIED => {
+                    self.denied.insert(subject);
+                    self.denials += 1;
+                }
+                _ => _ = self.broken.get_or_insert(error.to_string()),
+            },
+            Event::Disconnected | Event::Closed => {
+                self.broken.get_or_insert("the connection was lost".into());
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The server quotes the subject as Go does, which for an escaped subject is nearly JSON.
+fn denied_subject(error: &ServerError) -> Option<String> {
+    let ServerError::Other(text) = error else { return None };
+    let (_, quoted) = text.split_once("Violation for Publish to ")?;
+    serde_json::Deserializer::from_str(quoted).into_iter().next()?.ok()
+}
+
+pub(super) fn denied(subject: &str) -> Rejection {
+    Rejection::passing(format!("the NATS user may not publish to {subject:?}"))
+}
+
+impl Server {
+    pub(super) fn new(settings: Settings) -> Result<Self, InvalidSetting> {
+        settings.tls.prepare()?;
+        wire::check_topic(&settings.topic)?;
+        let urls = settings.urls.iter().flat_map(|list| list.split(','));
+        let addresses: Result<Vec<ServerAddr>, _> = urls.map(|url| url.trim().parse()).collect();
+        let addresses = addresses.ok().filter(|list| !list.is_empty()).ok_or_else(|| {
+            let hint = "write nats://[user:password@]host[:port], or tls:// to require TLS";
+            InvalidSetting::new("url", "not a NATS URL", hint)
+        })?;
+        Ok(Self { settings, addresses, link: Link::default() })
+    }
+
+    /// A connection that was whole a moment ago.
+    pub(super) async fn connection(&self) -> Result<Arc<Connection>, Failure> {
+        let connect = || async { self.connect().await.map_err(|error| self.failure(error)) };
+        let connection = self.link.get(connect()).await?;
+        if connection.events.borrow().broken.is_none() {
+            return Ok(connection);
+        }
+        self.link.discard(&connection);
+        self.link.get(connect()).await
+    }
+
+    pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
+        let address = &self.addresses[0];
+        Failure::Unavailable(format!("NATS at {}:{}: {cause}", address.host(), address.port()))
+    }
+
+    async fn connect(&self) -> std::io::Result<Connection> {
+        let events = watch::Sender::new(Events::default());
+        let (recorder, connected) = (events.clone(), AtomicBool::new(false));
+        let options = self
+            .options()
+            .await?
+            .name("pgcourier")
+            .subscription_capacity(1)
+            .request_timeout(Some(RESPONSE_TIMEOUT))
+            .event_callback(move |event| {
+                recorder.send_modify(|events| events.record(event));
+                async {}
+            })
+            .reconnect_to_server_callback(move |_, _| {
+                let again = connected.swap(true, Ordering::Relaxed);
+                async move { if again { std::future::pending().await } else { None } }
+            });
+        let addresses = self.addresses.clone();
+        let (reply, client) = oneshot::channel();
+        let (_runtime, dropped) = oneshot::channel();
+        std::thread::Builder::new().name("nats".into()).spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.spawn(async { reply.send(options.connect(addresses).await) });
+            let _ = runtime.block_on(dropped);
+            std::io::Result::Ok(())
+        })?;
+        let client = client.await.map_err(std::io::Error::other)?.map_err(std::io::Error::other)?;
+        Ok(Connection { client, events, echo: tokio::sync::Mutex::default(), _runtime })
+    }
+
+    async fn options(&self) -> std::io::Result<ConnectOptions> {
+        let Settings { username, password, token, credentials_file, tls, .. } = &self.settings;
+        let decoded =
+            |text: Option<&str>| Some(percent_decode_str(text?).decode_utf8_lossy().into());
+        let username = username.clone().or_else(|| decoded(self.addresses[0].username()));
+        let password = password.clone().or_else(|| decoded(self.addresses[0].password()));
+        let mut options = match (token.clone(), username, password) {
+            (Some(token), _, _) | (None, Some(token), None) => ConnectOptions::with_token(token),
+            (None, Some(user), Some(password)) => {
+                ConnectOptions::with_user_and_password(user, password)
+            }
+            (None, None, _) => ConnectOptions::new(),
+        };
+        if let Some(path) = credentials_file {
+            options = options.credentials_file(path).await.map_err(|error| {
+                std::io::Error::other(format!("cannot use {}: {error}", path.display()))
+            })?;
+        }
+        if let Some(path) = &tls.ca_file {
+            options = options.add_root_certificates(path.clone());
+        }
+        if let (Some(cert), Some(key)) = (&tls.cert_file, &tls.key_file) {
+            options = options.add_client_certificate(cert.clone(), key.clone());
+        }
+        Ok(if tls.is_set() { options.require_tls(true) } else { options })
+    }
+}
+
+impl Connection {
+    /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
+    pub(super) async fn unbroken<T>(
+        &self,
+        work: impl Future<Output = Result<T, String>>,
+    ) -> Result<T, String> {
+        let mut events = self.events.subscribe();
+        let broken = async {
+            let events = events.wait_for(|events| events.broken.is_some()).await;
+            events.ok().and_then(|events| events.broken.clone()).unwrap_or_default()
+        };
+        let result = tokio::select! {
+            biased;
+            cause = broken => Err(cause),
+            result = work => result,
+        };
+        if let Err(cause) = &result {
+            self.events.send_modify(|events| _ = events.broken.get_or_insert(cause.clone()));
+        }
+        result
+    }
+}

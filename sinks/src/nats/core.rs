@@ -1,0 +1,136 @@
+//! The `nats` sink: core NATS, which stores nothing and acknowledges nothing.
+//!
+//! A message counts as delivered when a later one has made a round trip on the same connection and
+//! the server refused nothing in between.
+
+use std::collections::HashMap;
+
+use async_trait::async_trait;
+
+use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied};
+use super::{Settings, wire};
+use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
+
+/// async-nats queues this many events and drops the rest.
+const EVENT_QUEUE: usize = 128;
+
+/// Publishes each message to a NATS subject.
+pub struct Core(Server);
+
+impl Core {
+    /// Checks the settings. It connects when first used.
+    pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
+        Server::new(settings).map(Self)
+    }
+
+    /// Queues one wave and notes each message's index and subject in `sent`. A subject may be
+    /// denied by itself, so a channel's part of the wave ends where its subject changes.
+    async fn publish(
+        &self,
+        connection: &Connection,
+        messages: &[Message],
+        report: &mut Report,
+        sent: &mut Vec<(usize, async_nats::Subject)>,
+    ) -> Result<(), String> {
+        let client = &connection.client;
+        let (mut wave, mut subject_of_channel) = (Wave::default(), HashMap::new());
+        for (index, message) in messages.iter().enumerate() {
+            if !wave.admits(message) {
+                continue;
+            }
+            let out = match wire::encode(&self.0.settings, message, None, client.max_payload()) {
+                Ok(out) => out,
+                Err(rejection) => {
+                    report.reject(index, rejection);
+                    wave.close(message);
+                    continue;
+                }
+            };
+            let subject = async_nats::Subject::from(out.subject);
+            if *subject_of_channel.entry(&message.channel).or_insert_with(|| subject.clone())
+                != subject
+            {
+                wave.close(message);
+                continue;
+            }
+            sent.push((index, subject.clone()));
+            client.publish_with_headers(subject, out.headers, out.body).await.map_err(text)?;
+        }
+        Ok(())
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}
+
+/// Subscribes to an inbox and fills the subscription, which holds one message and is never read.
+async fn open_echo(connection: &Connection) -> Result<(String, async_nats::Subscriber), String> {
+    let inbox = connection.client.new_inbox();
+    let subscription = connection.client.subscribe(inbox.clone()).await.map_err(text)?;
+    connection.client.publish(inbox.clone(), "".into()).await.map_err(text)?;
+    Ok((inbox, subscription))
+}
+
+/// Returns when the server has handled all that was sent, and its refusals are recorded.
+///
+/// Refusals reach us as events, on another task than replies do, so a reply could overtake them.
+/// A message to a full subscription is an event too, and takes its turn behind them.
+async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
+    let mut events = connection.events.subscribe();
+    let before = events.borrow().overflows;
+    connection.client.publish(inbox.to_owned(), "".into()).await.map_err(text)?;
+    let ended = events.wait_for(|events| {
+        events.overflows > before || events.denials >= EVENT_QUEUE || events.denied.contains(inbox)
+    });
+    let events = ended.await.map_err(text)?;
+    if events.denied.contains(inbox) {
+        Err("the user must be allowed to publish and subscribe to _INBOX.>".into())
+    } else if events.denials >= EVENT_QUEUE {
+        Err("more publishes were refused than the client can report".into())
+    } else {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for Core {
+    async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
+        let connection = self.0.connection().await?;
+        // One send at a time, so that each event belongs to it. A send that is dropped halfway
+        // takes the subscription along, so its echo cannot pass for the next one's.
+        let mut slot = connection.echo.lock().await;
+        let mut sent = Vec::new();
+        let round_trip = async {
+            let open = match slot.take() {
+                Some(open) => open,
+                None => open_echo(&connection).await?,
+            };
+            self.publish(&connection, messages, report, &mut sent).await?;
+            echo(&connection, &open.0).await?;
+            *slot = Some(open);
+            Ok(())
+        };
+        let timed = async {
+            let result = tokio::time::timeout(RESPONSE_TIMEOUT, round_trip).await;
+            result.unwrap_or_else(|_| Err("the server did not answer".into()))
+        };
+        let result = connection.unbroken(timed).await;
+        connection.events.send_modify(|events| {
+            for (index, subject) in sent {
+                if events.denied.contains(subject.as_str()) {
+                    report.reject(index, denied(&subject));
+                } else if result.is_ok() {
+                    report.acknowledge(index);
+                }
+            }
+            events.denied.clear();
+            events.denials = 0;
+        });
+        result.map_err(|cause| self.0.failure(cause))
+    }
+
+    async fn check(&self) -> Result<(), Failure> {
+        self.send(&[], &mut Report::new(0)).await
+    }
+}

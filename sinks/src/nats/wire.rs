@@ -1,0 +1,138 @@
+//! Turning a message into a subject and headers in which a publisher's text stays text.
+
+use std::borrow::Cow;
+
+use async_nats::HeaderMap;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode_byte, utf8_percent_encode};
+
+use super::Settings;
+use crate::{InvalidSetting, Message, Rejection, Template, headers};
+
+/// A server closes the connection at a control line over 4,096 bytes; the reply subject and the
+/// sizes need some of those.
+const MAX_SUBJECT: usize = 3_900;
+const NOT_IN_HEADER_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':').add(b'%');
+
+pub(super) struct Outgoing {
+    pub(super) subject: String,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Bytes,
+}
+
+/// Lays out `message`, with JetStream's `deduplication_id` if given, for a server that takes
+/// `max_payload` bytes of headers and body.
+pub(super) fn encode(
+    settings: &Settings,
+    message: &Message,
+    deduplication_id: Option<&str>,
+    max_payload: usize,
+) -> Result<Outgoing, Rejection> {
+    let subject = settings.topic.render_with(message, escape_subject)?;
+    if subject.len() > MAX_SUBJECT {
+        return Err(Rejection::lasting(format!("the subject is over {MAX_SUBJECT} bytes")));
+    }
+    let body = settings.format.body(message);
+    let mut size = body.len() + "NATS/1.0\r\n\r\n".len();
+    let mut map = HeaderMap::new();
+    let mut add = |name: &str, value: &str| {
+        let value = escape_header_value(value);
+        size += name.len() + value.len() + ": \r\n".len();
+        map.insert(name, &*value);
+    };
+    headers::each(settings.format, message, escape_header_name, &mut add);
+    if let Some(id) = deduplication_id {
+        add("Nats-Msg-Id", id);
+    }
+    if size > max_payload {
+        return Err(Rejection::lasting(format!(
+            "too large: {size} bytes with headers, and the NATS server's max_payload is {max_payload}"
+        )));
+    }
+    Ok(Outgoing { subject, headers: map, body })
+}
+
+/// Values are escaped when rendered; this checks the text around them.
+pub(super) fn check_topic(topic: &Template) -> Result<(), InvalidSetting> {
+    let outline = topic.outline("x");
+    let is_token = |token: &str| {
+        !token.is_empty() && !token.contains(|c: char| c.is_whitespace() || c == '*' || c == '>')
+    };
+    if outline.split('.').all(is_token) {
+        return Ok(());
+    }
+    let hint = "separate non-empty tokens with dots, and use no space, * or >";
+    Err(InvalidSetting::new("topic", "not a NATS subject", hint))
+}
+
+/// Percent-encodes what would end the subject, be a wildcard, make an empty token or reach the
+/// server's own `$…` and `_…` subjects. Single dots inside a value stay, and so does `:`.
+fn escape_subject(value: &str, out: &mut String) {
+    for (at, c) in value.char_indices() {
+        let special = match c {
+            '%' | '*' | '>' | '$' => true,
+            '_' => out.is_empty(),
+            '.' => at == 0 || at == value.len() - 1 || out.ends_with('.'),
+            _ => c.is_whitespace() || c.is_control(),
+        };
+        if special {
+            out.extend(c.encode_utf8(&mut [0; 4]).bytes().map(percent_encode_byte));
+        } else {
+            out.push(c);
+        }
+    }
+}
+
+fn escape_header_name(name: &str) -> Cow<'_, str> {
+    if name.is_empty() {
+        return "%".into();
+    }
+    // Servers act on `Nats-*`, and clients on the others.
+    let reserved = headers::starts_with(name, "nats-")
+        || ["status", "description", "kv-operation"]
+            .iter()
+            .any(|word| name.eq_ignore_ascii_case(word));
+    match utf8_percent_encode(name, NOT_IN_HEADER_NAMES).into() {
+        Cow::Borrowed(name) => headers::disarm(name, reserved),
+        Cow::Owned(encoded) if encoded.starts_with('%') => encoded.into(),
+        Cow::Owned(encoded) => headers::disarm(&encoded, reserved).into_owned().into(),
+    }
+}
+
+/// A value that a header line would alter becomes an RFC 2047 encoded word. Percent-encoding
+/// would have to rewrite every `%`, and `baggage` values must pass unchanged.
+fn escape_header_value(value: &str) -> Cow<'_, str> {
+    if value.contains(char::is_control) || value.trim() != value || value.starts_with("=?") {
+        format!("=?utf-8?b?{}?=", BASE64_STANDARD.encode(value)).into()
+    } else {
+        value.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use percent_encoding::percent_decode_str;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_subject_is_literal_and_decodes_to_its_channel(channel in "[a.*>$_% \n:é2E]{1,10}") {
+            let mut subject = String::new();
+            escape_subject(&channel, &mut subject);
+            prop_assert!(check_topic(&subject.parse().unwrap()).is_ok());
+            prop_assert!(!subject.starts_with(['$', '_']));
+            prop_assert_eq!(percent_decode_str(&subject).decode_utf8().unwrap(), channel);
+        }
+
+        #[test]
+        fn a_header_name_is_harmless_and_decodes(name in "(Nats-|courier-|%4E)?[a%: \né]{1,5}") {
+            let escaped = escape_header_name(&name);
+            prop_assert!(escaped.parse::<async_nats::HeaderName>().is_ok());
+            prop_assert!(!escaped.starts_with("Nats-") && !escaped.starts_with("courier-"));
+            prop_assert_eq!(percent_decode_str(&escaped).decode_utf8().unwrap(), &*name);
+        }
+    }
+}

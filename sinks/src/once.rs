@@ -1,0 +1,70 @@
+//! The contract of a sink that stores each message once.
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use crate::{Failure, Message, Rejection};
+
+/// A destination that can store a batch and the relay's position in one atomic step.
+///
+/// After any doubt (a lost reply, a crash, a new leader) the relay claims the lane again and goes
+/// on from the position that the destination holds, so nothing is stored twice.
+#[async_trait]
+pub trait OnceSink: Send + Sync + 'static {
+    /// Takes `lane` for a leader in `term`, and reads what is stored for it.
+    ///
+    /// When this returns, no earlier claim can commit. The relay does not use a claim whose
+    /// [`Stored::term`] is not below `term`; it claims again with a higher term.
+    async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure>;
+
+    /// Reaches the destination without sending, so that a fault shows before the first message.
+    async fn check(&self) -> Result<(), Failure>;
+}
+
+/// One leader's right to write to a lane. After a [`Failure`] the relay drops it.
+#[async_trait]
+pub trait Claim: Send + Sync {
+    /// Stores all of `messages`, in order, together with `position`; or none of it.
+    async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure>;
+
+    /// Fails if the destination has lost this claim's last commit. Called while the lane is idle.
+    async fn verify(&mut self) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+/// The answer to a commit.
+#[derive(Debug)]
+pub enum Commit {
+    /// The messages and the position are stored.
+    Stored,
+    /// Nothing is stored, because of the messages at these indexes (at least one).
+    Rejected(Vec<(usize, Rejection)>),
+}
+
+/// What a destination held for a lane when it was claimed.
+#[derive(Debug, Default)]
+pub struct Stored {
+    /// The highest term it had seen, or 0.
+    pub term: i64,
+    /// The `position` of the last commit.
+    pub position: Option<String>,
+}
+
+/// One shard of one sink of one installation.
+#[derive(Clone, Debug)]
+pub struct Lane {
+    /// Tells apart databases and schemas that share a broker.
+    pub installation: Uuid,
+    /// The sink's name.
+    pub sink: String,
+    /// The shard.
+    pub shard: u16,
+}
+
+/// The lane's name in a broker. Stored cursors are found by it, so it must never change.
+impl std::fmt::Display for Lane {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "pgcourier.{}.{}.{}", self.installation.simple(), self.sink, self.shard)
+    }
+}

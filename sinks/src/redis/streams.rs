@@ -1,0 +1,271 @@
+//! The `redis-streams` sink.
+//!
+//! One script adds a batch's entries and writes the lane's cursor, a hash of `term`, `serial` and
+//! `position`. `term` fences an old leader. `serial` counts a claim's commits, so that a script
+//! which the client sends twice runs once, and a promoted replica that lacks a commit is noticed.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use redis::{FromRedisValue, Script, ScriptInvocation};
+
+use super::connection::{Connection, Server};
+use super::{Settings, Topology};
+use crate::{
+    Claim, Commit, Failure, Format, InvalidSetting, Lane, Message, OnceSink, Rejection, Stored,
+    headers,
+};
+
+static CLAIM: LazyLock<Script> = LazyLock::new(|| Script::new(CLAIM_SCRIPT));
+static COMMIT: LazyLock<Script> = LazyLock::new(|| Script::new(COMMIT_SCRIPT));
+
+const CLAIM_SCRIPT: &str = "#!lua
+local term, position = unpack(redis.call('HMGET', KEYS[1], 'term', 'position'))
+term = tonumber(term) or 0
+if term < tonumber(ARGV[1]) then
+  redis.call('HSET', KEYS[1], 'term', ARGV[1], 'serial', 0)
+end
+return {term, position}";
+
+/// A script does not roll back, so this one finds every cause of failure before its first write.
+/// The `#!lua` line makes Redis refuse it whole when out of memory or read-only.
+///
+/// ARGV is term, serial, position, trim strategy and threshold; then for each entry the place of
+/// its key in KEYS, the number of arguments, and the arguments. It returns the unusable keys.
+const COMMIT_SCRIPT: &str = "#!lua
+local term, serial = unpack(redis.call('HMGET', KEYS[1], 'term', 'serial'))
+if term == ARGV[1] and serial == ARGV[2] then return {} end
+if term ~= ARGV[1] or tonumber(serial) ~= ARGV[2] - 1 then
+  return redis.error_reply('FENCED the stored cursor is not the one that this relay wrote')
+end
+local unusable, trim = {}, ARGV[4]
+for k = 2, #KEYS do
+  local kind = redis.call('TYPE', KEYS[k]).ok
+  if kind ~= 'stream' and kind ~= 'none' then unusable[#unusable + 1] = k end
+end
+if #unusable > 0 then return unusable end
+if not redis.acl_check_cmd('XADD', KEYS[1], '*', 'f', 'v')
+  or not redis.acl_check_cmd('HSET', KEYS[1], 'f', 'v') then
+  return redis.error_reply('NOPERM the user needs the XADD and HSET commands')
+end
+local at, last = 6, #ARGV
+while at <= last do
+  local key, to = KEYS[tonumber(ARGV[at])], at + 1 + ARGV[at + 1]
+  if trim == '' then
+    redis.call('XADD', key, '*', unpack(ARGV, at + 2, to))
+  else
+    redis.call('XADD', key, trim, '~', ARGV[5], '*', unpack(ARGV, at + 2, to))
+  end
+  at = to + 1
+end
+redis.call('HSET', KEYS[1], 'serial', ARGV[2], 'position', ARGV[3])
+return {}";
+
+/// Lua unpacks fewer than 8,000 values.
+const MAX_HEADERS: usize = 3_900;
+/// Every lane's name starts so; see [`Lane`].
+const CURSOR_PREFIX: &str = "pgcourier.";
+
+/// Adds each message to a Redis stream, once.
+pub struct Streams {
+    server: Arc<Server>,
+    trim: Option<Trim>,
+}
+
+/// What a stream keeps. Redis trims whole nodes, so a little more stays.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Trim {
+    /// This many entries.
+    MaxLen(u64),
+    /// Entries up to this age.
+    MaxAge(Duration),
+}
+
+struct StreamsClaim {
+    server: Arc<Server>,
+    trim: Option<Trim>,
+    cursor_key: String,
+    term: i64,
+    serial: i64,
+}
+
+impl Streams {
+    /// Checks the settings. It connects when first used.
+    pub fn new(settings: Settings, trim: Option<Trim>) -> Result<Self, InvalidSetting> {
+        if settings.topology == Topology::Cluster
+            && hash_tag(&settings.topic.fixed_prefix(0)).is_none()
+        {
+            return Err(InvalidSetting::new(
+                "topic",
+                "in a cluster a shard's streams and its cursor must share a slot",
+                "start the topic with a hash tag, as in \"{{courier-{shard}}}:{channel}\"",
+            ));
+        }
+        Ok(Self { server: Arc::new(Server::new(settings)?), trim })
+    }
+}
+
+/// The `{…}` that decides a key's cluster slot, braces included.
+fn hash_tag(key: &str) -> Option<&str> {
+    let tag = &key[key.find('{')?..];
+    Some(&tag[..=tag.find('}')?]).filter(|tag| tag.len() > 2)
+}
+
+async fn run<T: FromRedisValue>(
+    server: &Server,
+    call: &ScriptInvocation<'_>,
+) -> Result<T, Failure> {
+    let connection = server.connection().await?;
+    call.invoke_async(&mut connection.wire())
+        .await
+        .map_err(|error| server.broke(&connection, &error))
+}
+
+#[async_trait]
+impl OnceSink for Streams {
+    async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
+        let prefix = self.server.settings.topic.fixed_prefix(lane.shard);
+        let cursor_key = format!("{lane}{}", hash_tag(&prefix).unwrap_or_default());
+        let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
+        let claim = StreamsClaim {
+            server: self.server.clone(),
+            trim: self.trim,
+            cursor_key,
+            term,
+            serial: 0,
+        };
+        Ok((Box::new(claim), Stored { term: stored_term, position }))
+    }
+
+    async fn check(&self) -> Result<(), Failure> {
+        self.server.connection().await.map(drop)
+    }
+}
+
+impl StreamsClaim {
+    /// The stream's key and the entry's fields and values.
+    fn encode(
+        &self,
+        connection: &Connection,
+        message: &Message,
+    ) -> Result<(String, Vec<Bytes>), Rejection> {
+        let Settings { topic, format, .. } = &self.server.settings;
+        let key = topic.render(message)?;
+        let installation = key.strip_prefix(CURSOR_PREFIX).and_then(|rest| rest.get(..32));
+        if installation.is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+            return Err(Rejection::lasting(format!("{key:?} is reserved for the relay's cursors")));
+        }
+        let body = format.body(message);
+        connection.check_size(&body)?;
+        let mut fields = vec![Bytes::from_static(b"message"), body];
+        if *format == Format::Raw {
+            if message.headers.len() > MAX_HEADERS {
+                return Err(Rejection::lasting(format!("more than {MAX_HEADERS} headers")));
+            }
+            headers::each(
+                *format,
+                message,
+                |name| headers::disarm(name, name == "message"),
+                |name, value| {
+                    fields
+                        .extend([name, value].map(|text| Bytes::copy_from_slice(text.as_bytes())));
+                },
+            );
+        }
+        Ok((key, fields))
+    }
+
+    /// The start of a call of the commit script.
+    fn call(&self, serial: i64, position: &str) -> ScriptInvocation<'static> {
+        let (strategy, threshold) = match self.trim {
+            None => ("", 0),
+            Some(Trim::MaxLen(entries)) => ("MAXLEN", entries),
+            Some(Trim::MaxAge(age)) => {
+                let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+                ("MINID", now.saturating_sub(age).as_millis() as u64)
+            }
+        };
+        let mut call = COMMIT.key(&self.cursor_key);
+        call.arg(self.term).arg(serial).arg(position).arg(strategy).arg(threshold);
+        call
+    }
+
+    /// Redis refuses a script for any one key that the user may not touch, without always saying
+    /// which. Finds them by calling an empty script on each.
+    async fn denied_keys(&self, keys: &HashMap<String, usize>) -> Result<Vec<usize>, Failure> {
+        let connection = self.server.connection().await?;
+        let probes = keys.iter().map(|(key, place)| {
+            let mut wire = connection.wire();
+            async move {
+                let reply =
+                    redis::cmd("EVAL").arg("return 0").arg(1).arg(key).exec_async(&mut wire).await;
+                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(*place)
+            }
+        });
+        Ok(futures_util::future::join_all(probes).await.into_iter().flatten().collect())
+    }
+}
+
+fn is_denied_key(error: &str) -> bool {
+    error.contains("permissions to access")
+}
+
+#[async_trait]
+impl Claim for StreamsClaim {
+    async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
+        let connection = self.server.connection().await?;
+        let mut call = self.call(self.serial + 1, position);
+        let (mut keys, mut places, mut rejected) = (HashMap::new(), Vec::new(), Vec::new());
+        for (index, message) in messages.iter().enumerate() {
+            match self.encode(&connection, message) {
+                Ok((key, fields)) => {
+                    let next = keys.len() + 2;
+                    let place = *keys.entry(key).or_insert_with_key(|key| {
+                        call.key(key);
+                        next
+                    });
+                    places.push(place);
+                    call.arg(place).arg(fields.len());
+                    fields.iter().for_each(|field| _ = call.arg(&field[..]));
+                }
+                Err(rejection) => rejected.push((index, rejection)),
+            }
+        }
+        if !rejected.is_empty() {
+            return Ok(Commit::Rejected(rejected));
+        }
+        let (unusable, reason) = match run::<Vec<usize>>(&self.server, &call).await {
+            Ok(unusable) if unusable.is_empty() => {
+                self.serial += 1;
+                return Ok(Commit::Stored);
+            }
+            Ok(unusable) => (unusable, "the Redis key exists and is not a stream"),
+            Err(failure) if is_denied_key(&failure.to_string()) => {
+                match self.denied_keys(&keys).await? {
+                    denied if denied.is_empty() => return Err(failure),
+                    denied => (denied, "the Redis user may not write to this key"),
+                }
+            }
+            Err(failure) => return Err(failure),
+        };
+        let rejected = (0..places.len()).filter(|index| unusable.contains(&places[*index]));
+        Ok(Commit::Rejected(rejected.map(|index| (index, Rejection::passing(reason))).collect()))
+    }
+
+    async fn verify(&mut self) -> Result<(), Failure> {
+        let connection = self.server.connection().await?;
+        let mut read = redis::cmd("HMGET");
+        read.arg(&self.cursor_key).arg("term").arg("serial");
+        match read.query_async::<(Option<i64>, Option<i64>)>(&mut connection.wire()).await {
+            Ok(found) if found == (Some(self.term), Some(self.serial)) => Ok(()),
+            Ok(_) => {
+                Err(Failure::unavailable("Redis no longer has the cursor that this relay wrote"))
+            }
+            Err(error) => Err(self.server.broke(&connection, &error)),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Templates that name a message's topic or record key.
+
+use std::fmt::Write;
+use std::str::FromStr;
+
+use crate::{Message, Rejection};
+
+/// Text with placeholders, such as `events.{namespace}`. `{{` and `}}` are literal braces.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Template(Vec<Part>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Part {
+    Text(String),
+    Channel,
+    Namespace,
+    Id,
+    Key,
+    Type,
+    Shard,
+    Header(String),
+}
+
+/// Why some text is not a template.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TemplateError {
+    /// The text is empty.
+    #[error("the template is empty")]
+    Empty,
+    /// A brace has no partner.
+    #[error("a brace is not matched")]
+    UnmatchedBrace,
+    /// The name between braces is not among [`Template::PLACEHOLDERS`].
+    #[error("unknown placeholder {{{0}}}")]
+    UnknownPlaceholder(String),
+}
+
+impl Template {
+    /// The names that may stand between braces.
+    pub const PLACEHOLDERS: &[&str] =
+        &["channel", "namespace", "id", "key", "type", "shard", "header.NAME"];
+
+    /// `{channel}`.
+    pub fn channel() -> Self {
+        Self(vec![Part::Channel])
+    }
+
+    /// `{namespace}`.
+    pub fn namespace() -> Self {
+        Self(vec![Part::Namespace])
+    }
+
+    /// Fills in the placeholders. A message that lacks one of the values is rejected.
+    pub fn render(&self, message: &Message) -> Result<String, Rejection> {
+        self.render_with(message, |value, out| out.push_str(value))
+    }
+
+    /// Like [`render`](Self::render), with `escape` appending each value that a publisher chose.
+    pub fn render_with(
+        &self,
+        message: &Message,
+        escape: impl Fn(&str, &mut String),
+    ) -> Result<String, Rejection> {
+        let mut out = String::new();
+        for part in &self.0 {
+            match part {
+                Part::Text(text) => out.push_str(text),
+                Part::Id => drop(write!(out, "{}", message.id)),
+                Part::Shard => drop(write!(out, "{}", message.shard)),
+                Part::Channel => escape(&message.channel, &mut out),
+                Part::Namespace => {
+                    escape(present("namespace", Some(message.namespace()))?, &mut out)
+                }
+                Part::Key => escape(present("key", message.key.as_deref())?, &mut out),
+                Part::Type => escape(present("type", message.kind.as_deref())?, &mut out),
+                Part::Header(name) => {
+                    let value = message.headers.get(name).map(String::as_str);
+                    escape(present(format_args!("header.{name}"), value)?, &mut out);
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    /// Whether the template holds `{key}`.
+    pub fn uses_key(&self) -> bool {
+        self.0.contains(&Part::Key)
+    }
+
+    /// The start that every result on `shard` shares: all before the first value of a publisher's.
+    pub fn fixed_prefix(&self, shard: u16) -> String {
+        let fixed = self.0.iter().map_while(|part| match part {
+            Part::Text(text) => Some(text.clone()),
+            Part::Shard => Some(shard.to_string()),
+            _ => None,
+        });
+        fixed.collect()
+    }
+
+    /// The template with `filler` for every placeholder, to check its literal text.
+    pub fn outline(&self, filler: &str) -> String {
+        let parts = self.0.iter().map(|part| match part {
+            Part::Text(text) => text,
+            _ => filler,
+        });
+        parts.collect()
+    }
+}
+
+fn present(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
+    value.filter(|value| !value.is_empty()).ok_or_else(|| {
+        Rejection::lasting(format!("the template needs {{{name}}}, which the message lacks"))
+    })
+}
+
+impl FromStr for Template {
+    type Err = TemplateError;
+
+    fn from_str(mut rest: &str) -> Result<Self, TemplateError> {
+        if rest.is_empty() {
+            return Err(TemplateError::Empty);
+        }
+        let mut parts = Vec::new();
+        while !rest.is_empty() {
+            let (part, length) = next_part(rest)?;
+            parts.push(part);
+            rest = &rest[length..];
+        }
+        Ok(Self(parts))
+    }
+}
+
+/// The part at the start of `text`, and how many bytes it takes.
+fn next_part(text: &str) -> Result<(Part, usize), TemplateError> {
+    if text.starts_with("{{") || text.starts_with("}}") {
+        return Ok((Part::Text(text[..1].into()), 2));
+    }
+    let Some(inner) = text.strip_prefix('{') else {
+        return match text.find(['{', '}']).unwrap_or(text.len()) {
+            0 => Err(TemplateError::UnmatchedBrace),
+            length => Ok((Part::Text(text[..length].into()), length)),
+        };
+    };
+    let (name, _) = inner.split_once('}').ok_or(TemplateError::UnmatchedBrace)?;
+    let part = match name {
+        "channel" => Part::Channel,
+        "namespace" => Part::Namespace,
+        "id" => Part::Id,
+        "key" => Part::Key,
+        "type" => Part::Type,
+        "shard" => Part::Shard,
+        _ => match name.strip_prefix("header.") {
+            Some(header) if !header.is_empty() => Part::Header(header.into()),
+            _ => return Err(TemplateError::UnknownPlaceholder(name.into())),
+        },
+    };
+    Ok((part, name.len() + 2))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn render(template: &str) -> Result<String, Rejection> {
+        let message = Message {
+            channel: "orders:{key}".into(),
+            key: Some("42".into()),
+            headers: [("tenant".into(), "eu".into())].into(),
+            shard: 3,
+            ..Message::default()
+        };
+        template.parse::<Template>().unwrap().render(&message)
+    }
+
+    #[test]
+    fn values_are_filled_in_once() {
+        let rendered = render("{{s{shard}}}.{namespace}.{header.tenant}.{key}.{channel}");
+        assert_eq!(rendered.unwrap(), "{s3}.orders.eu.42.orders:{key}");
+    }
+
+    #[test]
+    fn a_missing_value_rejects_the_message() {
+        assert!(render("{type}").unwrap_err().reason.contains("{type}"));
+        assert!(render("{header.x}").unwrap_err().reason.contains("{header.x}"));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let error = |text: &str| text.parse::<Template>().unwrap_err();
+        assert_eq!(error("{chanel}"), TemplateError::UnknownPlaceholder("chanel".into()));
+        assert_eq!(error("a{channel"), TemplateError::UnmatchedBrace);
+        assert_eq!(error("a}"), TemplateError::UnmatchedBrace);
+        assert_eq!(error(""), TemplateError::Empty);
+    }
+
+    proptest! {
+        #[test]
+        fn any_text_with_doubled_braces_is_literal(text in "[{}aé.]{1,12}") {
+            let template = text.replace('{', "{{").replace('}', "}}");
+            prop_assert_eq!(render(&template).unwrap(), text);
+        }
+    }
+}

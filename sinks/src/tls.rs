@@ -1,0 +1,40 @@
+//! TLS settings of the Redis and NATS sinks.
+
+use std::path::PathBuf;
+
+use crate::InvalidSetting;
+
+/// PEM files. They are read at every connect, so renewed certificates need no restart.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TlsFiles {
+    /// The authorities to trust, in place of the system's.
+    pub ca_file: Option<PathBuf>,
+    /// The client's certificate.
+    pub cert_file: Option<PathBuf>,
+    /// The key of `cert_file`.
+    pub key_file: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    /// Checks the settings and readies rustls, which panics if a program links two cryptography
+    /// providers and chooses neither.
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
+    pub(crate) fn prepare(&self) -> Result<(), InvalidSetting> {
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let key = match (&self.cert_file, &self.key_file) {
+            (Some(_), None) => "cert_file",
+            (None, Some(_)) => "key_file",
+            _ => return Ok(()),
+        };
+        Err(InvalidSetting::new(
+            key,
+            "half a client certificate",
+            "set both cert_file and key_file",
+        ))
+    }
+
+    pub(crate) fn is_set(&self) -> bool {
+        self.ca_file.is_some() || self.cert_file.is_some()
+    }
+}
