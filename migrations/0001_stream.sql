@@ -1,0 +1,177 @@
+-- The stream, its channels, and the settings that writers depend on.
+
+CREATE TABLE @schema@.stream (
+    shard          smallint NOT NULL,
+    seq            bigint NOT NULL,
+    id             uuid NOT NULL,
+    channel        text COLLATE "C" NOT NULL,
+    channel_offset bigint,
+    epoch          text,
+    key            text COLLATE "C",
+    type           text,
+    headers        jsonb,
+    payload        jsonb,
+    payload_bytes  bytea,
+    removed        boolean NOT NULL DEFAULT false,
+    created_at     timestamptz NOT NULL,
+    -- Bytes of text in the row, so that a read can be bounded without unpacking any payload.
+    size           integer NOT NULL,
+    -- Written with synchronous_commit off: possibly visible before it is durable.
+    async_commit   boolean NOT NULL
+) PARTITION BY RANGE (created_at);
+
+CREATE INDEX stream_by_seq ON @schema@.stream (shard, seq);
+CREATE INDEX stream_by_offset ON @schema@.stream (channel, channel_offset)
+    WHERE channel_offset IS NOT NULL;
+
+-- Takes the rows of days without a partition, so that a publish never fails for want of one.
+CREATE TABLE @schema@.stream_default PARTITION OF @schema@.stream DEFAULT;
+CREATE INDEX stream_default_by_time ON @schema@.stream_default (created_at);
+-- Someone else's FOR ALL TABLES publication would otherwise forbid deleting from it.
+ALTER TABLE @schema@.stream_default REPLICA IDENTITY FULL;
+
+-- Only the key is indexed and pages keep room, so that a publish updates its row in place.
+CREATE TABLE @schema@.channels (
+    channel    text COLLATE "C" PRIMARY KEY,
+    top_offset bigint NOT NULL,
+    epoch_seed bigint NOT NULL DEFAULT uuid_hash_extended(gen_random_uuid(), 0),
+    used_at    timestamptz NOT NULL DEFAULT now()
+) WITH (fillfactor = 70);
+
+CREATE TABLE @schema@.idempotency_keys (
+    channel         text COLLATE "C" NOT NULL,
+    idempotency_key text COLLATE "C" NOT NULL,
+    id              uuid NOT NULL,
+    channel_offset  bigint,
+    epoch           text,
+    repeated        boolean NOT NULL DEFAULT false,
+    created_at      timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (channel, idempotency_key)
+);
+CREATE INDEX idempotency_keys_by_time ON @schema@.idempotency_keys (created_at);
+
+-- One row: this installation's name in brokers, and where a relay last saw it.
+CREATE TABLE @schema@.installation (
+    id                uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    system_identifier bigint,
+    stream_oid        oid,
+    timeline          text,
+    flushed_at        timestamptz
+);
+INSERT INTO @schema@.installation DEFAULT VALUES;
+
+-- CACHE 1: a value that a session had cached could appear long after its hole was given up.
+DO $$
+BEGIN
+    FOR shard IN 0 .. @shards@ - 1 LOOP
+        EXECUTE format('CREATE SEQUENCE @schema@.stream_seq_%s CACHE 1', shard);
+    END LOOP;
+END $$;
+
+-- Writers' settings are functions, changed by replacing them. A table would cost a read on every
+-- publish and would show a REPEATABLE READ writer an old value.
+CREATE FUNCTION @schema@.shard_count() RETURNS integer LANGUAGE sql STABLE AS 'SELECT @shards@';
+CREATE FUNCTION @schema@.max_payload() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 16777216';
+CREATE FUNCTION @schema@.follows_failover() RETURNS boolean LANGUAGE sql STABLE AS 'SELECT true';
+CREATE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql
+    AS 'SELECT clock_timestamp()';
+
+-- Hash partitioning rests on hashtextextended, so PostgreSQL keeps it the same across versions.
+CREATE FUNCTION @schema@.shard_of(channel text) RETURNS smallint LANGUAGE sql STABLE AS $$
+    SELECT ((hashtextextended(channel COLLATE "C", 0) & 2147483647) % @schema@.shard_count())::smallint
+$$;
+
+CREATE FUNCTION @schema@.sequence_of(shard integer) RETURNS regclass LANGUAGE sql STABLE AS $$
+    SELECT ('@schema@.stream_seq_' || shard::text)::regclass
+$$;
+
+-- Every advisory lock of this installation has its key from here.
+CREATE FUNCTION @schema@.lock_key(name text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended(('pgcourier @schema@ ' || name) COLLATE "C", 0)
+$$;
+
+-- Epochs.
+--
+-- A channel's epoch is computed, not stored: a hash of the channel's seed, a salt that all
+-- channels share, the server's timeline and the stream table's oid. So the very first publish
+-- after a failover or a restore has a new epoch, with no relay's help, and rotating a million
+-- channels is one setval. The salt is a sequence because every snapshot sees its latest value.
+CREATE SEQUENCE @schema@.epoch_salt;
+DO $$ BEGIN PERFORM setval('@schema@.epoch_salt', 1); END $$;
+
+CREATE FUNCTION @schema@.recorded_timeline() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT timeline FROM @schema@.installation);
+END $$;
+
+-- A standby may not name WAL files, and some hosted servers never do.
+CREATE FUNCTION @schema@.timeline() RETURNS text LANGUAGE sql AS $$
+    SELECT CASE WHEN pg_is_in_recovery() THEN @schema@.recorded_timeline()
+                ELSE left(pg_walfile_name(pg_current_wal_lsn()), 8) END
+$$;
+DO $$
+BEGIN
+    UPDATE @schema@.installation SET timeline = @schema@.timeline();
+EXCEPTION WHEN OTHERS THEN
+    CREATE OR REPLACE FUNCTION @schema@.timeline() RETURNS text LANGUAGE sql AS 'SELECT NULL::text';
+END $$;
+
+CREATE FUNCTION @schema@.epoch_of(seed bigint) RETURNS text LANGUAGE sql AS $$
+    SELECT lpad(to_hex(hashtextextended(concat(
+        pg_sequence_last_value('@schema@.epoch_salt'),
+        CASE WHEN @schema@.follows_failover()
+             THEN concat(' ', '@schema@.stream'::regclass::oid, ' ', @schema@.timeline()) END
+    ), seed) & 4294967295), 8, '0')
+$$;
+
+-- A random salt, because a counter would repeat its values after a restore.
+CREATE FUNCTION @schema@.rotate_epoch() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT setval('@schema@.epoch_salt', (uuid_hash_extended(gen_random_uuid(), 0) & (2^62 - 1)::bigint) | 1);
+    -- A commit waits for the disk only if its transaction wrote a row.
+    UPDATE @schema@.installation SET flushed_at = now();
+$$;
+
+-- Notes where the database now lives, and returns whether that is somewhere new. A new cluster
+-- can hand out the old oid and timeline again, so there the salt changes.
+CREATE FUNCTION @schema@.note_whereabouts() RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    was         @schema@.installation;
+    now_cluster bigint;
+    now_oid     oid := '@schema@.stream'::regclass;
+BEGIN
+    BEGIN
+        now_cluster := (pg_control_system()).system_identifier;
+    EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN
+        now_cluster := NULL;
+    END;
+    SELECT * INTO was FROM @schema@.installation FOR UPDATE;
+    IF (was.system_identifier, was.stream_oid, was.timeline)
+        IS NOT DISTINCT FROM (now_cluster, now_oid, @schema@.timeline()) THEN
+        RETURN false;
+    END IF;
+    IF was.system_identifier <> now_cluster AND was.stream_oid = now_oid
+        AND @schema@.follows_failover() THEN
+        PERFORM @schema@.rotate_epoch();
+    END IF;
+    UPDATE @schema@.installation
+    SET system_identifier = now_cluster, stream_oid = now_oid, timeline = @schema@.timeline();
+    RETURN was.stream_oid IS NOT NULL;
+END $$;
+DO $$ BEGIN PERFORM @schema@.note_whereabouts(); END $$;
+
+-- Applies the settings of [database] that writers see. Null leaves one as it is.
+CREATE FUNCTION @schema@.configure(max_payload integer, follows_failover boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(@schema@.lock_key('configure'));
+    IF max_payload <> @schema@.max_payload() THEN
+        EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.max_payload() RETURNS integer
+                        LANGUAGE sql STABLE AS %L', 'SELECT ' || max_payload);
+    END IF;
+    IF follows_failover <> @schema@.follows_failover() THEN
+        EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.follows_failover() RETURNS boolean
+                        LANGUAGE sql STABLE AS %L', 'SELECT ' || follows_failover);
+    END IF;
+END $$;

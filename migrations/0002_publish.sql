@@ -1,0 +1,139 @@
+-- Publishing.
+--
+-- Every path locks the channel's row, then draws seq, then inserts. So a channel's offsets are
+-- dense, in commit order, and rise with seq.
+--
+-- No path SELECTs from a table: it upserts instead. A read takes a predicate lock on an index
+-- page, which aborts SERIALIZABLE writers on channels that merely share that page.
+
+CREATE TYPE @schema@.published AS (id uuid, channel_offset bigint, epoch text, suppressed text);
+
+CREATE FUNCTION @schema@.refuse(problem text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE invalid_parameter_value USING MESSAGE = problem;
+END $$;
+
+-- What is wrong with a publication, or null. Never quotes a value: errors end up in logs.
+CREATE FUNCTION @schema@.problem_with(
+    channel text, payload_size integer, key text, type text, headers jsonb,
+    idempotency_key text, sequenced boolean
+) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN channel IS NULL OR octet_length(channel) NOT BETWEEN 1 AND 1024
+            THEN 'channel must be 1 to 1024 bytes'
+        WHEN payload_size IS NULL THEN 'payload must not be null'
+        WHEN payload_size > @schema@.max_payload()
+            THEN format('payload is %s bytes, and database.max_payload is %s',
+                        payload_size, @schema@.max_payload())
+        WHEN octet_length(key) NOT BETWEEN 1 AND 1024 THEN 'key must be 1 to 1024 bytes'
+        WHEN octet_length(type) NOT BETWEEN 1 AND 1024 THEN 'type must be 1 to 1024 bytes'
+        WHEN octet_length(idempotency_key) NOT BETWEEN 1 AND 1024
+            THEN 'idempotency_key must be 1 to 1024 bytes'
+        WHEN sequenced IS NULL THEN 'sequenced must not be null'
+        WHEN jsonb_typeof(headers) <> 'object' OR headers @? 'strict $.* ? (@.type() != "string")'
+            THEN 'headers must be an object of strings'
+        WHEN octet_length(headers::text) > 65536 THEN 'headers must be at most 64 KiB'
+    END
+$$;
+
+CREATE FUNCTION @schema@.size_of(
+    channel text, payload_size integer, key text, type text, headers jsonb
+) RETURNS integer LANGUAGE sql STABLE AS $$
+    SELECT octet_length(channel) + payload_size + coalesce(octet_length(key), 0)
+        + coalesce(octet_length(type), 0) + coalesce(octet_length(headers::text), 0)
+$$;
+
+-- NOTIFY holds a cluster-wide lock through the commit's flush, so writers ring only while a relay
+-- sleeps, which it declares by holding this key exclusively. A writer that gets its shared lock
+-- keeps relays awake until it has committed.
+CREATE FUNCTION @schema@.ring(shard smallint) RETURNS boolean LANGUAGE sql AS $$
+    SELECT pg_try_advisory_xact_lock_shared(@schema@.lock_key('bell'))
+        OR pg_notify('pgcourier @schema@', shard::text) IS NULL
+$$;
+
+-- Locks a channel, creating it if need be, and moves its top offset on by `advance`.
+CREATE FUNCTION @schema@.advance(
+    p_channel text, advance bigint, OUT top_offset bigint, OUT epoch text
+) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @schema@.channels AS c (channel, top_offset) VALUES (p_channel, advance)
+    ON CONFLICT (channel) DO UPDATE SET top_offset = c.top_offset + advance, used_at = now()
+    RETURNING c.top_offset, @schema@.epoch_of(c.epoch_seed) INTO top_offset, epoch;
+END $$;
+
+-- Records an idempotency key for `result`, or returns the publication that already has it.
+CREATE FUNCTION @schema@.claim_key(p_channel text, p_key text, INOUT result @schema@.published)
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @schema@.idempotency_keys AS k (channel, idempotency_key, id, channel_offset, epoch)
+    VALUES (p_channel, p_key, result.id, result.channel_offset, result.epoch)
+    ON CONFLICT (channel, idempotency_key) DO UPDATE SET repeated = true
+    RETURNING k.id, k.channel_offset, k.epoch, CASE WHEN k.repeated THEN 'idempotency' END
+    INTO result;
+END $$;
+
+CREATE FUNCTION @schema@.publish_one(
+    p_channel text, p_payload jsonb, p_bytes bytea, p_key text, p_type text, p_headers jsonb,
+    p_id uuid, p_idempotency_key text, p_sequenced boolean
+) RETURNS @schema@.published LANGUAGE plpgsql AS $$
+DECLARE
+    payload_size integer := coalesce(octet_length(p_payload::text), octet_length(p_bytes));
+    problem      text := @schema@.problem_with(
+        p_channel, payload_size, p_key, p_type, p_headers, p_idempotency_key, p_sequenced);
+    result       @schema@.published;
+    top          record;
+    rang         boolean;
+BEGIN
+    IF problem IS NOT NULL THEN
+        PERFORM @schema@.refuse(problem);
+    END IF;
+    result.id := coalesce(p_id, gen_random_uuid());
+    IF p_sequenced THEN
+        -- A repeat must use no offset, so with a key the channel is first locked without advancing.
+        top := @schema@.advance(p_channel, (p_idempotency_key IS NULL)::integer);
+        result.channel_offset := top.top_offset + (p_idempotency_key IS NOT NULL)::integer;
+        result.epoch := top.epoch;
+    END IF;
+    IF p_idempotency_key IS NOT NULL THEN
+        result := @schema@.claim_key(p_channel, p_idempotency_key, result);
+        IF result.suppressed IS NOT NULL THEN
+            RETURN result;
+        ELSIF p_sequenced THEN
+            top := @schema@.advance(p_channel, 1);
+        END IF;
+    END IF;
+    -- The shard is computed in this statement, under its lock on the stream.
+    INSERT INTO @schema@.stream (
+        shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
+        created_at, size, async_commit)
+    VALUES (
+        @schema@.shard_of(p_channel), nextval(@schema@.sequence_of(@schema@.shard_of(p_channel))),
+        result.id, p_channel, result.channel_offset, result.epoch, p_key, p_type, p_headers,
+        p_payload, p_bytes, @schema@.stream_time(),
+        @schema@.size_of(p_channel, payload_size, p_key, p_type, p_headers),
+        current_setting('synchronous_commit') = 'off')
+    RETURNING @schema@.ring(shard) INTO rang;
+    RETURN result;
+END $$;
+
+CREATE FUNCTION @schema@.publish(
+    channel text, payload jsonb, key text DEFAULT NULL, type text DEFAULT NULL,
+    headers jsonb DEFAULT NULL, id uuid DEFAULT NULL, idempotency_key text DEFAULT NULL,
+    sequenced boolean DEFAULT true
+) RETURNS @schema@.published
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN @schema@.publish_one(
+        channel COLLATE "C", payload, NULL, key, type, headers, id, idempotency_key, sequenced);
+END $$;
+
+CREATE FUNCTION @schema@.publish_bytes(
+    channel text, payload bytea, key text DEFAULT NULL, type text DEFAULT NULL,
+    headers jsonb DEFAULT NULL, id uuid DEFAULT NULL, idempotency_key text DEFAULT NULL,
+    sequenced boolean DEFAULT true
+) RETURNS @schema@.published
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN @schema@.publish_one(
+        channel COLLATE "C", NULL, payload, key, type, headers, id, idempotency_key, sequenced);
+END $$;

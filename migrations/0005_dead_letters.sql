@@ -1,0 +1,121 @@
+-- Messages that a sink rejected, and those waiting behind them.
+--
+-- A channel is held, for one sink, exactly while it has rows here with `holds` set. Commands only
+-- mark rows, by `retry_at` and `discarded`; the shard's leader acts on the marks.
+
+CREATE TABLE @schema@.dead_letters (
+    letter         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    sink           text COLLATE "C" NOT NULL REFERENCES @schema@.sinks ON DELETE CASCADE,
+    holds          boolean NOT NULL,
+    -- Null for a message that only waits.
+    error          text,
+    attempts       integer NOT NULL,
+    parked_at      timestamptz NOT NULL DEFAULT now(),
+    attempted_at   timestamptz,
+    retry_at       timestamptz,
+    discarded      boolean NOT NULL DEFAULT false,
+    -- The stream's row, whole, because retention may take the original.
+    shard          smallint NOT NULL,
+    seq            bigint NOT NULL,
+    id             uuid NOT NULL,
+    channel        text COLLATE "C" NOT NULL,
+    channel_offset bigint,
+    epoch          text,
+    key            text,
+    type           text,
+    headers        jsonb,
+    payload        jsonb,
+    payload_bytes  bytea,
+    removed        boolean NOT NULL,
+    created_at     timestamptz NOT NULL,
+    size           integer NOT NULL,
+    UNIQUE (sink, shard, seq)
+);
+CREATE INDEX dead_letters_held ON @schema@.dead_letters (sink, channel, seq) WHERE holds;
+CREATE INDEX dead_letters_due ON @schema@.dead_letters (sink, shard, retry_at)
+    WHERE retry_at IS NOT NULL;
+CREATE INDEX dead_letters_skipped ON @schema@.dead_letters (attempted_at) WHERE NOT holds;
+
+-- When to try a held message again whose cause may pass: after 1 s, doubling up to a minute.
+CREATE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANGUAGE sql STABLE AS $$
+    SELECT now() + make_interval(secs => least(60, 2 ^ least(attempts - 1, 6)))
+$$;
+
+-- Copies rows of the stream here. Returns the cursor's new `parkings`, or null for an old term.
+CREATE FUNCTION @schema@.park(
+    p_sink text, p_shard smallint, p_term bigint,
+    seqs bigint[], p_holds boolean[], errors text[], may_mend boolean[]
+) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    counted bigint;
+    copied  bigint;
+BEGIN
+    UPDATE @schema@.cursors SET parkings = parkings + 1
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING parkings INTO counted;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    WITH originals AS (
+        SELECT s.*, u.holds, u.error, u.mends
+        FROM unnest(seqs, p_holds, errors, may_mend) AS u (seq, holds, error, mends),
+             LATERAL (SELECT * FROM @schema@.stream WHERE shard = p_shard AND seq = u.seq LIMIT 1) AS s
+    ), written AS (
+        INSERT INTO @schema@.dead_letters (
+            sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,
+            channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size)
+        SELECT p_sink, holds, error, (error IS NOT NULL)::integer,
+               CASE WHEN error IS NOT NULL THEN now() END,
+               CASE WHEN holds AND mends THEN @schema@.next_attempt(1) END, shard, seq, id, channel,
+               channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size
+        FROM originals
+        ON CONFLICT (sink, shard, seq) DO NOTHING
+    )
+    SELECT count(*) INTO copied FROM originals;
+    IF copied < cardinality(seqs) THEN
+        RAISE EXCEPTION 'a message to be parked is not in the stream';
+    END IF;
+    RETURN counted;
+END $$;
+
+-- Records a round of releases: the letters in `gone` were delivered or discarded, and those in
+-- `failed` were rejected again. Returns false for an old term.
+CREATE FUNCTION @schema@.settle_letters(
+    p_sink text, p_shard smallint, p_term bigint,
+    gone bigint[], failed bigint[], p_holds boolean[], errors text[], may_mend boolean[]
+) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    moved text[];
+BEGIN
+    PERFORM FROM @schema@.cursors WHERE (sink, shard, term) = (p_sink, p_shard, p_term) FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    WITH deleted AS (
+        DELETE FROM @schema@.dead_letters WHERE sink = p_sink AND shard = p_shard AND seq = ANY (gone)
+        RETURNING channel, holds
+    ), updated AS (
+        UPDATE @schema@.dead_letters AS d
+        SET error = u.error, attempts = attempts + 1, attempted_at = now(), holds = u.holds,
+            retry_at = CASE WHEN discarded THEN now()
+                            WHEN u.holds AND u.mends THEN @schema@.next_attempt(attempts + 1) END
+        FROM unnest(failed, p_holds, errors, may_mend) AS u (seq, holds, error, mends)
+        WHERE d.sink = p_sink AND d.shard = p_shard AND d.seq = u.seq
+        RETURNING d.channel, d.holds
+    )
+    SELECT ARRAY(SELECT channel FROM deleted WHERE holds UNION SELECT channel FROM updated)
+    INTO moved;
+    -- Only the first letter of a held channel carries a time. A new first is due at once, unless
+    -- it has just failed.
+    UPDATE @schema@.dead_letters SET retry_at = NULL
+    WHERE sink = p_sink AND shard = p_shard AND retry_at IS NOT NULL AND holds AND NOT discarded
+      AND channel = ANY (ARRAY(SELECT channel FROM @schema@.dead_letters
+                               WHERE sink = p_sink AND shard = p_shard AND seq = ANY (failed) AND holds))
+      AND seq <> ALL (failed);
+    UPDATE @schema@.dead_letters SET retry_at = now()
+    WHERE letter = ANY (ARRAY(
+        SELECT first.letter FROM unnest(moved) AS m (channel), LATERAL (
+            SELECT letter, seq FROM @schema@.dead_letters
+            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
+        ) AS first WHERE first.seq <> ALL (failed)));
+    RETURN true;
+END $$;

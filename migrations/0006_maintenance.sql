@@ -1,0 +1,189 @@
+-- Partitions and retention.
+--
+-- Each function is one bounded step and one statement, so a relay that freezes cannot hold a lock
+-- that writers need. Writers queue behind a lock request, hence the short lock_timeout: a step
+-- that meets a long transaction fails, and the relay tries it again later.
+
+CREATE VIEW @schema@.partitions AS
+    SELECT c.oid::regclass AS partition, day::timestamp AT TIME ZONE 'UTC' AS starts,
+           (day + 1)::timestamp AT TIME ZONE 'UTC' AS ends
+    FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhrelid,
+         to_date(substring(c.relname FROM '^stream_(\d{8})$'), 'YYYYMMDD') AS day
+    WHERE i.inhparent = '@schema@.stream'::regclass AND day IS NOT NULL;
+
+-- Stops writers until the end of the transaction, which then must not wait for a standby.
+CREATE FUNCTION @schema@.pause_writers() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    SET LOCAL lock_timeout = '20ms';
+    LOCK TABLE ONLY @schema@.stream IN ACCESS EXCLUSIVE MODE;
+    SET LOCAL lock_timeout = '5ms';
+END $$;
+
+-- Making a partition scans DEFAULT with writers paused, which is too slow once an outage has
+-- filled it. A validated constraint spares the scan, so DEFAULT is fenced off from `fence` on (or
+-- freed, if null). Meanwhile rows are stamped no later than the fence, so that a publish cannot
+-- fail on it even if no relay comes back to finish.
+CREATE FUNCTION @schema@.fence_default(fence timestamptz) RETURNS void
+LANGUAGE plpgsql SET DateStyle = 'ISO' AS $$
+BEGIN
+    PERFORM @schema@.pause_writers();
+    ALTER TABLE @schema@.stream_default DROP CONSTRAINT IF EXISTS fence;
+    IF fence IS NOT NULL THEN
+        EXECUTE format('ALTER TABLE @schema@.stream_default
+                        ADD CONSTRAINT fence CHECK (created_at < %L) NOT VALID', fence);
+    END IF;
+    EXECUTE format(
+        'CREATE OR REPLACE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql AS %L',
+        CASE WHEN fence IS NULL THEN 'SELECT clock_timestamp()'
+             ELSE format('SELECT least(clock_timestamp(), %L)', fence - interval '1 microsecond') END);
+END $$;
+
+-- Takes a step towards having partitions for today and the next three days. Returns whether it did.
+CREATE FUNCTION @schema@.extend_partitions() RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO'
+SET client_min_messages = warning AS $$
+DECLARE
+    today     timestamptz := date_trunc('day', now());
+    large     boolean := pg_relation_size('@schema@.stream_default') > 4 * 1024 * 1024;
+    day       timestamptz;
+    validated boolean;
+BEGIN
+    SELECT convalidated INTO validated FROM pg_constraint
+    WHERE conrelid = '@schema@.stream_default'::regclass AND conname = 'fence';
+    SELECT min(d) INTO day FROM generate_series(today, today + interval '3 days', '1 day') AS d
+    WHERE d NOT IN (SELECT starts FROM @schema@.partitions) AND NOT (large AND d = today)
+      AND NOT EXISTS (SELECT FROM @schema@.stream_default
+                      WHERE created_at >= d AND created_at < d + interval '1 day');
+    IF day IS NULL AND validated IS NULL THEN
+        RETURN false;
+    ELSIF day IS NULL THEN
+        PERFORM @schema@.fence_default(NULL);
+    ELSIF large AND validated IS NULL THEN
+        PERFORM @schema@.fence_default(day);
+    ELSIF large AND NOT validated THEN
+        ALTER TABLE @schema@.stream_default VALIDATE CONSTRAINT fence;
+    ELSE
+        PERFORM @schema@.pause_writers();
+        EXECUTE format('CREATE TABLE @schema@.%I PARTITION OF @schema@.stream FOR VALUES FROM (%L) TO (%L)',
+                       'stream_' || to_char(day, 'YYYYMMDD'), day, day + interval '1 day');
+    END IF;
+    RETURN true;
+END $$;
+DO $$ BEGIN WHILE @schema@.extend_partitions() LOOP END LOOP; END $$;
+RESET lock_timeout;
+RESET synchronous_commit;
+
+-- The sinks that have yet to deliver a row of a partition.
+CREATE FUNCTION @schema@.sinks_owing(partition regclass) RETURNS text[]
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    owing text[];
+BEGIN
+    EXECUTE format(
+        'SELECT array_agg(DISTINCT c.sink)
+         FROM @schema@.cursors c,
+              unnest(c.holes + int8multirange(int8range(c.highest + 1, NULL))) AS owed,
+              LATERAL (SELECT FROM %s s WHERE s.shard = c.shard AND s.seq >= lower(owed)
+                       AND s.seq < coalesce(upper(owed), 9223372036854775807)
+                       ORDER BY s.seq LIMIT 1) AS one', partition)
+    INTO owing;
+    RETURN owing;
+END $$;
+
+-- Drops one partition that is past `keep` and owed to nobody, or past `max`. Returns its name,
+-- null if there is none, and the sinks that lose rows by it.
+CREATE FUNCTION @schema@.drop_partition(keep interval, max interval, OUT dropped text, OUT owing text[])
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    old record;
+BEGIN
+    FOR old IN
+        SELECT partition, coalesce(ends <= now() - max, false) AS forced
+        FROM @schema@.partitions WHERE ends <= now() - keep ORDER BY ends
+    LOOP
+        CONTINUE WHEN NOT old.forced AND @schema@.sinks_owing(old.partition) IS NOT NULL;
+        PERFORM @schema@.pause_writers();
+        EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', old.partition);
+        -- A writer may have committed into it while we waited for the lock.
+        owing := @schema@.sinks_owing(old.partition);
+        IF old.forced OR owing IS NULL THEN
+            dropped := old.partition::text;
+            EXECUTE format('DROP TABLE %s', old.partition);
+        END IF;
+        RETURN;
+    END LOOP;
+END $$;
+
+-- The same for DEFAULT, by DELETE: looks at up to 5,000 rows from `after` on. Returns where to go
+-- on, null at the end, and the sinks that lost rows.
+CREATE FUNCTION @schema@.trim_default(
+    keep interval, max interval, after timestamptz, OUT next timestamptz, OUT owing text[]
+) LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH old AS MATERIALIZED (
+        SELECT ctid, created_at, ARRAY(
+            SELECT sink FROM @schema@.cursors c
+            WHERE c.shard = s.shard AND (s.seq > c.highest OR s.seq <@ c.holes)) AS sinks
+        FROM @schema@.stream_default s
+        WHERE created_at >= coalesce(after, '-infinity') AND created_at < now() - keep
+        ORDER BY created_at LIMIT 5000
+    ), doomed AS (
+        SELECT * FROM old WHERE sinks = '{}' OR created_at < now() - max
+    ), deleted AS (
+        DELETE FROM @schema@.stream_default WHERE ctid = ANY (ARRAY(SELECT ctid FROM doomed))
+    )
+    SELECT (SELECT CASE WHEN count(*) = 5000
+                         AND (max(created_at) IS DISTINCT FROM after OR EXISTS (SELECT FROM doomed))
+                        THEN max(created_at) END FROM old),
+           (SELECT array_agg(DISTINCT sink) FROM doomed, unnest(sinks) AS sink)
+$$;
+
+-- Each of these returns whether there may be more to do.
+CREATE FUNCTION @schema@.prune_idempotency_keys(keep interval) RETURNS boolean LANGUAGE sql AS $$
+    WITH deleted AS (
+        DELETE FROM @schema@.idempotency_keys WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @schema@.idempotency_keys WHERE created_at < now() - keep
+            ORDER BY created_at LIMIT 2000 FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    )
+    SELECT count(*) = 2000 FROM deleted
+$$;
+
+CREATE FUNCTION @schema@.prune_skipped_letters(keep interval) RETURNS boolean LANGUAGE sql AS $$
+    WITH deleted AS (
+        DELETE FROM @schema@.dead_letters WHERE letter = ANY (ARRAY(
+            SELECT letter FROM @schema@.dead_letters
+            WHERE NOT holds AND attempted_at < now() - keep AND retry_at IS NULL
+            ORDER BY attempted_at LIMIT 500 FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    )
+    SELECT count(*) = 500 FROM deleted
+$$;
+
+-- Looks at the 500 channels after `after`, and returns where to go on, null at the end. A channel
+-- stays while the stream has a row of it, since a new one would count from 1 again.
+CREATE FUNCTION @schema@.prune_channels(idle interval, after text) RETURNS text
+LANGUAGE sql SET jit = off SET enable_seqscan = off AS $$
+    WITH page AS MATERIALIZED (
+        SELECT channel, used_at FROM @schema@.channels
+        WHERE channel > coalesce(after, '') ORDER BY channel LIMIT 500
+    ), unused AS MATERIALIZED (
+        SELECT channel FROM page WHERE used_at < now() - idle AND NOT EXISTS (
+            SELECT FROM @schema@.stream s
+            WHERE s.channel = page.channel AND s.channel_offset IS NOT NULL OFFSET 0)
+    ), deleted AS (
+        DELETE FROM @schema@.channels WHERE channel = ANY (ARRAY(
+            SELECT channel FROM @schema@.channels
+            WHERE channel = ANY (ARRAY(SELECT channel FROM unused)) AND used_at < now() - idle
+            FOR UPDATE SKIP LOCKED))
+    )
+    SELECT CASE WHEN count(*) = 500 THEN max(channel) END FROM page
+$$;
+
+-- Notes which sinks have a relay now, and forgets those of `run --sink` that had none for `keep`.
+CREATE FUNCTION @schema@.forget_unused_sinks(keep interval) RETURNS SETOF text LANGUAGE sql AS $$
+    UPDATE @schema@.sinks SET used_at = now()
+    WHERE @schema@.lock_key('member ' || name) IN (SELECT key FROM @schema@.advisory_locks);
+    DELETE FROM @schema@.sinks WHERE ephemeral AND used_at < now() - keep RETURNING name;
+$$;
