@@ -1,0 +1,97 @@
+//! `pgcourier demo`: a small shop publishes, and the relay prints what arrives.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio_util::sync::CancellationToken;
+
+use super::run::Signals;
+use super::scratch_server::ScratchServer;
+use crate::Loader;
+use crate::postgres::{Client, Connector, migrate};
+
+/// An order, its new status, the event's type, and how the transaction ends.
+const STORY: [(i32, &str, &str, &str); 6] = [
+    (1, "placed", "OrderPlaced", "COMMIT"),
+    (2, "placed", "OrderPlaced", "COMMIT"),
+    (1, "paid", "OrderPaid", "COMMIT"),
+    (2, "paid", "OrderPaid", "ROLLBACK"),
+    (1, "shipped", "OrderShipped", "COMMIT"),
+    (2, "cancelled", "OrderCancelled", "COMMIT"),
+];
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Keep running until Ctrl-C, as it does by itself in a terminal
+    #[arg(long)]
+    stay: bool,
+}
+
+pub(super) async fn run(options: Options) -> Result<()> {
+    let mut signals = Signals::new()?;
+    let mut hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
+    eprintln!("Starting a throwaway PostgreSQL…");
+    let server = tokio::task::spawn_blocking(ScratchServer::start).await??;
+    let config = Loader::new().database(server.url()).sink_url("stdout").load()?;
+    let (_, shop) =
+        Connector::find_primary(config.database.target()?, &config.database.schema).await?;
+    migrate::apply(&shop, config.database.shards).await?;
+    let stop = CancellationToken::new();
+    let show = async {
+        let _stop = stop.clone().drop_guard();
+        tokio::select! {
+            result = show(&shop, server.url(), options.stay || std::io::stdin().is_terminal()) => result,
+            () = signals.next() => Ok(()),
+            _ = hangup.recv() => Ok(()),
+        }
+    };
+    tokio::try_join!(async { Ok(crate::run(config, stop.cancelled()).await?) }, show)?;
+    drop(server);
+    eprintln!("\nStopped PostgreSQL and removed its files.");
+    Ok(())
+}
+
+async fn show(shop: &Client, url: String, stay: bool) -> Result<()> {
+    shop.batch("CREATE TABLE orders (id integer PRIMARY KEY, status text NOT NULL)").await?;
+    eprintln!(
+        "A shop updates each order and publishes in the same transaction. The JSON lines are the relay's."
+    );
+    for (order, status, kind, ending) in STORY {
+        let remark =
+            if ending == "COMMIT" { "" } else { " (the card is declined, so nothing arrives)" };
+        eprintln!("\norder {order} is {status}: {ending}{remark}");
+        shop.batch(&format!(
+            "BEGIN;
+             INSERT INTO orders VALUES ({order}, '{status}') ON CONFLICT (id) DO UPDATE SET status = excluded.status;
+             SELECT @schema@.publish('orders:' || id, to_jsonb(orders), type => '{kind}') FROM orders WHERE id = {order};
+             {ending}"
+        ))
+        .await?;
+        tokio::time::timeout(Duration::from_secs(30), delivered(shop))
+            .await
+            .context("the relay did not deliver")??;
+    }
+    eprintln!("\nEach channel's offsets rose by one, with no gap for the rollback.");
+    let lead = if stay {
+        "Publish your own from another terminal; Ctrl-C ends the demo"
+    } else {
+        "With --stay you could publish your own"
+    };
+    eprintln!(
+        "{lead}:\n\n  psql '{url}' -c \"SELECT courier.publish('hello', '{{\\\"n\\\": 1}}')\"\n"
+    );
+    if stay {
+        std::future::pending::<()>().await;
+    }
+    Ok(())
+}
+
+async fn delivered(shop: &Client) -> Result<()> {
+    let pending = "SELECT EXISTS (SELECT FROM @schema@.stream s WHERE NOT EXISTS (
+                       SELECT FROM @schema@.cursors c WHERE c.shard = s.shard AND s.seq <= c.highest))";
+    while shop.text_row(pending).await? == ["t"] {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! `pgcourier migrate`.
+
+use anyhow::Result;
+
+use super::print;
+use crate::Config;
+use crate::postgres::Connector;
+use crate::postgres::migrate::{self, LATEST};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Print the SQL for your own migration tool, and connect to nothing
+    #[arg(long, conflicts_with = "check")]
+    print: bool,
+    /// With --print, leave out the migrations up to this version
+    #[arg(long, value_name = "VERSION", requires = "print", default_value_t = 0)]
+    after: u32,
+    /// Change nothing; exit with 1 unless the schema is ready for this relay
+    #[arg(long)]
+    check: bool,
+}
+
+pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
+    let database = &config.database;
+    if options.print {
+        return print(migrate::script(&database.schema, database.shards, options.after));
+    }
+    let (_, client) = Connector::find_primary(database.target()?, &database.schema).await?;
+    let name = database.schema.name();
+    let found = match options.check {
+        true => migrate::check(&client).await?,
+        false => {
+            let found = migrate::apply(&client, database.shards).await?;
+            migrate::configure(&client, database.max_payload, database.rotate_epoch_on_failover)
+                .await?;
+            found
+        }
+    };
+    client.close().await;
+    print(match found {
+        0 => format!("installed schema {name:?} at version {LATEST}"),
+        1..LATEST => format!("upgraded schema {name:?} from version {found} to {LATEST}"),
+        _ => format!("schema {name:?} is up to date at version {found}"),
+    })
+}

@@ -1,0 +1,147 @@
+//! What every sink's table has, and `--sink` URLs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use pgcourier_sinks::{OnceSink, Sink};
+
+use super::document::Document;
+use super::route::Route;
+use super::value::suggest;
+use super::{ConfigError, SinkFactory, Table, brokers};
+
+const MAX_SINKS: usize = 100;
+
+#[derive(Clone)]
+pub(crate) struct SinkConfig {
+    /// Owns the cursor.
+    pub(crate) name: String,
+    /// From `--sink`: forgotten once unused.
+    pub(crate) ephemeral: bool,
+    pub(crate) route: Route,
+    pub(crate) start: Start,
+    pub(crate) on_reject: OnReject,
+    pub(crate) destination: Destination,
+}
+
+#[derive(Clone)]
+pub(crate) enum Destination {
+    AtLeastOnce(Arc<dyn Sink>),
+    #[cfg_attr(not(any(feature = "kafka", feature = "redis")), expect(dead_code))]
+    Once(Arc<dyn OnceSink>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Start {
+    Earliest,
+    Latest,
+    At(Timestamp),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnReject {
+    Hold,
+    Skip,
+    Stop,
+}
+
+pub(super) fn all(
+    sinks: &mut Table<'_>,
+    custom: &BTreeMap<String, SinkFactory>,
+) -> Result<Vec<SinkConfig>, ConfigError> {
+    let names = sinks.keys();
+    if let Some(name) = names.get(MAX_SINKS) {
+        return Err(sinks.error(
+            name,
+            format!("more than {MAX_SINKS} sinks"),
+            "spread them over several relays",
+        ));
+    }
+    let read_one = |name| {
+        // The name becomes part of Kafka ids and Redis keys.
+        let is_name = |name: &str| {
+            (1..=64).contains(&name.len())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        };
+        if !is_name(name) {
+            return Err(sinks.error(
+                name,
+                "not a usable name",
+                "use 1 to 64 letters, digits, _ and -",
+            ));
+        }
+        sinks.section(name, |table| read(name, table, custom))
+    };
+    names.into_iter().map(read_one).collect()
+}
+
+fn read(
+    name: &str,
+    table: &mut Table<'_>,
+    custom: &BTreeMap<String, SinkFactory>,
+) -> Result<SinkConfig, ConfigError> {
+    let kind = table.required_text("type")?;
+    let destination = match custom.get(&kind) {
+        Some(build) => Destination::AtLeastOnce(build(table)?),
+        None => brokers::build(&kind, name, table)?.ok_or_else(|| {
+            let known: Vec<_> =
+                brokers::TYPES.into_iter().chain(custom.keys().map(String::as_str)).collect();
+            table.error("type", "unknown type of sink", suggest(&kind, &known))
+        })?,
+    };
+    let policies = [("hold", OnReject::Hold), ("skip", OnReject::Skip), ("stop", OnReject::Stop)];
+    Ok(SinkConfig {
+        name: name.into(),
+        ephemeral: false,
+        route: Route::read(table)?,
+        start: start(table)?,
+        on_reject: table.choice("on_reject", &policies)?.unwrap_or(OnReject::Hold),
+        destination,
+    })
+}
+
+fn start(table: &mut Table<'_>) -> Result<Start, ConfigError> {
+    const HINT: &str = "write \"earliest\", \"latest\" or a past time with its zone, such as \"2026-01-05T10:00:00Z\"";
+    match table.text("start")?.as_deref() {
+        None | Some("earliest") => Ok(Start::Earliest),
+        Some("latest") => Ok(Start::Latest),
+        Some(time) => match time.parse() {
+            Ok(time) if time <= Timestamp::now() => Ok(Start::At(time)),
+            Ok(_) => Err(table.error("start", "the time is in the future", HINT)),
+            Err(_) => Err(table.error("start", "not a place to start", HINT)),
+        },
+    }
+}
+
+/// Turns a `--sink` URL into the table that it stands for, and names it after the URL without
+/// credentials or query.
+pub(super) fn from_url(url: &str) -> Result<SinkConfig, ConfigError> {
+    let (scheme, rest) = url.split_once("://").unwrap_or((url, ""));
+    let place =
+        rest.rsplit('@').next().unwrap_or_default().split(['?', '#']).next().unwrap_or_default();
+    let place = place.trim_end_matches('/');
+    let (brokers, topic) = place.split_once('/').unwrap_or((place, "{namespace}"));
+    let keys = match scheme {
+        "stdout" if url == scheme => vec![("type", "stdout")],
+        "redis" | "rediss" if !place.is_empty() => vec![("type", "redis-pubsub"), ("url", url)],
+        "nats" | "tls" if !place.is_empty() => vec![("type", "nats"), ("url", url)],
+        "kafka" if !rest.contains(['@', '?']) => {
+            vec![("type", "kafka"), ("brokers", brokers), ("topic", topic)]
+        }
+        _ => {
+            let hint = "write stdout, redis://host:port, nats://host:port or kafka://host:port/topic; for more, use --config";
+            return Err(ConfigError::new("--sink is not a sink's URL", hint));
+        }
+    };
+    let name = if place.is_empty() { scheme.into() } else { format!("{scheme}://{place}") };
+    let line = |(key, value): &(&str, &str)| {
+        format!("{key} = {}\n", serde_json::Value::from(value.replace("${", "$${")))
+    };
+    let document =
+        Document::made_of(format!("[--sink]\n{}", keys.iter().map(line).collect::<String>()));
+    let parsed = document.parse()?;
+    let sink = Table::root(&document, &parsed)
+        .section("--sink", |table| read(&name, table, &BTreeMap::new()))?;
+    Ok(SinkConfig { ephemeral: true, ..sink })
+}

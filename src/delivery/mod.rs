@@ -1,0 +1,169 @@
+//! Getting one shard's batches into one sink.
+//!
+//! The cursor here covers only what the sink acknowledged, what was parked, and what the sink does
+//! not select. Holds are looked up when sending, not when reading, and are never kept in memory.
+
+mod once;
+mod outlet;
+mod release;
+mod round;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use outlet::Outlet;
+use pgcourier_sinks::{Message, Rejection};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use crate::config::{OnReject, SinkConfig};
+use crate::cursor::{Cursor, Seq};
+use crate::feed::{Batch, Budget};
+use crate::leadership::{Lock, Parked, Term};
+use crate::postgres::Pool;
+use crate::retry::{Alarm, Retry};
+use crate::store::letters::Letters;
+
+/// What all shards of a sink share, for as long as the process runs.
+pub(crate) struct SinkState {
+    pub(crate) config: SinkConfig,
+    pub(crate) budget: Budget,
+    pub(crate) alarm: Alarm,
+    batch_size: usize,
+    /// One shard at a time has dead letters in memory.
+    releasing: Semaphore,
+}
+
+impl SinkState {
+    pub(crate) fn new(config: SinkConfig, budget: Budget, batch_size: usize) -> Self {
+        let alarm = Alarm::new(format!("sink {}", config.name));
+        Self { config, budget, alarm, batch_size, releasing: Semaphore::new(1) }
+    }
+}
+
+/// What a shard's leader works with, across terms.
+pub(crate) struct Post {
+    pub(crate) sink: Arc<SinkState>,
+    pub(crate) lock: Arc<Lock>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) installation: Uuid,
+    /// Cancelled when the shard is to be handed over.
+    pub(crate) drain: CancellationToken,
+}
+
+impl Post {
+    fn letters(&self) -> Letters<'_> {
+        Letters { pool: &self.pool, sink: &self.lock.sink, shard: self.lock.shard }
+    }
+}
+
+pub(crate) struct Delivery<'a> {
+    post: &'a Post,
+    retry: &'a mut Retry,
+    pub(crate) term: Term,
+    pub(crate) cursor: Cursor,
+    outlet: Outlet,
+    /// While false, no batch pays for looking up holds.
+    has_letters: bool,
+}
+
+impl<'a> Delivery<'a> {
+    /// Begins a term and finds the cursor to go on from.
+    pub(crate) async fn begin(post: &'a Post, retry: &'a mut Retry) -> Result<Self> {
+        let (term, cursor, outlet) = Outlet::open(post).await?;
+        Ok(Self { has_letters: post.letters().any().await?, post, retry, term, cursor, outlet })
+    }
+
+    /// Delivers or parks every message of `batch`, and checkpoints.
+    pub(crate) async fn deliver(&mut self, batch: Batch) -> Result<()> {
+        let Batch { mut messages, settled, from_wal, memory: _memory } = batch;
+        if messages.is_empty() {
+            self.cursor.give_up(settled);
+            self.term.checkpoint(&self.cursor, from_wal);
+            return Ok(());
+        }
+        let post = self.post;
+        for unwanted in messages.extract_if(.., |message| !post.sink.config.route.selects(message))
+        {
+            self.cursor.accept(unwanted.seq, unwanted.id);
+        }
+        messages.iter_mut().for_each(|message| self.address(message));
+        if self.has_letters {
+            self.park(&mut messages, Vec::new()).await?;
+        }
+        loop {
+            let round = self.offer(&mut messages, Goal::Advance { settled }).await?;
+            round.delivered.iter().for_each(|(seq, id)| _ = self.cursor.accept(*seq, *id));
+            if !round.rejected.is_empty() {
+                self.park(&mut messages, round.rejected).await?;
+            } else if messages.is_empty() {
+                break;
+            }
+            // A once-only sink has stored nothing of the batch yet.
+            if matches!(self.outlet, Outlet::AtLeastOnce(_)) {
+                self.term.checkpoint(&self.cursor, from_wal);
+            }
+        }
+        self.cursor.give_up(settled);
+        self.term.checkpoint(&self.cursor, from_wal);
+        Ok(())
+    }
+
+    fn address(&self, message: &mut Message) {
+        self.post.sink.config.route.decorate(message);
+        message.generation = self.term.generation;
+    }
+
+    /// Parks `rejected`, and takes out of `messages` and parks all that must wait behind a letter.
+    async fn park(
+        &mut self,
+        messages: &mut Vec<Message>,
+        rejected: Vec<(Message, Rejection)>,
+    ) -> Result<()> {
+        let holds = self.post.sink.config.on_reject == OnReject::Hold;
+        let mut held = match rejected.is_empty() {
+            true => self.post.letters().holds(messages).await?,
+            false => Default::default(),
+        };
+        let mut letters = Vec::new();
+        for (message, rejection) in rejected {
+            self.cursor.accept(message.seq, message.id);
+            let waits = held.contains_key(&message.channel);
+            if !waits {
+                let (sink, channel) = (self.post.lock.sink.as_str(), message.channel.as_str());
+                tracing::warn!(sink, channel, id = %message.id, reason = rejection.reason, holds, "parked a rejected message");
+            }
+            letters.push(Parked {
+                seq: message.seq,
+                holds,
+                rejection: (!waits).then_some(rejection),
+            });
+            if holds {
+                held.entry(message.channel).or_insert(message.seq);
+            }
+        }
+        // After a crash a batch can also hold messages from before the first letter.
+        let waits = |message: &mut Message| {
+            held.get(&message.channel).is_some_and(|first| message.seq >= *first)
+        };
+        for message in messages.extract_if(.., waits) {
+            self.cursor.accept(message.seq, message.id);
+            letters.push(Parked { seq: message.seq, holds: true, rejection: None });
+        }
+        if !letters.is_empty() {
+            self.term.park(&letters).await?;
+            self.has_letters = true;
+        }
+        Ok(())
+    }
+}
+
+/// What delivering some messages achieves, for a once-only sink to store with them.
+#[derive(Clone, Copy)]
+enum Goal {
+    /// The cursor takes them in, and gives up its holes up to `settled`.
+    Advance { settled: Seq },
+    /// They are dead letters, below the cursor.
+    Release,
+}

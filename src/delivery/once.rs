@@ -1,0 +1,98 @@
+//! The copy of the cursor that a once-only sink keeps, and when to believe it.
+
+use anyhow::Result;
+use pgcourier_sinks::{Claim, Lane, Message, OnceSink};
+use serde::{Deserialize, Serialize};
+
+use super::{Goal, Post};
+use crate::cursor::{Cursor, Seq};
+use crate::leadership::Term;
+use crate::store::stream;
+
+/// Stored in brokers as JSON, so fields may be added but never changed.
+#[derive(Serialize, Deserialize)]
+struct Position {
+    term: i64,
+    generation: i64,
+    parkings: i64,
+    cursor: Cursor,
+    /// The dead letters that this commit delivered. They lie below the cursor, which cannot tell.
+    released: Vec<Seq>,
+}
+
+/// The position that holds once `messages` are stored.
+pub(super) fn position(
+    term: &Term,
+    cursor: &Cursor,
+    messages: &[Message],
+    goal: Goal,
+) -> Result<String> {
+    let (mut cursor, mut released) = (cursor.clone(), Vec::new());
+    match goal {
+        Goal::Advance { settled } => {
+            messages.iter().for_each(|message| _ = cursor.accept(message.seq, message.id));
+            cursor.give_up(settled);
+        }
+        Goal::Release => released.extend(messages.iter().map(|message| message.seq)),
+    }
+    let Term { number, generation, parkings, .. } = *term;
+    Ok(serde_json::to_string(&Position { term: number, generation, parkings, cursor, released })?)
+}
+
+/// Begins a term above the database's and the broker's, and chooses the cursor to go on from.
+///
+/// A copy that can be trusted wins even when it is behind: the broker has then lost its latest
+/// writes, as in a Redis failover, and they are sent again.
+pub(super) async fn claim(
+    post: &Post,
+    sink: &dyn OnceSink,
+) -> Result<(Term, Cursor, Box<dyn Claim>)> {
+    let lane = Lane {
+        installation: post.installation,
+        sink: post.lock.sink.clone(),
+        shard: post.lock.shard as u16,
+    };
+    let mut above = 0;
+    let (term, cursor, claim, stored) = loop {
+        let (term, cursor) = Term::begin(&post.lock, above, true).await?;
+        term.require_lease()?;
+        let (claim, stored) = sink.claim(&lane, term.number).await?;
+        if stored.term < term.number {
+            break (term, cursor, claim, stored);
+        }
+        above = stored.term;
+    };
+    let Some(text) = stored.position else { return Ok((term, cursor, claim)) };
+    match serde_json::from_str(&text) {
+        Ok(copy) if is_trusted(post, &term, &cursor, &copy).await? => {
+            if !copy.released.is_empty() {
+                term.settle(&copy.released, &[]).await?;
+            }
+            if copy.cursor.highest() > cursor.highest() {
+                term.checkpoint(&copy.cursor, false);
+            }
+            Ok((term, copy.cursor, claim))
+        }
+        _ => {
+            tracing::warn!(
+                sink = lane.sink,
+                shard = lane.shard,
+                "the broker's cursor does not fit this database; using the database's"
+            );
+            Ok((term, cursor, claim))
+        }
+    }
+}
+
+/// After a restore or a failover the copy may be ahead of rows that were never delivered, or of
+/// dead letters that are gone.
+async fn is_trusted(post: &Post, term: &Term, own: &Cursor, copy: &Position) -> Result<bool> {
+    let current = term.copied_since.is_some_and(|since| copy.term >= since);
+    if copy.generation != term.generation || copy.parkings > term.parkings || !current {
+        return Ok(false);
+    }
+    let (highest, id) = (copy.cursor.highest(), copy.cursor.highest_id());
+    // Retention may have taken the row, but the database's own cursor remembers it.
+    Ok((highest, id) == (own.highest(), own.highest_id())
+        || (id.is_some() && stream::id_at(&post.pool, post.lock.shard, highest).await? == id))
+}

@@ -1,0 +1,108 @@
+//! Calling the sink until something is settled.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use pgcourier_sinks::{Claim, Commit, Failure, Message, Outcome, Report, Sink};
+
+use super::round::Round;
+use super::{Delivery, Goal, Post, once};
+use crate::config::{Destination, OnReject};
+use crate::cursor::Cursor;
+use crate::leadership::Term;
+
+pub(super) enum Outlet {
+    AtLeastOnce(Arc<dyn Sink>),
+    Once(Box<dyn Claim>),
+}
+
+impl Outlet {
+    pub(super) async fn open(post: &Post) -> Result<(Term, Cursor, Self)> {
+        match &post.sink.config.destination {
+            Destination::AtLeastOnce(sink) => {
+                let (term, cursor) = Term::begin(&post.lock, 0, false).await?;
+                Ok((term, cursor, Self::AtLeastOnce(sink.clone())))
+            }
+            Destination::Once(sink) => {
+                let (term, cursor, claim) = once::claim(post, &**sink).await?;
+                Ok((term, cursor, Self::Once(claim)))
+            }
+        }
+    }
+}
+
+impl Delivery<'_> {
+    /// Offers `messages` until some are delivered or rejected, and takes those out.
+    ///
+    /// A once-only sink that fails is not asked again: the error ends the term, and the next one
+    /// learns from the broker what was stored.
+    pub(super) async fn offer(&mut self, messages: &mut Vec<Message>, goal: Goal) -> Result<Round> {
+        loop {
+            self.term.require_lease()?;
+            let (mut round, mut trouble) = self.call(messages, goal).await?;
+            let stops = self.post.sink.config.on_reject == OnReject::Stop
+                && matches!(goal, Goal::Advance { .. });
+            if let Some((message, rejection)) = round.rejected.first().filter(|_| stops) {
+                trouble = Some(format!(
+                    "shard {} is stopped by message {} on channel {:?}: {}; mend the cause, or set on_reject to \"hold\" or \"skip\"",
+                    message.shard, message.id, message.channel, rejection.reason
+                ));
+                messages.extend(round.rejected.drain(..).map(|(message, _)| message));
+                messages.sort_by_key(|message| message.seq);
+            }
+            if !round.is_empty() || messages.is_empty() {
+                if trouble.is_none() {
+                    self.working();
+                }
+                return Ok(round);
+            }
+            let cause = trouble.unwrap_or_else(|| "the sink settled no message".into());
+            self.post.lock.report(Some(&cause));
+            let pause = tokio::time::sleep(self.retry.failed(&cause));
+            ensure!(self.post.drain.run_until_cancelled(pause).await.is_some(), cause);
+        }
+    }
+
+    async fn call(
+        &mut self,
+        messages: &mut Vec<Message>,
+        goal: Goal,
+    ) -> Result<(Round, Option<String>)> {
+        match &mut self.outlet {
+            Outlet::AtLeastOnce(_) if messages.is_empty() => Ok((Round::default(), None)),
+            Outlet::AtLeastOnce(sink) => {
+                let mut report = Report::new(messages.len());
+                let trouble = match sink.send(messages, &mut report).await {
+                    Ok(()) => None,
+                    Err(closed @ Failure::Closed(_)) => bail!(closed),
+                    Err(failure) => Some(failure.to_string()),
+                };
+                Ok((Round::in_order(messages, report.into_outcomes()), trouble))
+            }
+            Outlet::Once(claim) => {
+                let position = once::position(&self.term, &self.cursor, messages, goal)?;
+                let round = match claim.commit(messages, &position).await? {
+                    Commit::Stored => {
+                        Round::in_order(messages, vec![Outcome::Acknowledged; messages.len()])
+                    }
+                    Commit::Rejected(rejections) => Round::refused(messages, rejections),
+                };
+                Ok((round, None))
+            }
+        }
+    }
+
+    /// Called when the shard has been idle for a while.
+    pub(crate) async fn verify(&mut self) -> Result<()> {
+        if let Outlet::Once(claim) = &mut self.outlet {
+            claim.verify().await?;
+        }
+        self.working();
+        Ok(())
+    }
+
+    fn working(&mut self) {
+        self.retry.worked();
+        self.post.lock.report(None);
+    }
+}

@@ -1,0 +1,56 @@
+//! Acting on dead letters that a command or a timer has made due.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+
+use super::{Delivery, Goal};
+use crate::config::OnReject;
+use crate::leadership::Parked;
+
+impl Delivery<'_> {
+    /// Handles one batch of due letters, between two batches of the stream.
+    pub(crate) async fn release(&mut self) -> Result<()> {
+        let post = self.post;
+        let (letters, rows) = (post.letters(), post.sink.batch_size);
+        let _turn = post.sink.releasing.acquire().await?;
+        // A letter that the stored cursor does not cover would be read and parked again.
+        self.term.flush().await?;
+        let mut discarded = letters.discarded(rows).await?;
+        discarded.retain(|seq| self.cursor.covers(*seq));
+        if !discarded.is_empty() {
+            self.term.settle(&discarded, &[]).await?;
+            tracing::warn!(
+                sink = letters.sink,
+                shard = letters.shard,
+                count = discarded.len(),
+                "discarded dead letters"
+            );
+        }
+        let mut due = letters.due(rows, post.sink.budget.batch_bytes).await?;
+        due.retain(|(message, _)| self.cursor.covers(message.seq));
+        if !due.is_empty() || !discarded.is_empty() {
+            post.lock.letters_due.notify_one();
+        }
+        let holding: HashSet<_> =
+            due.iter().filter(|(_, holds)| *holds).map(|(message, _)| message.seq).collect();
+        let mut messages: Vec<_> = due.into_iter().map(|(message, _)| message).collect();
+        messages.iter_mut().for_each(|message| self.address(message));
+        while !messages.is_empty() {
+            let round = self.offer(&mut messages, Goal::Release).await?;
+            let (mut failed, mut held) = (Vec::new(), HashSet::new());
+            for (message, rejection) in round.rejected {
+                let holds =
+                    holding.contains(&message.seq) && post.sink.config.on_reject != OnReject::Skip;
+                if !holds || held.insert(message.channel) {
+                    failed.push(Parked { seq: message.seq, holds, rejection: Some(rejection) });
+                }
+            }
+            messages.retain(|message| !held.contains(&message.channel));
+            let gone: Vec<_> = round.delivered.iter().map(|(seq, _)| *seq).collect();
+            self.term.settle(&gone, &failed).await?;
+        }
+        self.has_letters = letters.any().await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! Handing rows from the one replication connection to the feeds that want them.
+//!
+//! This never waits for a feed. A queue that is full is cut off, and its feed goes back to polling.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pgcourier_sinks::Message;
+use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
+
+use super::Budget;
+use crate::cursor::Seq;
+use crate::store::Shard;
+
+pub(super) struct Wal {
+    shards: Vec<Mutex<Subscribers>>,
+    /// Whether a slot is streaming, so that a subscription made now misses no later commit.
+    pub(super) streaming: watch::Sender<bool>,
+    /// Each feed holds a receiver. With none, this process has no use for a slot.
+    pub(super) wanted: watch::Sender<()>,
+    position: AtomicU64,
+}
+
+#[derive(Default)]
+struct Subscribers {
+    queues: Vec<Arc<Queue>>,
+    head: Seq,
+}
+
+struct Queue {
+    budget: Budget,
+    /// `None` once cut off.
+    rows: Mutex<Option<VecDeque<(Message, OwnedSemaphorePermit)>>>,
+    changed: Notify,
+}
+
+/// A shard's rows from some moment on, with no gap until it is cut off.
+pub(super) struct Subscription(Arc<Queue>);
+
+pub(super) struct Taken {
+    pub(super) messages: Vec<Message>,
+    pub(super) memory: Option<OwnedSemaphorePermit>,
+    pub(super) more: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Wal {
+    pub(super) fn new(shards: usize) -> Self {
+        Self {
+            shards: (0..shards).map(|_| Mutex::default()).collect(),
+            streaming: watch::Sender::new(false),
+            wanted: watch::Sender::new(()),
+            position: AtomicU64::new(0),
+        }
+    }
+
+    pub(super) fn subscribe(&self, shard: Shard, budget: &Budget) -> Option<Subscription> {
+        let mut subscribers = lock(&self.shards[shard as usize]);
+        subscribers.queues.retain(|queue| queue.is_open());
+        let queue = Arc::new(Queue {
+            budget: budget.clone(),
+            rows: Mutex::new(Some(VecDeque::new())),
+            changed: Notify::new(),
+        });
+        self.streaming.borrow().then(|| {
+            subscribers.queues.push(queue.clone());
+            Subscription(queue)
+        })
+    }
+
+    /// The highest `seq` that has come, if anyone subscribes to the shard.
+    pub(super) fn head(&self, shard: Shard) -> Option<Seq> {
+        let subscribers = lock(&self.shards[shard as usize]);
+        subscribers.queues.iter().any(|queue| queue.is_open()).then_some(subscribers.head)
+    }
+
+    /// Every commit before this place in the WAL has been handed on.
+    pub(super) fn position(&self) -> u64 {
+        self.position.load(Ordering::Acquire)
+    }
+
+    pub(super) fn advance(&self, position: u64) {
+        self.position.fetch_max(position, Ordering::Release);
+    }
+
+    pub(super) fn dispatch(&self, message: Message, bytes: usize) {
+        let Some(shard) = self.shards.get(usize::from(message.shard)) else { return };
+        let mut subscribers = lock(shard);
+        subscribers.head = subscribers.head.max(message.seq);
+        let mut copies = std::iter::repeat_n(message, subscribers.queues.len());
+        subscribers
+            .queues
+            .retain(|queue| copies.next().is_some_and(|copy| queue.push(copy, bytes)));
+    }
+
+    /// The stream has a gap from here on, so every subscription ends.
+    pub(super) fn stop(&self) {
+        self.streaming.send_replace(false);
+        for shard in &self.shards {
+            lock(shard).queues.drain(..).for_each(|queue| queue.cut_off());
+        }
+    }
+}
+
+impl Queue {
+    fn is_open(&self) -> bool {
+        lock(&self.rows).is_some()
+    }
+
+    fn push(&self, message: Message, bytes: usize) -> bool {
+        let mut rows = lock(&self.rows);
+        match rows.as_mut().and_then(|rows| Some((rows, self.budget.try_queue(bytes)?))) {
+            Some((rows, memory)) => rows.push_back((message, memory)),
+            None => *rows = None,
+        }
+        self.changed.notify_one();
+        rows.is_some()
+    }
+
+    fn cut_off(&self) {
+        *lock(&self.rows) = None;
+        self.changed.notify_one();
+    }
+}
+
+impl Subscription {
+    pub(super) fn is_open(&self) -> bool {
+        self.0.is_open()
+    }
+
+    /// Waits until there are rows or the subscription is cut off.
+    pub(super) async fn ready(&self) {
+        while lock(&self.0.rows).as_ref().is_some_and(VecDeque::is_empty) {
+            self.0.changed.notified().await;
+        }
+    }
+
+    /// Up to `limit` rows, or `None` if cut off.
+    pub(super) fn take(&self, limit: usize) -> Option<Taken> {
+        let mut rows = lock(&self.0.rows);
+        let rows = rows.as_mut()?;
+        let count = limit.min(rows.len());
+        let mut taken =
+            Taken { messages: Vec::with_capacity(count), memory: None, more: count < rows.len() };
+        for (message, memory) in rows.drain(..count) {
+            taken.messages.push(message);
+            match &mut taken.memory {
+                Some(all) => all.merge(memory),
+                None => taken.memory = Some(memory),
+            }
+        }
+        rows.shrink_to(rows.len().max(64));
+        Some(taken)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.0.cut_off();
+    }
+}

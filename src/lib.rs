@@ -1,0 +1,35 @@
+//! pgcourier delivers what an application published in its PostgreSQL transactions to Redis, NATS
+//! and Kafka: nothing lost, each channel in order.
+//!
+//! Most people run the binary. A program can embed the relay with [`Loader`] and [`run`], and give
+//! it a [`sinks::Sink`] of its own; `examples/file_sink.rs` does both.
+//!
+//! Each module imports only from those below it:
+//!
+//! | module | job |
+//! |---|---|
+//! | `cli` | the commands |
+//! | `relay` | sessions with the database, and each shard's loop: read, deliver, checkpoint |
+//! | `delivery` | a batch to a sink: retries, dead letters, once-only sinks |
+//! | `feed`, `leadership`, `maintenance` | rows by polling or WAL; locks and terms; retention |
+//! | `store` | the queries on the stream and the dead letters |
+//! | `config` | the configuration file |
+//! | `postgres` | connections, TLS, replication, migrations |
+//! | `cursor`, `retry` | values, with no I/O |
+
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod cursor;
+mod delivery;
+mod feed;
+mod leadership;
+mod maintenance;
+mod postgres;
+mod relay;
+mod retry;
+mod store;
+
+pub use config::{Config, ConfigError, Loader, Table};
+pub use pgcourier_sinks as sinks;
+pub use relay::{RunError, run};

@@ -1,0 +1,5 @@
+//! The `pgcourier` command.
+
+fn main() -> std::process::ExitCode {
+    pgcourier::cli::main()
+}

@@ -1,0 +1,148 @@
+//! Partitions ahead and retention, by the one relay that holds the maintenance lock.
+//!
+//! The steps are SQL functions, which `migrations/0006_maintenance.sql` explains.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use crate::config::Retention;
+use crate::postgres::{Pool, explain};
+use crate::retry::Alarm;
+
+const INTERVAL: Duration = Duration::from_secs(60);
+/// Each try at a lock pauses writers for a moment, so a step that failed is not hurried.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// Leaves the pool and the database to others between steps.
+const STEP_PAUSE: Duration = Duration::from_millis(10);
+/// Pages of channels in one round; the next round goes on from there.
+const CHANNEL_PAGES: usize = 100;
+
+/// Runs for ever.
+pub(crate) async fn run(pool: &Pool, retention: Retention) {
+    let mut retry = Alarm::new("maintenance").retry();
+    let interval = INTERVAL
+        .min(retention.keep)
+        .min(retention.idempotency)
+        .min(retention.idle_channels)
+        .min(retention.dead_letters);
+    let mut channel = None;
+    loop {
+        // One job's failure does not keep the others from their turn.
+        let results = [
+            forget_sinks(pool, retention).await,
+            extend_partitions(pool).await,
+            drop_partitions(pool, retention).await,
+            trim_default(pool, retention).await,
+            prune(
+                pool,
+                "SELECT @schema@.prune_idempotency_keys(make_interval(secs => $1))",
+                retention.idempotency,
+            )
+            .await,
+            prune(
+                pool,
+                "SELECT @schema@.prune_skipped_letters(make_interval(secs => $1))",
+                retention.dead_letters,
+            )
+            .await,
+            prune_channels(pool, retention, &mut channel).await,
+        ];
+        let pause = match results.into_iter().find_map(Result::err) {
+            Some(error) => retry.failed(&explain(&error)).max(RETRY_INTERVAL),
+            None => {
+                retry.worked();
+                interval
+            }
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+async fn forget_sinks(pool: &Pool, retention: Retention) -> Result<()> {
+    let sql = "SELECT @schema@.forget_unused_sinks(make_interval(secs => $1))";
+    for row in pool.query(sql, &[&retention.keep.as_secs_f64()]).await? {
+        tracing::info!(sink = row.get::<_, &str>(0), "forgot the cursor of an unused --sink");
+    }
+    Ok(())
+}
+
+async fn extend_partitions(pool: &Pool) -> Result<()> {
+    // Validating a large DEFAULT partition can take longer than the pool waits for a query.
+    let loan = pool.borrow().await?;
+    while loan.client.query_one("SELECT @schema@.extend_partitions()", &[]).await?.get(0) {
+        tokio::time::sleep(STEP_PAUSE).await;
+    }
+    loan.hand_back();
+    Ok(())
+}
+
+async fn drop_partitions(pool: &Pool, retention: Retention) -> Result<()> {
+    let sql = "SELECT * FROM @schema@.drop_partition(make_interval(secs => $1), make_interval(secs => $2))";
+    loop {
+        let row = pool
+            .query_one(
+                sql,
+                &[&retention.keep.as_secs_f64(), &retention.max.map(|max| max.as_secs_f64())],
+            )
+            .await?;
+        let Some(partition) = row.get::<_, Option<&str>>(0) else { return Ok(()) };
+        tracing::info!(partition, "dropped a partition");
+        report_loss(partition, row.get(1));
+        tokio::time::sleep(STEP_PAUSE).await;
+    }
+}
+
+async fn trim_default(pool: &Pool, retention: Retention) -> Result<()> {
+    let sql = "SELECT * FROM @schema@.trim_default(make_interval(secs => $1), make_interval(secs => $2), $3)";
+    let mut after: Option<Timestamp> = None;
+    loop {
+        let row = pool
+            .query_one(
+                sql,
+                &[
+                    &retention.keep.as_secs_f64(),
+                    &retention.max.map(|max| max.as_secs_f64()),
+                    &after,
+                ],
+            )
+            .await?;
+        report_loss("stream_default", row.get(1));
+        after = row.get(0);
+        if after.is_none() {
+            return Ok(());
+        }
+        tokio::time::sleep(STEP_PAUSE).await;
+    }
+}
+
+fn report_loss(partition: &str, sinks: Option<Vec<String>>) {
+    if let Some(sinks) = sinks {
+        tracing::error!(partition, ?sinks, "retention.max dropped rows that were never delivered");
+    }
+}
+
+async fn prune(pool: &Pool, sql: &'static str, keep: Duration) -> Result<()> {
+    while pool.query_one(sql, &[&keep.as_secs_f64()]).await?.get(0) {
+        tokio::time::sleep(STEP_PAUSE).await;
+    }
+    Ok(())
+}
+
+async fn prune_channels(
+    pool: &Pool,
+    retention: Retention,
+    after: &mut Option<String>,
+) -> Result<()> {
+    let sql = "SELECT @schema@.prune_channels(make_interval(secs => $1), $2)";
+    for _ in 0..CHANNEL_PAGES {
+        *after =
+            pool.query_one(sql, &[&retention.idle_channels.as_secs_f64(), after]).await?.get(0);
+        if after.is_none() {
+            break;
+        }
+        tokio::time::sleep(STEP_PAUSE).await;
+    }
+    Ok(())
+}

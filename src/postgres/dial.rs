@@ -1,0 +1,163 @@
+//! Opening a socket to one host and agreeing on TLS, for SQL and replication connections alike.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use bytes::BytesMut;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
+
+use super::explain;
+use super::target::{Host, Target};
+use super::tls::SslMode;
+
+/// How long a peer may stay silent at the level of TCP.
+const DEAD_PEER: Duration = Duration::from_secs(15);
+
+trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
+
+/// A connection that is ready for the startup message.
+pub(super) struct Stream {
+    io: Box<dyn Io>,
+    pub(super) encrypted: bool,
+    pub(super) end_point_hash: Option<Vec<u8>>,
+}
+
+/// Dials `host` and runs `log_in`, with TLS and without as `sslmode` asks.
+pub(super) async fn dial<T, F: Future<Output = Result<T>>>(
+    target: &Target,
+    host: &Host,
+    log_in: impl Fn(Stream) -> F,
+) -> Result<T> {
+    let tries: &[bool] = match target.tls.mode {
+        _ if host.is_socket() => &[false],
+        SslMode::Disable => &[false],
+        SslMode::Allow => &[false, true],
+        SslMode::Prefer => &[true, false],
+        _ => &[true],
+    };
+    let attempts = async {
+        let mut causes = Vec::new();
+        for (at, tls) in tries.iter().enumerate() {
+            let mut last = at + 1 == tries.len();
+            let attempt = match open(target, host, *tls).await? {
+                Ok(stream) => {
+                    last |= *tls && !stream.encrypted;
+                    log_in(stream).await
+                }
+                Err(error) => Err(error),
+            };
+            match attempt {
+                Ok(connection) => return Ok(connection),
+                Err(error) => causes.push(explain(&error)),
+            }
+            if last {
+                break;
+            }
+        }
+        causes.dedup();
+        bail!("{}", causes.join("; then "))
+    };
+    let result = tokio::time::timeout(target.connect_timeout, attempts).await;
+    let result =
+        result.unwrap_or_else(|_| Err(anyhow!("no answer in {:?}", target.connect_timeout)));
+    result.map_err(|error| error.context(format!("cannot connect to PostgreSQL at {host}")))
+}
+
+/// The outer error is for a host that cannot be reached, and the inner for TLS.
+async fn open(target: &Target, host: &Host, tls: bool) -> Result<Result<Stream>> {
+    let plain = |io| Ok(Ok(Stream { io, encrypted: false, end_point_hash: None }));
+    if host.is_socket() {
+        return plain(Box::new(
+            UnixStream::connect(format!("{}/.s.PGSQL.{}", host.name, host.port)).await?,
+        ));
+    }
+    let mut socket =
+        TcpStream::connect((host.address.as_deref().unwrap_or(&host.name), host.port)).await?;
+    tune(&socket)?;
+    if !tls {
+        return plain(Box::new(socket));
+    }
+    if !target.tls.direct {
+        let mut request = BytesMut::new();
+        postgres_protocol::message::frontend::ssl_request(&mut request);
+        socket.write_all(&request).await?;
+        match socket.read_u8().await? {
+            b'S' => {}
+            b'N' if target.tls.mode < SslMode::Require => return plain(Box::new(socket)),
+            b'N' => bail!("the server does not offer TLS, and sslmode requires it"),
+            _ => bail!("the server does not answer as PostgreSQL does"),
+        }
+    }
+    let secured = target.tls.handshake(socket, &host.name).await;
+    Ok(secured.map(|(io, end_point_hash)| Stream {
+        io: Box::new(io),
+        encrypted: true,
+        end_point_hash,
+    }))
+}
+
+fn tune(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let socket = SockRef::from(socket);
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(DEAD_PEER))?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(DEAD_PEER / 3).with_interval(DEAD_PEER / 6),
+    )
+}
+
+/// Hands tokio-postgres a stream that is encrypted already, so that it learns the channel binding.
+pub(super) struct AlreadySecured;
+
+impl TlsConnect<Stream> for AlreadySecured {
+    type Stream = Stream;
+    type Error = io::Error;
+    type Future = std::future::Ready<io::Result<Stream>>;
+
+    fn connect(self, stream: Stream) -> Self::Future {
+        std::future::ready(Ok(stream))
+    }
+}
+
+impl TlsStream for Stream {
+    fn channel_binding(&self) -> ChannelBinding {
+        self.end_point_hash
+            .clone()
+            .map_or_else(ChannelBinding::none, ChannelBinding::tls_server_end_point)
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

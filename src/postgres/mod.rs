@@ -1,0 +1,22 @@
+//! Talking to PostgreSQL: connection strings, sockets and TLS, SQL and replication connections,
+//! and the schema's migrations.
+
+mod client;
+mod conninfo;
+mod dial;
+mod error;
+pub(crate) mod migrate;
+mod passfile;
+pub(crate) mod pgoutput;
+mod pool;
+mod replication;
+mod schema;
+mod target;
+mod tls;
+
+pub(crate) use client::{Client, Connector};
+pub(crate) use error::{Fatal, explain, is_denied};
+pub(crate) use pool::Pool;
+pub(crate) use replication::Replication;
+pub(crate) use schema::Schema;
+pub(crate) use target::Target;

@@ -1,0 +1,188 @@
+//! A logical replication connection, which tokio-postgres does not have.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::authentication::md5_hash;
+use postgres_protocol::authentication::sasl::{
+    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
+};
+use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_postgres::config::ChannelBinding as Binding;
+
+use super::Connector;
+use super::dial::{Stream, dial};
+
+const READ_SIZE: usize = 64 << 10;
+
+/// A walsender session on the host that the SQL connections use.
+pub(crate) struct Replication {
+    stream: Stream,
+    input: BytesMut,
+    output: BytesMut,
+}
+
+impl Replication {
+    pub(crate) async fn connect(connector: &Connector) -> Result<Self> {
+        dial(&connector.target, &connector.host, |stream| async {
+            let mut connection = Self { stream, input: BytesMut::new(), output: BytesMut::new() };
+            connection.log_in(connector).await?;
+            Ok(connection)
+        })
+        .await
+    }
+
+    async fn log_in(&mut self, Connector { target, host, .. }: &Connector) -> Result<()> {
+        let parameters = [
+            ("user", target.user.as_str()),
+            ("database", &target.dbname),
+            ("application_name", &target.application_name),
+            ("options", target.options.as_deref().unwrap_or_default()),
+            ("client_encoding", "UTF8"),
+            ("replication", "database"),
+        ];
+        frontend::startup_message(parameters, &mut self.output)?;
+        let password =
+            || target.password(host).context("the server asks for a password, and none is given");
+        let request = self.exchange().await?;
+        ensure!(
+            target.channel_binding != Binding::Require
+                || matches!(request, Some(Message::AuthenticationSasl(_))),
+            "channel_binding=require, but the server did not ask for SCRAM"
+        );
+        match request {
+            Some(Message::AuthenticationOk) => {}
+            Some(Message::AuthenticationCleartextPassword) => {
+                frontend::password_message(password()?.as_bytes(), &mut self.output)?;
+            }
+            Some(Message::AuthenticationMd5Password(body)) => {
+                let hash = md5_hash(target.user.as_bytes(), password()?.as_bytes(), body.salt());
+                frontend::password_message(hash.as_bytes(), &mut self.output)?;
+            }
+            Some(Message::AuthenticationSasl(offer)) => {
+                self.scram(&offer, &password()?, target.channel_binding).await?
+            }
+            _ => bail!("the server asks for a kind of authentication that is not supported"),
+        }
+        self.until_ready().await.map(drop)
+    }
+
+    async fn scram(
+        &mut self,
+        offer: &AuthenticationSaslBody,
+        password: &str,
+        wanted: Binding,
+    ) -> Result<()> {
+        let offers_binding = offer.mechanisms().any(|name| Ok(name == SCRAM_SHA_256_PLUS))?;
+        let (mechanism, binding) =
+            match self.stream.end_point_hash.clone().filter(|_| wanted != Binding::Disable) {
+                Some(hash) if offers_binding => {
+                    (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
+                }
+                _ if wanted == Binding::Require => {
+                    bail!("channel_binding=require, but the server did not offer it")
+                }
+                Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
+                None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+            };
+        let mut scram = ScramSha256::new(password.as_bytes(), binding);
+        frontend::sasl_initial_response(mechanism, scram.message(), &mut self.output)?;
+        let Some(Message::AuthenticationSaslContinue(challenge)) = self.exchange().await? else {
+            bail!("the server broke off SCRAM");
+        };
+        scram.update(challenge.data())?;
+        frontend::sasl_response(scram.message(), &mut self.output)?;
+        let Some(Message::AuthenticationSaslFinal(proof)) = self.exchange().await? else {
+            bail!("the server broke off SCRAM");
+        };
+        Ok(scram.finish(proof.data())?)
+    }
+
+    /// Runs `sql` and returns the first value of its last row.
+    pub(crate) async fn query(&mut self, sql: &str) -> Result<Option<String>> {
+        frontend::query(sql, &mut self.output)?;
+        self.until_ready().await
+    }
+
+    async fn until_ready(&mut self) -> Result<Option<String>> {
+        let mut value = None;
+        loop {
+            match self.exchange().await? {
+                Some(Message::ReadyForQuery(_)) => return Ok(value),
+                Some(Message::DataRow(row)) => {
+                    let first = row.ranges().next()?.flatten();
+                    value = first.map(|range| String::from_utf8_lossy(&row.buffer()[range]).into());
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Runs a `START_REPLICATION` command.
+    pub(crate) async fn start(&mut self, command: &str) -> Result<()> {
+        frontend::query(command, &mut self.output)?;
+        while self.exchange().await?.is_some() {}
+        Ok(())
+    }
+
+    /// The next message of the stream. Nothing is lost if this is cancelled.
+    pub(crate) async fn next(&mut self) -> Result<Bytes> {
+        loop {
+            match self.receive().await? {
+                Some(Message::CopyData(data)) => return Ok(data.into_bytes()),
+                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
+                _ => bail!("the server ended replication"),
+            }
+        }
+    }
+
+    /// Lets the server recycle the WAL before `position`, and asks it for a sign of life.
+    pub(crate) async fn confirm(&mut self, position: u64, ask_reply: bool) -> Result<()> {
+        let mut update = vec![b'r'];
+        // Written, flushed, applied, and a clock that only fills a column of pg_stat_replication.
+        [position, position, position, 0].into_iter().for_each(|field| update.put_u64(field));
+        update.push(ask_reply.into());
+        frontend::CopyData::new(&update[..])?.write(&mut self.output);
+        self.flush().await
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.stream.write_all_buf(&mut self.output).await?;
+        Ok(self.stream.flush().await?)
+    }
+
+    async fn exchange(&mut self) -> Result<Option<Message>> {
+        self.flush().await?;
+        self.receive().await
+    }
+
+    /// `None` is CopyBothResponse, which postgres-protocol's parser does not know.
+    async fn receive(&mut self) -> Result<Option<Message>> {
+        loop {
+            if let [b'W', a, b, c, d, ..] = self.input[..] {
+                let length = 1 + u32::from_be_bytes([a, b, c, d]) as usize;
+                if self.input.len() >= length {
+                    self.input.advance(length);
+                    return Ok(None);
+                }
+            } else if let Some(message) = Message::parse(&mut self.input)? {
+                let Message::ErrorResponse(error) = message else { return Ok(Some(message)) };
+                let text = error.fields().find(|field| Ok(field.type_() == b'M'))?;
+                bail!(
+                    "{}",
+                    text.map(|field| String::from_utf8_lossy(field.value_bytes()).into_owned())
+                        .unwrap_or_default()
+                );
+            }
+            if self.input.capacity() - self.input.len() < READ_SIZE / 16 {
+                self.input.reserve(READ_SIZE);
+            }
+            ensure!(
+                self.stream.read_buf(&mut self.input).await? > 0,
+                "the server closed the connection"
+            );
+        }
+    }
+}

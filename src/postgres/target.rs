@@ -1,0 +1,261 @@
+//! What to connect to: a connection string completed from the environment, as libpq does.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio_postgres::config::ChannelBinding;
+
+use super::conninfo::{self, Parameters};
+use super::passfile;
+use super::tls::{SslMode, Tls};
+
+/// Parameters that are used, each with its environment variable.
+const PARAMETERS: [(&str, &str); 23] = [
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
+    ("service", "PGSERVICE"),
+    ("options", "PGOPTIONS"),
+    ("application_name", "PGAPPNAME"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("gssencmode", "PGGSSENCMODE"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+    ("sslpassword", ""),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+];
+
+/// A server or several, and how to log in. It has no `Debug`, since it holds a password.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub(super) hosts: Vec<Host>,
+    pub(super) user: String,
+    pub(super) dbname: String,
+    pub(super) options: Option<String>,
+    pub(super) application_name: String,
+    pub(super) connect_timeout: Duration,
+    pub(super) channel_binding: ChannelBinding,
+    pub(super) tls: Tls,
+    password: Option<String>,
+    passfile: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Host {
+    /// A name, an address or the directory of a Unix socket.
+    pub(super) name: String,
+    /// Where to connect, in place of looking up `name`.
+    pub(super) address: Option<String>,
+    pub(super) port: u16,
+}
+
+impl Host {
+    pub(super) fn is_socket(&self) -> bool {
+        self.address.is_none() && self.name.starts_with('/')
+    }
+}
+
+impl std::fmt::Display for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} port {}", self.name, self.port)
+    }
+}
+
+impl Target {
+    /// Reads `text`, and what it leaves open from `env`. The error quotes none of it.
+    pub(crate) fn parse(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let home = PathBuf::from(env("HOME").unwrap_or_default());
+        let found = complete(conninfo::parse(text)?, env, &home)?;
+        let get = |name: &str| found.get(name).cloned();
+        let file = |name, default| get(name).map_or_else(|| home.join(default), PathBuf::from);
+        let user = get("user").or_else(login_name).ok_or("no user is given")?;
+        let system_roots = get("sslrootcert").is_some_and(|roots| roots == "system");
+        choose(&found, "gssencmode", &[("prefer", ()), ("disable", ())])?;
+        // The relay writes, so of several hosts it takes the primary whichever of these is set.
+        let attrs = ["any", "read-write", "primary", "prefer-standby"].map(|name| (name, ()));
+        choose(&found, "target_session_attrs", &attrs)?;
+        let mode = choose(&found, "sslmode", SslMode::NAMES)?;
+        let mode = mode.unwrap_or(if system_roots { SslMode::VerifyFull } else { SslMode::Prefer });
+        if system_roots && mode != SslMode::VerifyFull {
+            return Err("sslrootcert=system needs sslmode=verify-full".into());
+        }
+        let bindings = [
+            ("disable", ChannelBinding::Disable),
+            ("prefer", ChannelBinding::Prefer),
+            ("require", ChannelBinding::Require),
+        ];
+        let timeout = get("connect_timeout").map(|seconds| seconds.parse::<u32>());
+        let timeout =
+            timeout.transpose().map_err(|_| "connect_timeout is not a number of seconds")?;
+        Ok(Self {
+            hosts: hosts(&found)?,
+            dbname: get("dbname").unwrap_or_else(|| user.clone()),
+            user,
+            options: get("options"),
+            application_name: get("application_name").unwrap_or_else(|| "pgcourier".into()),
+            connect_timeout: Duration::from_secs(timeout.filter(|s| *s > 0).unwrap_or(10).into()),
+            channel_binding: choose(&found, "channel_binding", &bindings)?
+                .unwrap_or(ChannelBinding::Prefer),
+            tls: Tls {
+                mode,
+                direct: choose(&found, "sslnegotiation", &[("postgres", false), ("direct", true)])?
+                    .unwrap_or(false),
+                sni: get("sslsni").is_none_or(|sni| sni != "0"),
+                only_1_3: get("ssl_min_protocol_version")
+                    .is_some_and(|version| version == "TLSv1.3"),
+                roots: (!system_roots).then(|| file("sslrootcert", ".postgresql/root.crt")),
+                revoked: file("sslcrl", ".postgresql/root.crl"),
+                cert: file("sslcert", ".postgresql/postgresql.crt"),
+                key: file("sslkey", ".postgresql/postgresql.key"),
+                key_password: get("sslpassword"),
+            },
+            password: get("password"),
+            passfile: file("passfile", ".pgpass"),
+        })
+    }
+
+    /// The password file is read at each connect, so a rotated password needs no restart.
+    pub(super) fn password(&self, host: &Host) -> Option<String> {
+        let name = if host.name == default_socket_directory() { "localhost" } else { &host.name };
+        let wanted = [name, &host.port.to_string(), &self.dbname, &self.user];
+        self.password.clone().or_else(|| passfile::password(&self.passfile, wanted))
+    }
+}
+
+/// Fills in from the service file, then from the environment.
+fn complete(
+    mut found: Parameters,
+    env: &dyn Fn(&str) -> Option<String>,
+    home: &Path,
+) -> Result<Parameters, String> {
+    found.retain(|_, value| !value.is_empty());
+    if let Some(mode) = found.remove("sslmode_if_unset") {
+        found.entry("sslmode".into()).or_insert(mode);
+    }
+    refuse_misspellings(&found)?;
+    if let Some(name) = found.get("service").cloned().or_else(|| env("PGSERVICE")) {
+        let own = env("PGSERVICEFILE").map_or_else(|| home.join(".pg_service.conf"), PathBuf::from);
+        let shared = env("PGSYSCONFDIR").unwrap_or_else(|| "/etc/postgresql-common".into());
+        let files = [own, Path::new(&shared).join("pg_service.conf")];
+        let service = files.iter().find_map(|file| passfile::service(file, &name));
+        found =
+            service.ok_or("the service is in no service file")?.into_iter().chain(found).collect();
+    }
+    for (name, variable) in PARAMETERS.iter().filter(|(_, variable)| !variable.is_empty()) {
+        if let Some(value) = env(variable).filter(|value| !value.is_empty()) {
+            found.entry((*name).into()).or_insert(value);
+        }
+    }
+    // Ignoring these would connect with less care than was asked for.
+    let unsupported = ["require_auth", "requirepeer", "sslcrldir"];
+    match unsupported.iter().find(|name| found.contains_key(**name)) {
+        Some(name) => Err(format!("{name} is not supported")),
+        None => Ok(found),
+    }
+}
+
+/// Frameworks add parameters of their own, which are passed over. A near miss of one of ours is
+/// refused instead: `sslmod=require` must not connect without TLS.
+fn refuse_misspellings(found: &Parameters) -> Result<(), String> {
+    let is_known = |name: &&String| PARAMETERS.iter().any(|(known, _)| known == name);
+    for name in found.keys().filter(|name| !is_known(name)) {
+        let name = name.to_lowercase();
+        let near = |known: &&(&str, &str)| strsim::damerau_levenshtein(known.0, &name) <= 1;
+        if let Some((known, _)) = PARAMETERS.iter().find(near) {
+            return Err(format!("a parameter is misspelt; write {known}"));
+        }
+    }
+    Ok(())
+}
+
+fn choose<T: Copy>(
+    found: &Parameters,
+    name: &str,
+    choices: &[(&str, T)],
+) -> Result<Option<T>, String> {
+    let Some(value) = found.get(name) else { return Ok(None) };
+    let chosen =
+        choices.iter().find(|(choice, _)| choice == value).map(|(_, chosen)| Some(*chosen));
+    chosen.ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(choice, _)| *choice).collect();
+        format!("{name} must be one of {}", names.join(", "))
+    })
+}
+
+fn hosts(found: &Parameters) -> Result<Vec<Host>, String> {
+    let list =
+        |name| found.get(name).map_or(Vec::new(), |list| list.split(',').map(str::trim).collect());
+    let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+    let count = names.len().max(addresses.len()).max(1);
+    if ports.len() > 1 && ports.len() != count {
+        return Err("the numbers of hosts and of ports differ".into());
+    }
+    let item = |list: &[&str], at: usize| {
+        list.get(at).filter(|item| !item.is_empty()).map(|item| item.to_string())
+    };
+    let host = |at| {
+        let port = item(&ports, if ports.len() == 1 { 0 } else { at });
+        let port = port.map_or(Ok(5432), |port| port.parse());
+        let address = item(&addresses, at);
+        let name = item(&names, at).or_else(|| address.clone());
+        Ok(Host {
+            name: name.unwrap_or_else(|| default_socket_directory().into()),
+            address,
+            port: port.map_err(
+                |_| "a port is not a number; in a password, write / ? # @ as %2F %3F %23 %40",
+            )?,
+        })
+    };
+    (0..count).map(host).collect()
+}
+
+/// Debian and Red Hat move the socket; PostgreSQL's own default is /tmp.
+fn default_socket_directory() -> &'static str {
+    if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
+}
+
+fn login_name() -> Option<String> {
+    Some(nix::unistd::User::from_uid(nix::unistd::geteuid()).ok()??.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Target, String> {
+        let env = [("PGHOST", "from-env"), ("PGUSER", "ann"), ("PGSSLMODE", "disable")];
+        Target::parse(text, &|name| {
+            env.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        })
+    }
+
+    #[test]
+    fn the_string_wins_over_the_environment() {
+        let target = parse("postgres://a:1,b?ssl=true&pgbouncer=true&schema=public").unwrap();
+        let hosts: Vec<_> = target.hosts.iter().map(Host::to_string).collect();
+        assert_eq!(hosts, ["a port 1", "b port 5432"]);
+        assert_eq!(
+            (&*target.user, &*target.dbname, target.tls.mode),
+            ("ann", "ann", SslMode::Require)
+        );
+        assert_eq!(parse("").unwrap().hosts[0].name, "from-env");
+    }
+
+    #[test]
+    fn what_would_weaken_a_connection_is_refused() {
+        for text in ["postgres://h?sslmod=require", "sslmode=required", "gssencmode=require"] {
+            assert!(parse(text).err().unwrap().contains("mode"), "{text}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Waiting out a fault, and logging it when it starts and ends rather than at every try.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+/// Jitter can double it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A fault whose cause changes is logged again, at most this often.
+const REPEAT_AFTER: Duration = Duration::from_secs(10);
+
+/// One thing that can fail. All tasks that depend on it share the alarm, and so one log line.
+#[derive(Clone)]
+pub(crate) struct Alarm(Arc<(String, Mutex<Ringing>)>);
+
+#[derive(Default)]
+struct Ringing {
+    failing: usize,
+    logged: Option<(Instant, String)>,
+}
+
+/// One task's attempts.
+pub(crate) struct Retry {
+    alarm: Alarm,
+    pauses: Option<ExponentialBackoff>,
+}
+
+impl Alarm {
+    pub(crate) fn new(what: impl Into<String>) -> Self {
+        Self(Arc::new((what.into(), Mutex::default())))
+    }
+
+    pub(crate) fn retry(&self) -> Retry {
+        Retry { alarm: self.clone(), pauses: None }
+    }
+
+    fn state(&self) -> MutexGuard<'_, Ringing> {
+        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Retry {
+    /// Records a failure, and returns how long to wait before the next try.
+    pub(crate) fn failed(&mut self, cause: &str) -> Duration {
+        let mut state = self.alarm.state();
+        state.failing += usize::from(self.pauses.is_none());
+        // Numbers in a cause are often times and ports, which differ at every try.
+        let kind: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
+        if state
+            .logged
+            .as_ref()
+            .is_none_or(|(at, last)| *last != kind && at.elapsed() > REPEAT_AFTER)
+        {
+            tracing::error!(what = self.alarm.0.0, cause, "failing; will keep trying");
+            state.logged = Some((Instant::now(), kind));
+        }
+        let pauses = self.pauses.get_or_insert_with(|| {
+            let builder =
+                ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
+            builder.with_jitter().without_max_times().build()
+        });
+        pauses.next().unwrap_or(LONGEST_PAUSE)
+    }
+
+    /// Records a success.
+    pub(crate) fn worked(&mut self) {
+        if self.pauses.take().is_some() {
+            let mut state = self.alarm.state();
+            state.failing -= 1;
+            if state.failing == 0 && state.logged.take().is_some() {
+                tracing::info!(what = self.alarm.0.0, "working again");
+            }
+        }
+    }
+}
+
+impl Drop for Retry {
+    fn drop(&mut self) {
+        let mut state = self.alarm.state();
+        state.failing -= usize::from(self.pauses.is_some());
+        if state.failing == 0 {
+            state.logged = None;
+        }
+    }
+}

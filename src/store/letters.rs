@@ -1,0 +1,84 @@
+//! Reading the dead letters for a shard's leader.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use pgcourier_sinks::Message;
+
+use super::{Shard, row};
+use crate::cursor::Seq;
+use crate::postgres::Pool;
+
+/// For each due skipped letter, itself; for each due held channel, its letters from the first on.
+const DUE: &str = "
+    SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
+           removed, created_at, size, holds
+    FROM (
+        SELECT l.*, sum(l.size) OVER (ROWS UNBOUNDED PRECEDING) AS total
+        FROM (
+            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped
+            FROM (SELECT * FROM @schema@.dead_letters
+                  WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
+                  ORDER BY retry_at, seq LIMIT $3) AS marked
+            GROUP BY 1, 2 ORDER BY min(retry_at), min(seq)
+        ) AS due, LATERAL (
+            (SELECT * FROM @schema@.dead_letters
+             WHERE due.skipped IS NULL AND sink = $1 AND channel = due.channel AND holds AND NOT discarded
+             ORDER BY seq LIMIT $3)
+            UNION ALL SELECT * FROM @schema@.dead_letters WHERE letter = due.skipped
+        ) AS l
+        LIMIT $3
+    ) AS page
+    WHERE total - size < $4";
+
+/// One sink's letters on one shard.
+pub(crate) struct Letters<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) sink: &'a str,
+    pub(crate) shard: Shard,
+}
+
+impl Letters<'_> {
+    pub(crate) async fn any(&self) -> Result<bool> {
+        let sql =
+            "SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 ORDER BY seq LIMIT 1";
+        Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
+    }
+
+    /// Which of these messages' channels are held, and from which `seq` on.
+    pub(crate) async fn holds(&self, messages: &[Message]) -> Result<HashMap<String, Seq>> {
+        let mut channels: Vec<&str> =
+            messages.iter().map(|message| message.channel.as_str()).collect();
+        channels.sort_unstable();
+        channels.dedup();
+        let sql =
+            "SELECT asked.channel, first.seq FROM unnest($2::text[]) AS asked (channel), LATERAL (
+                       SELECT seq FROM @schema@.dead_letters
+                       WHERE sink = $1 AND channel = asked.channel AND holds ORDER BY seq LIMIT 1
+                   ) AS first";
+        let rows = self.pool.query(sql, &[&self.sink, &channels]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    /// Up to `rows` letters that an operator has discarded.
+    pub(crate) async fn discarded(&self, rows: usize) -> Result<Vec<Seq>> {
+        let sql = "SELECT seq FROM @schema@.dead_letters
+                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND discarded LIMIT $3";
+        let found = self.pool.query(sql, &[&self.sink, &self.shard, &(rows as i64)]).await?;
+        Ok(found.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// The next letters to send again, in order, each with whether it holds its channel.
+    pub(crate) async fn due(&self, rows: usize, bytes: usize) -> Result<Vec<(Message, bool)>> {
+        let found = self
+            .pool
+            .query(DUE, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64)])
+            .await?;
+        let letters = found
+            .into_iter()
+            .map(|found| Ok((row::from_sql(&found)?.0, found.get(row::COLUMNS.len()))));
+        let mut letters = letters.collect::<Result<Vec<(Message, bool)>>>()?;
+        letters.sort_by_key(|(message, _)| message.seq);
+        Ok(letters)
+    }
+}

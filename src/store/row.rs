@@ -1,0 +1,78 @@
+//! A row of the stream as a [`Message`]. SQL and pgoutput both give values in PostgreSQL's binary
+//! form, so one decoder serves both feeds.
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use pgcourier_sinks::{Message, Payload};
+use tokio_postgres::Row;
+use tokio_postgres::types::{FromSql, Type};
+
+/// The columns that [`decode`] reads, in its order. Queries that feed it start with these.
+pub(crate) const COLUMNS: [&str; 14] = [
+    "shard",
+    "seq",
+    "id",
+    "channel",
+    "channel_offset",
+    "epoch",
+    "key",
+    "type",
+    "headers",
+    "payload",
+    "payload_bytes",
+    "removed",
+    "created_at",
+    "size",
+];
+
+/// What a message takes in memory beyond its `size`.
+pub(crate) const OVERHEAD: usize = 384;
+
+/// The message, and how many bytes it counts for in a memory budget.
+pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(Message, usize)> {
+    // Binary jsonb is a version byte and then the text.
+    let json = |column| value(column).and_then(|bytes| bytes.get(1..));
+    let mut message = Message::default();
+    message.shard = typed::<i16>(value(0), &Type::INT2)?.try_into()?;
+    message.seq = typed(value(1), &Type::INT8)?;
+    message.id = typed(value(2), &Type::UUID)?;
+    message.channel = typed(value(3), &Type::TEXT)?;
+    message.offset = typed(value(4), &Type::INT8)?;
+    message.epoch = typed(value(5), &Type::TEXT)?;
+    message.key = typed(value(6), &Type::TEXT)?;
+    message.kind = typed(value(7), &Type::TEXT)?;
+    let headers = json(8).map(serde_json::from_slice).transpose();
+    message.headers =
+        headers.ok().context("a row's headers are not an object of strings")?.unwrap_or_default();
+    message.payload = match (json(9), value(10)) {
+        (Some(text), _) => Some(Payload::Json(Bytes::copy_from_slice(text))),
+        (None, bytes) => bytes.map(|bytes| Payload::Binary(Bytes::copy_from_slice(bytes))),
+    };
+    message.removed = typed(value(11), &Type::BOOL)?;
+    message.time = typed(value(12), &Type::TIMESTAMPTZ)?;
+    let size = usize::try_from(typed::<i32>(value(13), &Type::INT4)?)?;
+    Ok((message, size + OVERHEAD))
+}
+
+pub(super) fn from_sql(row: &Row) -> Result<(Message, usize)> {
+    decode(|column| row.get::<_, Option<Binary<'_>>>(column).map(|binary| binary.0))
+}
+
+fn typed<'a, T: FromSql<'a>>(value: Option<&'a [u8]>, kind: &Type) -> Result<T> {
+    T::from_sql_nullable(kind, value).map_err(|error| anyhow!("a row has a bad {kind}: {error}"))
+}
+
+struct Binary<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Binary<'a> {
+    fn from_sql(
+        _: &Type,
+        bytes: &'a [u8],
+    ) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(bytes))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
