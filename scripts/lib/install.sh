@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# Finds the programs that the scripts need, and installs what is missing. Sourced, not run.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+# Downloads are kept outside the checkout, so that clones share them.
+cache=${PGCOURIER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pgcourier}
+PATH=$PATH:/usr/sbin:$HOME/.cargo/bin
+
+say() { printf '%s\n' "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+has() { command -v "$1" >/dev/null; }
+
+apt_install() {
+    has apt-get || die "please install these, or their equivalents: $*"
+    local sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    say "Installing with apt-get: $*"
+    if [ -z "${apt_updated:-}" ]; then
+        "${sudo[@]}" apt-get update -qq >&2
+        apt_updated=yes
+    fi
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# need PROGRAM=PACKAGE...
+need() {
+    local pair missing=()
+    for pair in "$@"; do
+        has "${pair%%=*}" || missing+=("${pair#*=}")
+    done
+    [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+# conda_install NAME SPEC: installs from conda-forge into $cache/NAME.
+conda_install() {
+    [ ! -e "$cache/$1/.complete" ] || return 0
+    has micromamba || die "$2 comes from conda-forge; please install micromamba"
+    say "Installing from conda-forge into $cache/$1: $2"
+    rm -rf "${cache:?}/$1"
+    micromamba create -y -q -p "$cache/$1" -c conda-forge "$2" >&2
+    touch "$cache/$1/.complete"
+}
+
+need_rust() {
+    if ! has cargo; then
+        has micromamba || die "Rust 1.89 or later is needed; please install it with rustup"
+        conda_install rust rust
+        PATH=$cache/rust/bin:$PATH
+    fi
+    need cc=build-essential c++=build-essential make=build-essential pkg-config=pkg-config
+    pkg-config --exists openssl || apt_install libssl-dev
+}
+
+newest_postgres() {
+    local initdb
+    initdb=$(command -v initdb || find /usr/lib/postgresql -name initdb 2>/dev/null | sort -V | tail -n 1)
+    [ -z "$initdb" ] || dirname "$(realpath "$initdb")"
+}
+
+# Exports PG_BIN, unless it is set already.
+need_postgres() {
+    [ -n "${PG_BIN:-}$(newest_postgres)" ] || apt_install postgresql
+    export PG_BIN=${PG_BIN:-$(newest_postgres)}
+    [ -x "$PG_BIN/initdb" ] || die "there is no initdb in PG_BIN ($PG_BIN)"
+}
+
+# Sets kafka_jars.
+need_kafka() {
+    local pom=$root/scripts/kafka/pom.xml
+    kafka_jars=$cache/kafka-$(cksum <"$pom" | cut -d ' ' -f 1)
+    need java=default-jre-headless
+    [ ! -d "$kafka_jars" ] || return 0
+    need mvn=maven
+    say "Fetching Apache Kafka with Maven into $kafka_jars"
+    mvn -q -B -f "$pom" dependency:copy-dependencies -DoutputDirectory="$kafka_jars.part" >&2
+    mv "$kafka_jars.part" "$kafka_jars"
+}
+
+# Exports PGCOURIER_TEST_REDIS_SERVERS: the system's Redis, and current Redis and Valkey.
+need_redis_servers() {
+    need redis-server=redis-server redis-cli=redis-tools
+    if [ -z "${PGCOURIER_TEST_REDIS_SERVERS:-}" ] && has micromamba; then
+        conda_install redis redis-server
+        conda_install valkey valkey-server
+        PGCOURIER_TEST_REDIS_SERVERS=redis-server:$cache/redis/bin/redis-server:$cache/valkey/bin/valkey-server
+    elif [ -z "${PGCOURIER_TEST_REDIS_SERVERS:-}" ]; then
+        say "Without micromamba, only the installed Redis is tested, not current Redis and Valkey."
+    fi
+    export PGCOURIER_TEST_REDIS_SERVERS=${PGCOURIER_TEST_REDIS_SERVERS:-redis-server}
+}

@@ -1,0 +1,5 @@
+//! The one integration binary. `scripts/test` starts the servers that it needs.
+
+mod support;
+
+mod feed;

@@ -1,0 +1,308 @@
+//! Each kind of sink with a consumer of what it sends, so that one test can run on all of them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::message::Headers;
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+
+use super::{Db, Proxy, Seen, eventually, first_deliveries, port_of, unique};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Stdout,
+    RedisPubSub,
+    RedisStreams,
+    Nats,
+    JetStream,
+    Kafka,
+    KafkaOnce,
+}
+
+impl Kind {
+    pub fn named(name: &str) -> Self {
+        match name {
+            "stdout" => Self::Stdout,
+            "redis_pubsub" => Self::RedisPubSub,
+            "redis_streams" => Self::RedisStreams,
+            "nats" => Self::Nats,
+            "jetstream" => Self::JetStream,
+            "kafka" => Self::Kafka,
+            "kafka_once" => Self::KafkaOnce,
+            _ => panic!("there is no sink {name}"),
+        }
+    }
+
+    pub fn stores_once(self) -> bool {
+        matches!(self, Self::RedisStreams | Self::JetStream | Self::KafkaOnce)
+    }
+
+    pub fn is_kafka(self) -> bool {
+        matches!(self, Self::Kafka | Self::KafkaOnce)
+    }
+}
+
+type Inbox = Arc<Mutex<Vec<Seen>>>;
+
+/// Kafka's topic is `prefix`; the others' topics are `prefix.{channel}`.
+pub struct Broker {
+    pub kind: Kind,
+    pub prefix: String,
+    /// Where sinks are told to connect.
+    pub port: u16,
+    server: u16,
+    stdout: PathBuf,
+    inbox: Inbox,
+}
+
+impl Broker {
+    pub const PARTITIONS: i32 = 3;
+
+    /// On the shared server. Each of those refuses a message of 1 MiB or more.
+    pub async fn new(kind: Kind, db: &Db) -> Self {
+        let server = match kind {
+            Kind::Stdout | Kind::RedisPubSub | Kind::RedisStreams => "REDIS",
+            Kind::Nats | Kind::JetStream => "NATS",
+            Kind::Kafka | Kind::KafkaOnce => "KAFKA",
+        };
+        let broker = Self::on(kind, db, port_of(server));
+        broker.create_topic(None).await;
+        broker.listen().await;
+        broker
+    }
+
+    /// With no topic yet, and not listening.
+    pub fn on(kind: Kind, db: &Db, port: u16) -> Self {
+        Self {
+            kind,
+            prefix: unique(),
+            port,
+            server: port,
+            stdout: db.stdout_path(),
+            inbox: Inbox::default(),
+        }
+    }
+
+    /// Creates the Kafka topic or the JetStream stream, with a limit on a message's size.
+    pub async fn create_topic(&self, limit: Option<usize>) {
+        if self.kind.is_kafka() {
+            let limit = limit.unwrap_or(1 << 20).to_string();
+            let topic = NewTopic::new(&self.prefix, Self::PARTITIONS, TopicReplication::Fixed(1))
+                .set("max.message.bytes", &limit);
+            let admin: AdminClient<_> = kafka(self.server).create().unwrap();
+            admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        } else if self.kind == Kind::JetStream {
+            let config = async_nats::jetstream::stream::Config {
+                name: self.prefix.clone(),
+                subjects: vec![format!("{}.>", self.prefix)],
+                max_message_size: limit.map_or(-1, |limit| limit as i32),
+                ..Default::default()
+            };
+            async_nats::jetstream::new(self.nats().await).create_stream(config).await.unwrap();
+        }
+    }
+
+    /// Subscribes, where the broker pushes.
+    pub async fn listen(&self) {
+        let (inbox, prefix) = (self.inbox.clone(), &self.prefix);
+        match self.kind {
+            Kind::RedisPubSub => {
+                let mut subscriber = self.redis().get_async_pubsub().await.unwrap();
+                subscriber.psubscribe(format!("{prefix}.*")).await.unwrap();
+                tokio::spawn(subscriber.into_on_message().for_each(move |message| {
+                    let seen = Seen::new(
+                        message.get_channel_name(),
+                        BTreeMap::new(),
+                        Some(message.get_payload_bytes()),
+                    );
+                    std::future::ready(inbox.lock().unwrap().push(seen))
+                }));
+            }
+            Kind::Nats => {
+                let client = self.nats().await;
+                let subscriber = client.subscribe(format!("{prefix}.>")).await.unwrap();
+                // A round trip, so that the server has the subscription.
+                client.request(client.new_inbox(), "".into()).await.unwrap_err();
+                tokio::spawn(subscriber.for_each(move |message| {
+                    let seen = from_nats(
+                        &message.subject,
+                        &message.headers.unwrap_or_default(),
+                        &message.payload,
+                    );
+                    std::future::ready(inbox.lock().unwrap().push(seen))
+                }));
+            }
+            Kind::Kafka | Kind::KafkaOnce => consume(self.server, prefix, inbox),
+            Kind::Stdout | Kind::RedisStreams | Kind::JetStream => {}
+        }
+    }
+
+    /// Puts a proxy between sinks and the server. Kafka has one such port, so tests take turns.
+    pub async fn behind_proxy(&mut self) -> (Proxy, Option<tokio::sync::MutexGuard<'static, ()>>) {
+        static KAFKA_PROXY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let (proxy, turn) = if self.kind.is_kafka() {
+            let turn = KAFKA_PROXY.lock().await;
+            let port = port_of("KAFKA_PROXY");
+            eventually("the port is free", async || {
+                std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
+            })
+            .await;
+            (Proxy::between(port, port_of("KAFKA_BEHIND_PROXY")).await, Some(turn))
+        } else {
+            (Proxy::to(self.server).await, None)
+        };
+        self.port = proxy.port;
+        (proxy, turn)
+    }
+
+    /// The table of a sink called `name`; more keys can be appended.
+    pub fn sink(&self, name: &str) -> String {
+        let Self { port, prefix, .. } = self;
+        let by_url = |kind, scheme| {
+            format!(
+                "type = '{kind}'\nurl = '{scheme}://127.0.0.1:{port}'\ntopic = '{prefix}.{{channel}}'"
+            )
+        };
+        let keys = match self.kind {
+            Kind::Stdout => "type = 'stdout'".into(),
+            Kind::RedisPubSub => by_url("redis-pubsub", "redis"),
+            Kind::RedisStreams => by_url("redis-streams", "redis"),
+            Kind::Nats => by_url("nats", "nats"),
+            Kind::JetStream => by_url("jetstream", "nats"),
+            Kind::Kafka | Kind::KafkaOnce => {
+                let once = self.kind.stores_once();
+                format!(
+                    "type = 'kafka'\nbrokers = '127.0.0.1:{port}'\ntopic = '{prefix}'\nexactly_once = {once}"
+                )
+            }
+        };
+        format!("[sinks.{name}]\n{keys}\n")
+    }
+
+    /// All that has arrived so far, repeats included.
+    pub async fn seen(&self) -> Vec<Seen> {
+        match self.kind {
+            Kind::Stdout => return Seen::in_file(&self.stdout),
+            Kind::RedisStreams => {
+                let mut connection = self
+                    .redis()
+                    .get_multiplexed_async_connection_with_config(&patient())
+                    .await
+                    .unwrap();
+                return Self::read_streams(&mut connection, &format!("{}.*", self.prefix)).await;
+            }
+            Kind::JetStream => self.read_jetstream().await,
+            _ => {}
+        }
+        self.inbox.lock().unwrap().clone()
+    }
+
+    /// Waits until `count` different publications have arrived, and returns all that has.
+    pub async fn sees(&self, count: usize) -> Vec<Seen> {
+        let what = format!("{count} have arrived in {:?}", self.kind);
+        eventually(&what, async || first_deliveries(&self.seen().await).len() >= count).await;
+        self.seen().await
+    }
+
+    pub fn redis(&self) -> redis::Client {
+        redis::Client::open(format!("redis://127.0.0.1:{}", self.server)).unwrap()
+    }
+
+    async fn nats(&self) -> async_nats::Client {
+        async_nats::connect(format!("127.0.0.1:{}", self.server)).await.unwrap()
+    }
+
+    /// The entries of the streams whose keys match `pattern`.
+    pub async fn read_streams(
+        connection: &mut impl redis::aio::ConnectionLike,
+        pattern: &str,
+    ) -> Vec<Seen> {
+        let mut seen = Vec::new();
+        for key in
+            redis::cmd("KEYS").arg(pattern).query_async::<Vec<String>>(connection).await.unwrap()
+        {
+            let mut range = redis::cmd("XRANGE");
+            let entries = range
+                .arg(&key)
+                .arg("-")
+                .arg("+")
+                .query_async::<Vec<(String, BTreeMap<String, Vec<u8>>)>>(connection);
+            for (_, mut fields) in entries.await.unwrap_or_default() {
+                let body = fields.remove("message");
+                let headers = fields
+                    .into_iter()
+                    .map(|(name, value)| (name, String::from_utf8(value).unwrap()));
+                seen.push(Seen::new(&key, headers.collect(), body.as_deref()));
+            }
+        }
+        seen
+    }
+
+    async fn read_jetstream(&self) {
+        let Ok(stream) =
+            async_nats::jetstream::new(self.nats().await).get_stream(&self.prefix).await
+        else {
+            return;
+        };
+        let next = self.inbox.lock().unwrap().len() as u64 + 1;
+        for sequence in next..=stream.cached_info().state.last_sequence {
+            let Ok(message) = stream.get_raw_message(sequence).await else { return };
+            self.inbox.lock().unwrap().push(from_nats(
+                &message.subject,
+                &message.headers,
+                &message.payload,
+            ));
+        }
+    }
+}
+
+fn patient() -> redis::AsyncConnectionConfig {
+    redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
+}
+
+fn from_nats(subject: &str, headers: &async_nats::HeaderMap, body: &[u8]) -> Seen {
+    let headers = headers.iter().map(|(name, values)| (name.to_string(), values[0].to_string()));
+    Seen::new(subject, headers.collect(), Some(body))
+}
+
+fn kafka(port: u16) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", format!("127.0.0.1:{port}"));
+    config
+}
+
+/// Reads what is committed, until the [`Broker`] is dropped.
+fn consume(port: u16, topic: &str, inbox: Inbox) {
+    let mut config = kafka(port);
+    config
+        .set("group.id", topic)
+        .set("enable.auto.commit", "false")
+        .set("isolation.level", "read_committed");
+    let consumer: BaseConsumer = config.set("fetch.wait.max.ms", "50").create().unwrap();
+    let mut partitions = TopicPartitionList::new();
+    (0..Broker::PARTITIONS).for_each(|partition| {
+        partitions.add_partition_offset(topic, partition, Offset::Beginning).unwrap()
+    });
+    consumer.assign(&partitions).unwrap();
+    std::thread::spawn(move || {
+        while Arc::strong_count(&inbox) > 1 {
+            let Some(Ok(record)) = consumer.poll(Duration::from_millis(50)) else { continue };
+            let text = |bytes: Option<&[u8]>| String::from_utf8(bytes.unwrap().into()).unwrap();
+            let headers = record
+                .headers()
+                .unwrap()
+                .iter()
+                .map(|header| (header.key.into(), text(header.value)));
+            let seen = Seen::new(record.topic(), headers.collect(), record.payload());
+            inbox
+                .lock()
+                .unwrap()
+                .push(Seen { record: Some((text(record.key()), record.partition())), ..seen });
+        }
+    });
+}

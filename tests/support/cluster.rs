@@ -1,0 +1,100 @@
+//! A PostgreSQL cluster that one test has to itself.
+
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::unistd::{User, geteuid};
+use tempfile::TempDir;
+
+use super::{free_port, scratch, setting};
+
+/// Trusts loopback. `admin` is its superuser, and `app` may log in and replicate.
+pub struct Cluster {
+    pub port: u16,
+    directory: TempDir,
+}
+
+/// One of PostgreSQL's programs, of the version under test.
+pub fn pg_command(program: &str) -> Command {
+    Command::new(Path::new(&std::env::var("PG_BIN").expect("run scripts/test")).join(program))
+}
+
+/// PostgreSQL refuses to run as root.
+fn server_user() -> Option<User> {
+    geteuid().is_root().then(|| User::from_name("nobody").unwrap().unwrap())
+}
+
+impl Cluster {
+    /// Starts a copy of the template, with `settings` added to postgresql.conf.
+    pub fn start(settings: &str) -> Self {
+        let cluster = Self::without_data();
+        cluster.run(
+            Command::new("cp")
+                .arg("-a")
+                .arg(format!("{}/postgres/template", setting("DIR")))
+                .arg("data"),
+        );
+        cluster.configure(settings);
+        cluster.ctl(&["start"]);
+        cluster
+    }
+
+    /// A directory and a port, for `initdb` or `pg_basebackup` to fill `data` in.
+    pub fn without_data() -> Self {
+        let directory = scratch();
+        if let Some(user) = server_user() {
+            nix::unistd::chown(directory.path(), Some(user.uid), Some(user.gid)).unwrap();
+        }
+        Self { port: free_port(), directory }
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.directory.path().join("data")
+    }
+
+    /// Adds `settings` and this cluster's port to postgresql.conf.
+    pub fn configure(&self, settings: &str) {
+        let mut file = std::fs::File::options()
+            .append(true)
+            .open(self.data().join("postgresql.conf"))
+            .unwrap();
+        writeln!(file, "port = {}\n{settings}", self.port).unwrap();
+    }
+
+    /// Runs `pg_ctl` and waits for it.
+    pub fn ctl(&self, arguments: &[&str]) {
+        self.run(pg_command("pg_ctl").args(["-D", "data", "-w", "-l", "log"]).args(arguments));
+    }
+
+    /// Runs `command` as the server's user, beside the data directory.
+    pub fn run(&self, command: &mut Command) {
+        let output = self.as_server(command).output().unwrap();
+        assert!(
+            output.status.success(),
+            "{command:?}: {}{}",
+            String::from_utf8_lossy(&output.stderr),
+            self.log()
+        );
+    }
+
+    pub fn as_server<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        if let Some(user) = server_user() {
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+        }
+        command.current_dir(&self.directory)
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.directory.path().join("log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let _ = self
+            .as_server(pg_command("pg_ctl").args(["stop", "-D", "data", "-w", "-m", "immediate"]))
+            .output();
+    }
+}

@@ -1,0 +1,203 @@
+//! A database for one test, and relays on it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+use tokio_postgres::types::FromSqlOwned;
+use tokio_postgres::{Client, NoTls};
+
+use super::{Cluster, Process, Seen, eventually, first_deliveries, port_of, scratch, unique};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Polling,
+    Logical,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        if self == Self::Polling { "polling" } else { "logical" }
+    }
+
+    /// A configuration with this mode and a `stdout` sink named `out`, whose table comes last.
+    pub fn to_stdout(self) -> String {
+        format!("source.mode = '{}'\n[sinks.out]\ntype = 'stdout'\n", self.name())
+    }
+}
+
+/// The binary under test, with nothing from this process's environment.
+pub fn pgcourier() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_pgcourier"));
+    command.env_clear();
+    command
+}
+
+/// Owned by `app`, which is no superuser.
+pub struct Db {
+    pub name: String,
+    pub port: u16,
+    /// What relays and commands are given as `DATABASE_URL`.
+    pub url: String,
+    pub client: Client,
+    pub directory: TempDir,
+    pub cluster: Option<Cluster>,
+}
+
+impl Db {
+    /// On the shared cluster, with the schema installed.
+    pub async fn new() -> Self {
+        Self::empty().await.migrated().await
+    }
+
+    /// On the shared cluster, with no schema.
+    pub async fn empty() -> Self {
+        Self::create(port_of("POSTGRES"), None).await
+    }
+
+    /// On a cluster of its own, with the schema installed. A replication slot waits for, and
+    /// decodes, every transaction of its cluster, so logical mode needs one.
+    pub async fn alone(settings: &str) -> Self {
+        let cluster = Cluster::start(settings);
+        Self::create(cluster.port, Some(cluster)).await.migrated().await
+    }
+
+    pub async fn create(port: u16, cluster: Option<Cluster>) -> Self {
+        let name = unique();
+        let admin = connect(port, "admin", "postgres").await;
+        admin.batch_execute(&format!("CREATE DATABASE {name} OWNER app")).await.unwrap();
+        let url = format!("postgres://app@127.0.0.1:{port}/{name}");
+        Self {
+            client: connect(port, "app", &name).await,
+            name,
+            port,
+            url,
+            directory: scratch(),
+            cluster,
+        }
+    }
+
+    pub async fn migrated(self) -> Self {
+        self.command(&["migrate"]).ends_with(0).await;
+        self
+    }
+
+    pub async fn connect(&self) -> Client {
+        self.connect_as("app").await
+    }
+
+    pub async fn connect_as(&self, role: &str) -> Client {
+        connect(self.port, role, &self.name).await
+    }
+
+    /// A new connection on which `sql` has run in a transaction that is still open.
+    pub async fn begin(&self, sql: &str) -> Client {
+        let client = self.connect().await;
+        client.batch_execute(&format!("BEGIN; {sql}")).await.unwrap();
+        client
+    }
+
+    pub async fn exec(&self, sql: &str) {
+        self.client.batch_execute(sql).await.unwrap();
+    }
+
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str) -> T {
+        self.client.query_one(sql, &[]).await.unwrap().get(0)
+    }
+
+    /// Waits until the SQL expression `condition` is true.
+    pub async fn until(&self, condition: &str) {
+        let sql = format!("SELECT coalesce(({condition}), false)");
+        eventually(condition, async || self.value(&sql).await).await;
+    }
+
+    /// Publishes the number `n` on `channel`.
+    pub async fn publish(&self, channel: &str, n: i64) {
+        self.client
+            .execute("SELECT courier.publish($1, to_jsonb($2::bigint))", &[&channel, &n])
+            .await
+            .unwrap();
+    }
+
+    /// Publishes the numbers 1 to `count` in one transaction, in turn on `channels` channels named
+    /// `c:0`, `c:1` and so on.
+    pub async fn publish_many(&self, count: usize, channels: usize) {
+        self.exec(&format!(
+            "SELECT count(*) FROM generate_series(1, {count}, 20000) AS first, courier.publish_batch((
+                 SELECT jsonb_agg(jsonb_build_object('channel', 'c:' || n % {channels}, 'payload', n))
+                 FROM generate_series(first, least(first + 19999, {count})) AS n))"
+        ))
+        .await;
+    }
+
+    /// Writes a configuration file, and returns its path.
+    pub fn file(&self, text: impl AsRef<[u8]>) -> String {
+        let path = self.directory.path().join(format!("{}.toml", unique()));
+        std::fs::write(&path, text).unwrap();
+        path.to_str().unwrap().into()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Process {
+        Process::spawn(pgcourier().args(arguments).env("DATABASE_URL", &self.url))
+    }
+
+    /// Starts a relay with this configuration. All relays of a `Db` share their standard output.
+    pub fn relay(&self, config: &str) -> Process {
+        let mut command = pgcourier();
+        command.args(["run", "--config", &self.file(config)]).env("DATABASE_URL", &self.url);
+        Process::spawn_into(&mut command, Some(&self.stdout_path()))
+    }
+
+    /// Starts a relay to standard output, and waits until every shard is on the feed of `mode`.
+    pub async fn relay_in(&self, mode: Mode) -> Process {
+        let relay = self.relay(&mode.to_stdout());
+        relay.logs("relaying").await;
+        self.led_in(mode, &relay).await;
+        relay
+    }
+
+    /// Waits until `relay` leads every shard of every sink, on the feed of `mode`.
+    pub async fn led_in(&self, mode: Mode, relay: &Process) {
+        let (feed, pid) = (mode.name(), relay.id());
+        let is_led = format!("coalesce(feed = '{feed}' AND leader LIKE '%:{pid}', false)");
+        self.until(&format!("SELECT bool_and({is_led}) FROM courier.cursors")).await;
+    }
+
+    /// Waits until there is a sink, and every sink's checkpoint covers every committed row.
+    pub async fn drained(&self) {
+        self.until(
+            "SELECT bool_and(s.seq IS NULL)
+             FROM courier.cursors c
+             CROSS JOIN unnest(c.holes + int8multirange(int8range(c.highest + 1, 9223372036854775807))) AS owed
+             LEFT JOIN LATERAL (SELECT seq FROM courier.stream
+                                WHERE shard = c.shard AND seq >= lower(owed) AND seq < upper(owed)
+                                ORDER BY seq LIMIT 1) AS s ON true",
+        )
+        .await;
+    }
+
+    pub fn stdout_path(&self) -> PathBuf {
+        self.directory.path().join("stdout")
+    }
+
+    /// What the relays have written to standard output so far.
+    pub fn seen(&self) -> Vec<Seen> {
+        Seen::in_file(&self.stdout_path())
+    }
+
+    /// Waits until `count` different publications are on standard output, and returns all of it.
+    pub async fn sees(&self, count: usize) -> Vec<Seen> {
+        eventually(&format!("{count} have arrived"), async || {
+            first_deliveries(&self.seen()).len() >= count
+        })
+        .await;
+        self.seen()
+    }
+}
+
+async fn connect(port: u16, role: &str, database: &str) -> Client {
+    let url = format!("postgres://{role}@127.0.0.1:{port}/{database}");
+    let (client, connection) = tokio_postgres::connect(&url, NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
+}

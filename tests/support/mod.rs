@@ -1,0 +1,101 @@
+//! What the tests are built from. Servers are real; a test whose server is missing fails.
+
+mod broker;
+mod cluster;
+mod database;
+mod process;
+mod proxy;
+mod seen;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+pub use broker::{Broker, Kind};
+pub use cluster::{Cluster, pg_command};
+pub use database::{Db, Mode, pgcourier};
+pub use process::Process;
+pub use proxy::{Fault, Proxy};
+pub use seen::{Seen, assert_in_order, first_deliveries};
+
+/// Far longer than anything takes; it only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `condition` holds.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let (start, mut pause) = (Instant::now(), Duration::from_millis(5));
+    while !condition().await {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+}
+
+/// A variable that `scripts/with-servers` sets, without its prefix.
+pub fn setting(name: &str) -> String {
+    let name = format!("PGCOURIER_TEST_{name}");
+    std::env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; run scripts/test"))
+}
+
+/// The port of a shared server.
+pub fn port_of(server: &str) -> u16 {
+    setting(server).parse().unwrap()
+}
+
+/// A file of the private authority: `ca`, `other-ca`, `server` or `client`, `.crt` or `.key`.
+pub fn tls_file(name: &str) -> String {
+    format!("{}/tls/{name}", setting("DIR"))
+}
+
+/// A loopback port that is free, and that the kernel will not hand to a client meanwhile.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let base = 10_000 + (std::process::id() % 28) as u16 * 500;
+    std::iter::repeat_with(|| base + TAKEN.fetch_add(1, Ordering::Relaxed))
+        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+/// A name that no other test uses, valid as a database, a topic and a subject.
+pub fn unique() -> String {
+    format!("t{:012x}", fastrand::u64(..) >> 16)
+}
+
+/// A directory that any user may enter, removed when dropped.
+pub fn scratch() -> tempfile::TempDir {
+    let directory = tempfile::tempdir_in(PathBuf::from(setting("DIR"))).unwrap();
+    std::fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
+    directory
+}
+
+/// Makes `name::polling` and `name::logical` of each `async fn name(mode: Mode)`.
+macro_rules! in_both_modes {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn polling() {
+                super::$test($crate::support::Mode::Polling).await;
+            }
+
+            #[tokio::test]
+            async fn logical() {
+                super::$test($crate::support::Mode::Logical).await;
+            }
+        }
+    )+};
+}
+pub(crate) use in_both_modes;
+
+/// Makes a test of `async fn name(kind: Kind)` for each kind of sink that is listed.
+macro_rules! on_sinks {
+    ($test:ident: $($name:ident),+ $(,)?) => {
+        mod $test {$(
+            #[tokio::test]
+            async fn $name() {
+                super::$test($crate::support::Kind::named(stringify!($name))).await;
+            }
+        )+}
+    };
+}
+pub(crate) use on_sinks;
