@@ -50,13 +50,18 @@ CREATE TABLE @schema@.idempotency_keys (
 );
 CREATE INDEX idempotency_keys_by_time ON @schema@.idempotency_keys (created_at);
 
--- One row: this installation's name in brokers, and where a relay last saw it.
+-- One row: this installation's name in brokers, where a relay last saw it, and [retention], which
+-- must not depend on which relay happens to do the maintenance.
 CREATE TABLE @schema@.installation (
     id                uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     system_identifier bigint,
     stream_oid        oid,
     timeline          text,
-    flushed_at        timestamptz
+    flushed_at        timestamptz,
+    -- When rows were last stamped too early; see fence_default.
+    backdated_at      timestamptz,
+    -- Seconds. Null until a configuration file sets any of them.
+    retention         double precision[]
 );
 INSERT INTO @schema@.installation DEFAULT VALUES;
 
@@ -161,11 +166,15 @@ BEGIN
 END $$;
 DO $$ BEGIN PERFORM @schema@.note_whereabouts(); END $$;
 
--- Applies the settings of [database] that writers see. Null leaves one as it is.
-CREATE FUNCTION @schema@.configure(max_payload integer, follows_failover boolean) RETURNS void
+-- Applies the settings that belong to the installation, not to one relay. Null leaves one as it is.
+CREATE FUNCTION @schema@.configure(
+    max_payload integer, follows_failover boolean, p_retention double precision[]
+) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(@schema@.lock_key('configure'));
+    UPDATE @schema@.installation SET retention = p_retention
+    WHERE p_retention IS NOT NULL AND retention IS DISTINCT FROM p_retention;
     IF max_payload <> @schema@.max_payload() THEN
         EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.max_payload() RETURNS integer
                         LANGUAGE sql STABLE AS %L', 'SELECT ' || max_payload);

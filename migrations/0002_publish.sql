@@ -13,6 +13,15 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = problem;
 END $$;
 
+-- A database in another encoding can hold bytes that no relay could read.
+CREATE FUNCTION @schema@.require_unicode(argument text, value text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM convert_to(value, 'UTF8');
+EXCEPTION WHEN character_not_in_repertoire OR untranslatable_character THEN
+    PERFORM @schema@.refuse(argument || ' holds bytes that cannot be converted to UTF-8');
+END $$;
+
 -- What is wrong with a publication, or null. Never quotes a value: errors end up in logs.
 CREATE FUNCTION @schema@.problem_with(
     channel text, payload_size integer, key text, type text, headers jsonb,
@@ -86,6 +95,10 @@ DECLARE
 BEGIN
     IF problem IS NOT NULL THEN
         PERFORM @schema@.refuse(problem);
+    ELSIF getdatabaseencoding() <> 'UTF8' THEN
+        PERFORM @schema@.require_unicode(argument, value)
+        FROM (VALUES ('channel', p_channel), ('payload', p_payload::text), ('key', p_key),
+                     ('type', p_type), ('headers', p_headers::text)) AS given (argument, value);
     END IF;
     result.id := coalesce(p_id, gen_random_uuid());
     IF p_sequenced THEN

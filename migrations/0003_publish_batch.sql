@@ -35,6 +35,8 @@ BEGIN
         PERFORM @schema@.refuse('publications must be an array');
     ELSIF jsonb_array_length(publications) > 100000 THEN
         PERFORM @schema@.refuse('publications must hold at most 100000 items');
+    ELSIF getdatabaseencoding() <> 'UTF8' THEN
+        PERFORM @schema@.require_unicode('publications', publications::text);
     END IF;
     SELECT format('publications[%s]: %s', place - 1, @schema@.problem_with_item(item)) INTO problem
     FROM jsonb_array_elements(publications) WITH ORDINALITY AS e (item, place)
@@ -87,7 +89,9 @@ BEGIN
     FOR item IN
         SELECT place, channel, id, idempotency_key, sequenced,
                dense_rank() OVER (PARTITION BY sequenced ORDER BY channel) AS slot
-        FROM unnest(items) ORDER BY channel, place
+        FROM unnest(items)
+        -- Where no channel lock orders two batches, the order of their keys must.
+        ORDER BY channel, CASE WHEN NOT sequenced THEN idempotency_key END, place
     LOOP
         result := ROW(item.id, NULL, NULL, NULL);
         IF item.sequenced THEN

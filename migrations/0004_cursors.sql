@@ -22,6 +22,8 @@ CREATE TABLE @schema@.cursors (
     copied_since bigint,
     -- How many times letters were parked. A broker's copy that counts more is ahead of this database.
     parkings     bigint NOT NULL DEFAULT 0,
+    -- How many times a once-only sink stored released letters. A copy that counts fewer has lost some.
+    releases     bigint NOT NULL DEFAULT 0,
     -- Found ahead of the stream. It stays so, or the shard would resume, past new rows, as soon as
     -- the sequence caught up.
     stranded     boolean NOT NULL DEFAULT false,

@@ -36,6 +36,15 @@ CREATE INDEX dead_letters_due ON @schema@.dead_letters (sink, shard, retry_at)
     WHERE retry_at IS NOT NULL;
 CREATE INDEX dead_letters_skipped ON @schema@.dead_letters (attempted_at) WHERE NOT holds;
 
+-- Each shard's last 1,000 releases to a once-only sink, in case the broker loses its latest writes.
+CREATE TABLE @schema@.releases (
+    sink        text COLLATE "C" NOT NULL REFERENCES @schema@.sinks ON DELETE CASCADE,
+    shard       smallint NOT NULL,
+    release     bigint NOT NULL,
+    seqs        bigint[] NOT NULL,
+    PRIMARY KEY (sink, shard, release)
+);
+
 -- When to try a held message again whose cause may pass: after 1 s, doubling up to a minute.
 CREATE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANGUAGE sql STABLE AS $$
     SELECT now() + make_interval(secs => least(60, 2 ^ least(attempts - 1, 6)))
@@ -78,17 +87,23 @@ BEGIN
 END $$;
 
 -- Records a round of releases: the letters in `gone` were delivered or discarded, and those in
--- `failed` were rejected again. Returns false for an old term.
+-- `failed` were rejected again. Returns the cursor's `releases`, or null for an old term.
 CREATE FUNCTION @schema@.settle_letters(
     p_sink text, p_shard smallint, p_term bigint,
-    gone bigint[], failed bigint[], p_holds boolean[], errors text[], may_mend boolean[]
-) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+    gone bigint[], copied boolean, failed bigint[], p_holds boolean[], errors text[], may_mend boolean[]
+) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
-    moved text[];
+    counted bigint;
+    moved   text[];
 BEGIN
-    PERFORM FROM @schema@.cursors WHERE (sink, shard, term) = (p_sink, p_shard, p_term) FOR UPDATE;
+    UPDATE @schema@.cursors SET releases = releases + copied::integer
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING releases INTO counted;
     IF NOT FOUND THEN
-        RETURN false;
+        RETURN NULL;
+    ELSIF copied THEN
+        DELETE FROM @schema@.releases
+        WHERE sink = p_sink AND shard = p_shard AND release <= counted - 1000;
+        INSERT INTO @schema@.releases (sink, shard, release, seqs) VALUES (p_sink, p_shard, counted, gone);
     END IF;
     WITH deleted AS (
         DELETE FROM @schema@.dead_letters WHERE sink = p_sink AND shard = p_shard AND seq = ANY (gone)
@@ -117,5 +132,5 @@ BEGIN
             SELECT letter, seq FROM @schema@.dead_letters
             WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
         ) AS first WHERE first.seq <> ALL (failed)));
-    RETURN true;
+    RETURN counted;
 END $$;

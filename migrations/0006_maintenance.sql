@@ -28,6 +28,7 @@ CREATE FUNCTION @schema@.fence_default(fence timestamptz) RETURNS void
 LANGUAGE plpgsql SET DateStyle = 'ISO' AS $$
 BEGIN
     PERFORM @schema@.pause_writers();
+    UPDATE @schema@.installation SET backdated_at = now() WHERE @schema@.stream_time() < now();
     ALTER TABLE @schema@.stream_default DROP CONSTRAINT IF EXISTS fence;
     IF fence IS NOT NULL THEN
         EXECUTE format('ALTER TABLE @schema@.stream_default
@@ -75,6 +76,12 @@ DO $$ BEGIN WHILE @schema@.extend_partitions() LOOP END LOOP; END $$;
 RESET lock_timeout;
 RESET synchronous_commit;
 
+-- Whether retention.max can go by the rows' stamps, which a fence left standing makes too old.
+CREATE FUNCTION @schema@.stamps_are_true(max interval) RETURNS boolean LANGUAGE sql AS $$
+    SELECT @schema@.stream_time() >= now() AND coalesce(backdated_at < now() - max, true)
+    FROM @schema@.installation
+$$;
+
 -- The sinks that have yet to deliver a row of a partition.
 CREATE FUNCTION @schema@.sinks_owing(partition regclass) RETURNS text[]
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
@@ -100,7 +107,7 @@ DECLARE
     old record;
 BEGIN
     FOR old IN
-        SELECT partition, coalesce(ends <= now() - max, false) AS forced
+        SELECT partition, coalesce(ends <= now() - max, false) AND @schema@.stamps_are_true(max) AS forced
         FROM @schema@.partitions WHERE ends <= now() - keep ORDER BY ends
     LOOP
         CONTINUE WHEN NOT old.forced AND @schema@.sinks_owing(old.partition) IS NOT NULL;
@@ -129,7 +136,8 @@ CREATE FUNCTION @schema@.trim_default(
         WHERE created_at >= coalesce(after, '-infinity') AND created_at < now() - keep
         ORDER BY created_at LIMIT 5000
     ), doomed AS (
-        SELECT * FROM old WHERE sinks = '{}' OR created_at < now() - max
+        SELECT * FROM old
+        WHERE sinks = '{}' OR (created_at < now() - max AND (SELECT @schema@.stamps_are_true(max)))
     ), deleted AS (
         DELETE FROM @schema@.stream_default WHERE ctid = ANY (ARRAY(SELECT ctid FROM doomed))
     )

@@ -12,6 +12,7 @@ DECLARE
             'SELECT ON ALL SEQUENCES IN SCHEMA @schema@',
             'SELECT ON ALL TABLES IN SCHEMA @schema@',
             'INSERT, UPDATE, DELETE ON @schema@.sinks, @schema@.cursors, @schema@.dead_letters',
+            'INSERT, DELETE ON @schema@.releases',
             'UPDATE, DELETE ON @schema@.channels, @schema@.idempotency_keys',
             'UPDATE (flushed_at) ON @schema@.installation']
     END;

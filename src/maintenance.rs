@@ -20,44 +20,46 @@ const STEP_PAUSE: Duration = Duration::from_millis(10);
 const CHANNEL_PAGES: usize = 100;
 
 /// Runs for ever.
-pub(crate) async fn run(pool: &Pool, retention: Retention) {
-    let mut retry = Alarm::new("maintenance").retry();
-    let interval = INTERVAL
-        .min(retention.keep)
-        .min(retention.idempotency)
-        .min(retention.idle_channels)
-        .min(retention.dead_letters);
-    let mut channel = None;
+pub(crate) async fn run(pool: &Pool) {
+    let (mut retry, mut channel) = (Alarm::new("maintenance").retry(), None);
     loop {
-        // One job's failure does not keep the others from their turn.
-        let results = [
-            forget_sinks(pool, retention).await,
-            extend_partitions(pool).await,
-            drop_partitions(pool, retention).await,
-            trim_default(pool, retention).await,
-            prune(
-                pool,
-                "SELECT @schema@.prune_idempotency_keys(make_interval(secs => $1))",
-                retention.idempotency,
-            )
-            .await,
-            prune(
-                pool,
-                "SELECT @schema@.prune_skipped_letters(make_interval(secs => $1))",
-                retention.dead_letters,
-            )
-            .await,
-            prune_channels(pool, retention, &mut channel).await,
-        ];
-        let pause = match results.into_iter().find_map(Result::err) {
-            Some(error) => retry.failed(&explain(&error)).max(RETRY_INTERVAL),
-            None => {
+        let pause = match round(pool, &mut channel).await {
+            Ok(interval) => {
                 retry.worked();
                 interval
             }
+            Err(error) => retry.failed(&explain(&error)).max(RETRY_INTERVAL),
         };
         tokio::time::sleep(pause).await;
     }
+}
+
+/// Returns how long to wait for the next round.
+async fn round(pool: &Pool, channel: &mut Option<String>) -> Result<Duration> {
+    let retention = crate::store::settings::retention(pool).await?;
+    let Retention { keep, idempotency, idle_channels, dead_letters, .. } = retention;
+    // One job's failure does not keep the others from their turn.
+    let results = [
+        forget_sinks(pool, retention).await,
+        extend_partitions(pool).await,
+        drop_partitions(pool, retention).await,
+        trim_default(pool, retention).await,
+        prune(
+            pool,
+            "SELECT @schema@.prune_idempotency_keys(make_interval(secs => $1))",
+            idempotency,
+        )
+        .await,
+        prune(
+            pool,
+            "SELECT @schema@.prune_skipped_letters(make_interval(secs => $1))",
+            dead_letters,
+        )
+        .await,
+        prune_channels(pool, retention, channel).await,
+    ];
+    results.into_iter().collect::<Result<()>>()?;
+    Ok([keep, idempotency, idle_channels, dead_letters].into_iter().fold(INTERVAL, Duration::min))
 }
 
 async fn forget_sinks(pool: &Pool, retention: Retention) -> Result<()> {

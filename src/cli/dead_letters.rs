@@ -12,6 +12,8 @@ use crate::postgres::Client;
 const CHOSEN: &str = "($1 IS NULL OR d.sink = $1) AND ($2 IS NULL OR d.channel = $2)
     AND ($3 IS NULL OR d.letter::text = $3 OR d.id::text = lower($3))";
 
+const AMBIGUOUS: &str = "that message is parked more than once; add --sink, or use the letter's id";
+
 const SUMMARY: &str = "
     d.letter AS id, d.sink, d.channel, d.channel_offset AS offset, d.id AS message_id,
     CASE WHEN d.discarded THEN 'discarding' WHEN d.error IS NULL THEN 'waiting'
@@ -144,14 +146,17 @@ impl Letters<'_> {
              FROM (SELECT {SUMMARY}, {CONTENT} FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2) AS l"
         );
         let rows = self.query(&sql, Some(id)).await?;
-        ensure!(
-            rows.len() < 2,
-            "that message is parked more than once; add --sink, or use the letter's id"
-        );
+        ensure!(rows.len() < 2, AMBIGUOUS);
         print(rows.first().with_context(|| unknown(id))?.get::<_, &str>(0))
     }
 
     async fn mark(&self, id: Option<&str>, discard: bool) -> Result<()> {
+        if id.is_some() {
+            let matches = self
+                .query(&format!("SELECT FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2"), id)
+                .await?;
+            ensure!(matches.len() < 2, AMBIGUOUS);
+        }
         let sql = format!(
             "WITH marked AS (
                  UPDATE @schema@.dead_letters d SET retry_at = now(), discarded = {discard}

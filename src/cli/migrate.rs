@@ -31,8 +31,7 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
         true => migrate::check(&client).await?,
         false => {
             let found = migrate::apply(&client, database.shards).await?;
-            migrate::configure(&client, database.max_payload, database.rotate_epoch_on_failover)
-                .await?;
+            crate::store::settings::store(&client, config).await?;
             found
         }
     };

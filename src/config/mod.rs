@@ -30,7 +30,8 @@ pub struct Config {
     pub(crate) source: Source,
     pub(crate) lease: Duration,
     pub(crate) drain_timeout: Duration,
-    pub(crate) retention: Retention,
+    /// Absent if the file sets none of it; the database then keeps what it has.
+    pub(crate) retention: Option<Retention>,
     pub(crate) sinks: Vec<SinkConfig>,
 }
 
@@ -60,6 +61,18 @@ pub(crate) struct Retention {
     pub(crate) idempotency: Duration,
     pub(crate) idle_channels: Duration,
     pub(crate) dead_letters: Duration,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self {
+            keep: 7 * DAY,
+            max: None,
+            idempotency: DAY,
+            idle_channels: 30 * DAY,
+            dead_letters: 30 * DAY,
+        }
+    }
 }
 
 type SinkFactory = Box<dyn Fn(&mut Table<'_>) -> Result<Arc<dyn Sink>, ConfigError> + Send + Sync>;
@@ -201,13 +214,19 @@ fn source(table: &mut Table<'_>) -> Result<Source, ConfigError> {
     })
 }
 
-fn retention(table: &mut Table<'_>) -> Result<Retention, ConfigError> {
-    let keep = table.within("keep", SECOND..=CENTURY)?.unwrap_or(7 * DAY);
-    Ok(Retention {
+fn retention(table: &mut Table<'_>) -> Result<Option<Retention>, ConfigError> {
+    let defaults = Retention::default();
+    let keep = table.within("keep", SECOND..=CENTURY)?.unwrap_or(defaults.keep);
+    let retention = Retention {
         keep,
         max: table.within("max", keep..=CENTURY)?,
-        idempotency: table.within("idempotency", SECOND..=CENTURY)?.unwrap_or(DAY),
-        idle_channels: table.within("idle_channels", SECOND..=CENTURY)?.unwrap_or(30 * DAY),
-        dead_letters: table.within("dead_letters", SECOND..=CENTURY)?.unwrap_or(30 * DAY),
-    })
+        idempotency: table.within("idempotency", SECOND..=CENTURY)?.unwrap_or(defaults.idempotency),
+        idle_channels: table
+            .within("idle_channels", SECOND..=CENTURY)?
+            .unwrap_or(defaults.idle_channels),
+        dead_letters: table
+            .within("dead_letters", SECOND..=CENTURY)?
+            .unwrap_or(defaults.dead_letters),
+    };
+    Ok((!table.keys().is_empty()).then_some(retention))
 }

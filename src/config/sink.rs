@@ -118,8 +118,14 @@ fn start(table: &mut Table<'_>) -> Result<Start, ConfigError> {
 /// credentials or query.
 pub(super) fn from_url(url: &str) -> Result<SinkConfig, ConfigError> {
     let (scheme, rest) = url.split_once("://").unwrap_or((url, ""));
-    let place =
-        rest.rsplit('@').next().unwrap_or_default().split(['?', '#']).next().unwrap_or_default();
+    let (before_query, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
+    if query.contains('@') {
+        return Err(ConfigError::new(
+            "--sink has an @ after a ? or #",
+            "in a password, write ? # @ as %3F %23 %40",
+        ));
+    }
+    let place = before_query.rsplit('@').next().unwrap_or_default();
     let place = place.trim_end_matches('/');
     let (brokers, topic) = place.split_once('/').unwrap_or((place, "{namespace}"));
     let keys = match scheme {
@@ -134,7 +140,8 @@ pub(super) fn from_url(url: &str) -> Result<SinkConfig, ConfigError> {
             return Err(ConfigError::new("--sink is not a sink's URL", hint));
         }
     };
-    let name = if place.is_empty() { scheme.into() } else { format!("{scheme}://{place}") };
+    // No sink in a file can have such a name, so a casual run never takes a real one's messages.
+    let name = format!("{scheme}://{place}");
     let line = |(key, value): &(&str, &str)| {
         format!("{key} = {}\n", serde_json::Value::from(value.replace("${", "$${")))
     };

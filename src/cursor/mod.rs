@@ -79,6 +79,13 @@ impl Cursor {
         true
     }
 
+    /// Makes a row that was read before owed again.
+    pub(crate) fn reopen(&mut self, seq: Seq) {
+        if self.covers(seq) {
+            self.holes.insert(seq, seq + 1);
+        }
+    }
+
     /// Forgets the holes up to `through`. Only for those that [`Suspects`] had settled before a
     /// read which reached them. Returns whether there were any.
     pub(crate) fn give_up(&mut self, through: Seq) -> bool {

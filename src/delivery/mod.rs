@@ -9,10 +9,12 @@ mod release;
 mod round;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use outlet::Outlet;
 use pgcourier_sinks::{Message, Rejection};
+use round::Round;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -50,6 +52,8 @@ pub(crate) struct Post {
     pub(crate) installation: Uuid,
     /// Cancelled when the shard is to be handed over.
     pub(crate) drain: CancellationToken,
+    /// The `seq` of the last message that stopped the shard under `on_reject = "stop"`, or 0.
+    pub(crate) stopped_by: AtomicI64,
 }
 
 impl Post {
@@ -90,24 +94,63 @@ impl<'a> Delivery<'a> {
         }
         messages.iter_mut().for_each(|message| self.address(message));
         if self.has_letters {
+            let parked = post.letters().parked(&messages).await?;
+            for letter in messages.extract_if(.., |message| parked.contains(&message.seq)) {
+                self.cursor.accept(letter.seq, letter.id);
+            }
+        }
+        // A message that has stopped the shard goes alone, so that nothing passes it.
+        let stopped_by = post.stopped_by.load(Ordering::Relaxed);
+        if let Some(at) = messages.iter().position(|message| message.seq == stopped_by) {
+            for count in [at, 1].into_iter().filter(|count| *count > 0) {
+                self.settle(messages.drain(..count).collect(), 0, from_wal).await?;
+            }
+        }
+        self.settle(messages, settled, from_wal).await
+    }
+
+    async fn settle(
+        &mut self,
+        mut messages: Vec<Message>,
+        settled: Seq,
+        from_wal: bool,
+    ) -> Result<()> {
+        if self.has_letters {
             self.park(&mut messages, Vec::new()).await?;
         }
         loop {
-            let round = self.offer(&mut messages, Goal::Advance { settled }).await?;
-            round.delivered.iter().for_each(|(seq, id)| _ = self.cursor.accept(*seq, *id));
-            if !round.rejected.is_empty() {
-                self.park(&mut messages, round.rejected).await?;
-            } else if messages.is_empty() {
+            let Round { delivered, rejected } =
+                self.offer(&mut messages, Goal::Advance { settled }).await?;
+            delivered.iter().for_each(|(seq, id)| _ = self.cursor.accept(*seq, *id));
+            if rejected.is_empty() && messages.is_empty() {
                 break;
             }
-            // A once-only sink has stored nothing of the batch yet.
+            // A once-only sink has stored nothing yet of what the cursor has taken in.
             if matches!(self.outlet, Outlet::AtLeastOnce(_)) {
                 self.term.checkpoint(&self.cursor, from_wal);
+            }
+            match rejected.first() {
+                Some(first) if self.post.sink.config.on_reject == OnReject::Stop => {
+                    return Err(self.stop(first));
+                }
+                Some(_) => self.park(&mut messages, rejected).await?,
+                None => {}
             }
         }
         self.cursor.give_up(settled);
         self.term.checkpoint(&self.cursor, from_wal);
         Ok(())
+    }
+
+    /// The error ends the term, which frees the batch's memory until the next try.
+    fn stop(&self, (message, rejection): &(Message, Rejection)) -> anyhow::Error {
+        self.post.stopped_by.store(message.seq, Ordering::Relaxed);
+        let Message { shard, id, channel, .. } = message;
+        anyhow!(
+            "shard {shard} is stopped by message {id} on channel {channel:?}: {}; mend the cause, or \
+             set on_reject to \"hold\" or \"skip\"",
+            rejection.reason
+        )
     }
 
     fn address(&self, message: &mut Message) {

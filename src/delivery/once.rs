@@ -15,6 +15,7 @@ struct Position {
     term: i64,
     generation: i64,
     parkings: i64,
+    releases: i64,
     cursor: Cursor,
     /// The dead letters that this commit delivered. They lie below the cursor, which cannot tell.
     released: Vec<Seq>,
@@ -36,7 +37,15 @@ pub(super) fn position(
         Goal::Release => released.extend(messages.iter().map(|message| message.seq)),
     }
     let Term { number, generation, parkings, .. } = *term;
-    Ok(serde_json::to_string(&Position { term: number, generation, parkings, cursor, released })?)
+    let releases = term.releases + i64::from(!released.is_empty());
+    Ok(serde_json::to_string(&Position {
+        term: number,
+        generation,
+        parkings,
+        releases,
+        cursor,
+        released,
+    })?)
 }
 
 /// Begins a term above the database's and the broker's, and chooses the cursor to go on from.
@@ -53,7 +62,7 @@ pub(super) async fn claim(
         shard: post.lock.shard as u16,
     };
     let mut above = 0;
-    let (term, cursor, claim, stored) = loop {
+    let (mut term, cursor, claim, stored) = loop {
         let (term, cursor) = Term::begin(&post.lock, above, true).await?;
         term.require_lease()?;
         let (claim, stored) = sink.claim(&lane, term.number).await?;
@@ -64,9 +73,18 @@ pub(super) async fn claim(
     };
     let Some(text) = stored.position else { return Ok((term, cursor, claim)) };
     match serde_json::from_str(&text) {
-        Ok(copy) if is_trusted(post, &term, &cursor, &copy).await? => {
-            if !copy.released.is_empty() {
-                term.settle(&copy.released, &[]).await?;
+        Ok(mut copy) if is_trusted(post, &term, &cursor, &copy).await? => {
+            if copy.releases > term.releases {
+                term.settle(&copy.released, &[], true).await?;
+            } else if copy.releases < term.releases {
+                let lost = post.letters().released_after(copy.releases).await?;
+                tracing::warn!(
+                    sink = lane.sink,
+                    shard = lane.shard,
+                    count = lost.len(),
+                    "the broker has lost released dead letters; reading them from the stream again"
+                );
+                lost.into_iter().for_each(|seq| copy.cursor.reopen(seq));
             }
             if copy.cursor.highest() > cursor.highest() {
                 term.checkpoint(&copy.cursor, false);

@@ -7,7 +7,7 @@ use pgcourier_sinks::{Claim, Commit, Failure, Message, Outcome, Report, Sink};
 
 use super::round::Round;
 use super::{Delivery, Goal, Post, once};
-use crate::config::{Destination, OnReject};
+use crate::config::Destination;
 use crate::cursor::Cursor;
 use crate::leadership::Term;
 
@@ -39,19 +39,9 @@ impl Delivery<'_> {
     pub(super) async fn offer(&mut self, messages: &mut Vec<Message>, goal: Goal) -> Result<Round> {
         loop {
             self.term.require_lease()?;
-            let (mut round, mut trouble) = self.call(messages, goal).await?;
-            let stops = self.post.sink.config.on_reject == OnReject::Stop
-                && matches!(goal, Goal::Advance { .. });
-            if let Some((message, rejection)) = round.rejected.first().filter(|_| stops) {
-                trouble = Some(format!(
-                    "shard {} is stopped by message {} on channel {:?}: {}; mend the cause, or set on_reject to \"hold\" or \"skip\"",
-                    message.shard, message.id, message.channel, rejection.reason
-                ));
-                messages.extend(round.rejected.drain(..).map(|(message, _)| message));
-                messages.sort_by_key(|message| message.seq);
-            }
+            let (round, trouble) = self.call(messages, goal).await?;
             if !round.is_empty() || messages.is_empty() {
-                if trouble.is_none() {
+                if trouble.is_none() && round.rejected.is_empty() {
                     self.working();
                 }
                 return Ok(round);

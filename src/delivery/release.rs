@@ -1,6 +1,7 @@
 //! Acting on dead letters that a command or a timer has made due.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -8,18 +9,25 @@ use super::{Delivery, Goal};
 use crate::config::OnReject;
 use crate::leadership::Parked;
 
+/// How long a shard's own messages wait while another shard has its turn at the letters.
+const TURN_PATIENCE: Duration = Duration::from_millis(50);
+
 impl Delivery<'_> {
     /// Handles one batch of due letters, between two batches of the stream.
     pub(crate) async fn release(&mut self) -> Result<()> {
         let post = self.post;
         let (letters, rows) = (post.letters(), post.sink.batch_size);
-        let _turn = post.sink.releasing.acquire().await?;
+        let Ok(_turn) = tokio::time::timeout(TURN_PATIENCE, post.sink.releasing.acquire()).await
+        else {
+            // The next heartbeat brings us here again.
+            return Ok(());
+        };
         // A letter that the stored cursor does not cover would be read and parked again.
         self.term.flush().await?;
         let mut discarded = letters.discarded(rows).await?;
         discarded.retain(|seq| self.cursor.covers(*seq));
         if !discarded.is_empty() {
-            self.term.settle(&discarded, &[]).await?;
+            self.term.settle(&discarded, &[], false).await?;
             tracing::warn!(
                 sink = letters.sink,
                 shard = letters.shard,
@@ -38,17 +46,21 @@ impl Delivery<'_> {
         messages.iter_mut().for_each(|message| self.address(message));
         while !messages.is_empty() {
             let round = self.offer(&mut messages, Goal::Release).await?;
-            let (mut failed, mut held) = (Vec::new(), HashSet::new());
+            let (mut failed, mut held) = (Vec::new(), HashMap::new());
             for (message, rejection) in round.rejected {
                 let holds =
                     holding.contains(&message.seq) && post.sink.config.on_reject != OnReject::Skip;
-                if !holds || held.insert(message.channel) {
+                if !holds || *held.entry(message.channel).or_insert(message.seq) == message.seq {
                     failed.push(Parked { seq: message.seq, holds, rejection: Some(rejection) });
                 }
             }
-            messages.retain(|message| !held.contains(&message.channel));
+            // A once-only sink has yet to store what came before the rejected one.
+            messages.retain(|message| {
+                held.get(&message.channel).is_none_or(|first| message.seq < *first)
+            });
             let gone: Vec<_> = round.delivered.iter().map(|(seq, _)| *seq).collect();
-            self.term.settle(&gone, &failed).await?;
+            let copied = !gone.is_empty() && self.term.copied_since.is_some();
+            self.term.settle(&gone, &failed, copied).await?;
         }
         self.has_letters = letters.any().await?;
         Ok(())

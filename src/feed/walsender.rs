@@ -109,11 +109,9 @@ async fn stream(pool: &Pool, wal: &Wal, retry: &mut Retry) -> Result<Infallible>
     // Making a slot waits for running transactions. As SQL, unlike as a replication command, it
     // notices a relay that dies meanwhile, and so does not outlive it.
     let slot = format!("pgcourier_{:016x}", fastrand::u64(..));
-    let timeouts = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_session_timeout = '20s'; SET wal_sender_timeout";
+    let timeouts = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_session_timeout = '20s'; SET client_min_messages = warning; SET wal_sender_timeout";
     connection.query(&format!("{timeouts} = {}", SILENCE.as_millis())).await?;
-    // Not every platform has this setting.
-    let check = "DO $$ BEGIN SET client_connection_check_interval = '1s'; EXCEPTION WHEN OTHERS THEN END $$";
-    connection.query(check).await?;
+    connection.query(crate::postgres::NOTICE_DEPARTURE).await?;
     connection
         .query(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput', true)"))
         .await?;

@@ -32,7 +32,8 @@ const DENSE_RINGS: u32 = 4;
 /// A shard's sequence is read first, so the table is touched only if a value was drawn.
 const PROBE: &str = "
     SELECT drawn, CASE WHEN drawn > known THEN
-        (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END
+        (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END,
+        current_setting('synchronous_standby_names') = ''
     FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
          coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn";
 
@@ -65,6 +66,16 @@ enum Bell {
     Awake,
     Held,
     Guest,
+}
+
+struct Probe {
+    /// The sum of the sequences.
+    drawn: Seq,
+    /// How many shards had new rows.
+    moved: u32,
+    /// With a synchronous standby, a writer that notified would hold NOTIFY's cluster-wide lock
+    /// until the standby answers. So there nobody is made to ring.
+    commits_are_local: bool,
 }
 
 impl Poller {
@@ -133,15 +144,18 @@ impl Watcher {
         };
         let (mut bell, mut drawn, mut active) = (Bell::Awake, 0, Instant::now());
         loop {
-            let (now_drawn, moved) = within(patience, self.probe(&client, wal)).await?;
+            let Probe { drawn: now_drawn, moved, commits_are_local } =
+                within(patience, self.probe(&client, wal)).await?;
             retry.worked();
             if std::mem::replace(&mut drawn, now_drawn) != now_drawn || moved > 0 {
                 active = Instant::now();
             }
             let polling = self.probes.receiver_count() > 0;
             if bell != Bell::Awake {
-                let dense = polling && self.sleep(&mut client, bell, settings.poll_interval).await;
-                if bell == Bell::Held && (dense || !polling) {
+                let wake = !polling
+                    || !commits_are_local
+                    || self.sleep(&mut client, bell, settings.poll_interval).await;
+                if bell == Bell::Held && wake {
                     within(patience, client.query(RELEASE_BELL, &[])).await?;
                 } else if bell == Bell::Held {
                     continue;
@@ -151,7 +165,7 @@ impl Watcher {
                 let _ = tokio::time::timeout(settings.poll_interval, self.poller_joined.notified())
                     .await;
             } else {
-                if can_ring && active.elapsed() > QUIET {
+                if can_ring && commits_are_local && active.elapsed() > QUIET {
                     while client.notifications.try_recv().is_ok() {}
                     bell = within(patience, take_bell(&client)).await?;
                 }
@@ -163,9 +177,8 @@ impl Watcher {
         }
     }
 
-    /// Wakes the feeds of shards with new rows. Returns the sum of the sequences, and how many
-    /// shards had rows.
-    async fn probe(&self, client: &Client, wal: &Wal) -> Result<(Seq, u32)> {
+    /// Wakes the feeds of shards with new rows.
+    async fn probe(&self, client: &Client, wal: &Wal) -> Result<Probe> {
         let known =
             (0..).zip(&self.shards).map(|(number, shard)| match shard.news.receiver_count() {
                 0 => wal.head(number).map_or(Seq::MAX, |head| head.max(self.head(number))),
@@ -181,7 +194,8 @@ impl Watcher {
             }
         }
         self.probes.send_replace(());
-        Ok((rows.iter().map(|row| row.get::<_, Seq>(0)).sum(), moved))
+        let drawn = rows.iter().map(|row| row.get::<_, Seq>(0)).sum();
+        Ok(Probe { drawn, moved, commits_are_local: rows.iter().all(|row| row.get(2)) })
     }
 
     /// Passes rings on for `interval`. Returns early, and true, if they come so densely that

@@ -11,7 +11,7 @@ use crate::cursor::{Cursor, Seq};
 const BEGIN: &str = "
     SELECT term, generation, copied_since, parkings, stranded, highest, highest_id,
            ARRAY(SELECT lower(hole) FROM unnest(holes) AS hole),
-           ARRAY(SELECT upper(hole) FROM unnest(holes) AS hole)
+           ARRAY(SELECT upper(hole) FROM unnest(holes) AS hole), releases
     FROM @schema@.begin_term($1, $2, $3, $4, $5)";
 
 const SUPERSEDED: &str = "the cursor was changed by someone else";
@@ -23,6 +23,7 @@ pub(crate) struct Term {
     /// The term since which a broker has had a copy of the cursor.
     pub(crate) copied_since: Option<i64>,
     pub(crate) parkings: i64,
+    pub(crate) releases: i64,
 }
 
 /// A message to set aside.
@@ -57,6 +58,7 @@ impl Term {
             generation: row.get(1),
             copied_since: row.get(2),
             parkings: row.get(3),
+            releases: row.get(9),
         };
         let mut progress = lock.progress();
         *progress = Progress {
@@ -115,15 +117,24 @@ impl Term {
     }
 
     /// Deletes the letters that are `gone`, and records the new errors of those that `failed`.
-    pub(crate) async fn settle(&self, gone: &[Seq], failed: &[Parked]) -> Result<()> {
+    /// `copied` says that a once-only sink has stored them, which counts as one of the `releases`.
+    pub(crate) async fn settle(
+        &mut self,
+        gone: &[Seq],
+        failed: &[Parked],
+        copied: bool,
+    ) -> Result<()> {
         let (seqs, holds, errors, may_mend) = columns(failed);
         let Lock { locks, sink, shard, .. } = &*self.lock;
-        let sql = "SELECT @schema@.settle_letters($1, $2, $3, $4, $5, $6, $7, $8)";
+        let sql = "SELECT @schema@.settle_letters($1, $2, $3, $4, $5, $6, $7, $8, $9)";
         let row = locks
             .client
-            .query_one(sql, &[sink, shard, &self.number, &gone, &seqs, &holds, &errors, &may_mend])
+            .query_one(
+                sql,
+                &[sink, shard, &self.number, &gone, &copied, &seqs, &holds, &errors, &may_mend],
+            )
             .await?;
-        ensure!(row.get::<_, bool>(0), SUPERSEDED);
+        self.releases = row.get::<_, Option<i64>>(0).context(SUPERSEDED)?;
         Ok(())
     }
 }

@@ -19,6 +19,10 @@ use super::{Fatal, Schema, explain};
 /// Notifications only wake the relay early, so those past this many are dropped.
 const NOTIFICATIONS: usize = 1024;
 
+/// Makes a backend that is busy or waiting end when its client has gone. Not every platform can.
+pub(crate) const NOTICE_DEPARTURE: &str =
+    "DO $$ BEGIN SET client_connection_check_interval = '1s'; EXCEPTION WHEN OTHERS THEN END $$";
+
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// The one host of a [`Target`] that was found to be the primary.
@@ -141,11 +145,12 @@ impl Client {
         let lease = lease.as_millis();
         self.batch(&format!(
             "SET search_path = pg_catalog, pg_temp; SET default_transaction_isolation = 'read committed';
-             SET statement_timeout = 0; SET lock_timeout = 0; SET idle_session_timeout = 0;
+             SET statement_timeout = 0; SET lock_timeout = {lease}; SET idle_session_timeout = 0;
              SET idle_in_transaction_session_timeout = {lease}; SET tcp_user_timeout = {lease};
              SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2;
              SET synchronous_commit = local; SET jit = off; SET max_parallel_workers_per_gather = 0;
-             SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off"
+             SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
+             {NOTICE_DEPARTURE}"
         ))
         .await
     }

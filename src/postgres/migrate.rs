@@ -131,7 +131,7 @@ pub(crate) async fn apply(client: &Client, shards: u16) -> Result<u32> {
     applied.map(|()| found).context("cannot migrate")
 }
 
-fn fatal_if_lasting(error: anyhow::Error, client: &Client) -> anyhow::Error {
+pub(crate) fn fatal_if_lasting(error: anyhow::Error, client: &Client) -> anyhow::Error {
     let hint = match error.downcast_ref().and_then(tokio_postgres::Error::code) {
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
             "to install, have an administrator run: CREATE SCHEMA @schema@ AUTHORIZATION <this role>; \
@@ -143,17 +143,4 @@ fn fatal_if_lasting(error: anyhow::Error, client: &Client) -> anyhow::Error {
         _ => return error,
     };
     Fatal::new(explain(&error), client.schema.sql(hint)).into()
-}
-
-/// Stores the settings that writers see. One that is not given stays as it is, so that a relay run
-/// without the configuration file resets nothing.
-pub(crate) async fn configure(
-    client: &Client,
-    max_payload: Option<i32>,
-    follows_failover: Option<bool>,
-) -> Result<()> {
-    let max_payload = max_payload.map_or("NULL".into(), |bytes| bytes.to_string());
-    let follows_failover = follows_failover.map_or("NULL".into(), |flag| flag.to_string());
-    let sql = format!("SELECT @schema@.configure({max_payload}, {follows_failover})");
-    client.batch(&sql).await.map_err(|error| fatal_if_lasting(error, client))
 }

@@ -14,7 +14,7 @@ mod schema;
 mod target;
 mod tls;
 
-pub(crate) use client::{Client, Connector};
+pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE};
 pub(crate) use error::{Fatal, explain, is_denied};
 pub(crate) use pool::Pool;
 pub(crate) use replication::Replication;

@@ -14,6 +14,8 @@ use super::{Client, Connector};
 /// A proxy can keep a dead connection open for ever, so no wait is endless.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+const LARGE_ROW: usize = 2 << 20;
+
 /// Connections to the very server that holds this process's locks.
 ///
 /// A server that restarted or took over may have gone back in time, and a cursor in memory must
@@ -90,7 +92,11 @@ impl Pool {
     pub(crate) async fn query(&self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
         let loan = self.borrow().await?;
         let rows = patiently(async { Ok(loan.client.query(sql, params).await) }).await?;
-        loan.hand_back();
+        // A connection keeps a buffer as large as the largest row that it has read.
+        match rows.iter().flatten().any(|row| row.raw_size_bytes() > LARGE_ROW) {
+            true => loan.client.close().await,
+            false => loan.hand_back(),
+        }
         rows
     }
 

@@ -7,7 +7,7 @@ use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{
     ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
 };
-use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
+use postgres_protocol::message::backend::{AuthenticationSaslBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
@@ -132,7 +132,9 @@ impl Replication {
         loop {
             match self.receive().await? {
                 Some(Message::CopyData(data)) => return Ok(data.into_bytes()),
-                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
+                Some(Message::ParameterStatus(_)) => {}
+                // PostgreSQL 18 only warns of a missing publication, and leaves its rows out.
+                Some(Message::NoticeResponse(notice)) => bail!(text_of(notice.fields())?),
                 _ => bail!("the server ended replication"),
             }
         }
@@ -169,12 +171,7 @@ impl Replication {
                 }
             } else if let Some(message) = Message::parse(&mut self.input)? {
                 let Message::ErrorResponse(error) = message else { return Ok(Some(message)) };
-                let text = error.fields().find(|field| Ok(field.type_() == b'M'))?;
-                bail!(
-                    "{}",
-                    text.map(|field| String::from_utf8_lossy(field.value_bytes()).into_owned())
-                        .unwrap_or_default()
-                );
+                bail!(text_of(error.fields())?);
             }
             if self.input.capacity() - self.input.len() < READ_SIZE / 16 {
                 self.input.reserve(READ_SIZE);
@@ -185,4 +182,9 @@ impl Replication {
             );
         }
     }
+}
+
+fn text_of(mut fields: ErrorFields<'_>) -> Result<String> {
+    let message = fields.find(|field| Ok(field.type_() == b'M'))?;
+    Ok(message.map(|field| String::from_utf8_lossy(field.value_bytes()).into()).unwrap_or_default())
 }

@@ -158,11 +158,22 @@ fn complete(
         }
     }
     // Ignoring these would connect with less care than was asked for.
-    let unsupported = ["require_auth", "requirepeer", "sslcrldir"];
-    match unsupported.iter().find(|name| found.contains_key(**name)) {
-        Some(name) => Err(format!("{name} is not supported")),
-        None => Ok(found),
+    for (name, variable) in [
+        ("require_auth", "PGREQUIREAUTH"),
+        ("requirepeer", "PGREQUIREPEER"),
+        ("sslcrldir", "PGSSLCRLDIR"),
+    ] {
+        if found.contains_key(name) || env(variable).is_some_and(|value| !value.is_empty()) {
+            return Err(format!("{name} ({variable}) is not supported"));
+        }
     }
+    // Errors name these three, and .NET's way of listing parameters would put a password in one.
+    let swallows_others =
+        |name| found.get(name).is_some_and(|value| value.contains(';') && value.contains('='));
+    if ["host", "user", "dbname"].into_iter().any(swallows_others) {
+        return Err("parameters are separated by ; where a space or & is needed".into());
+    }
+    Ok(found)
 }
 
 /// Frameworks add parameters of their own, which are passed over. A near miss of one of ours is

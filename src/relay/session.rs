@@ -37,13 +37,13 @@ impl Session {
             Connector::find_primary(database.target()?, &database.schema).await?;
         let setup = async {
             connector.require_own_sessions(&client).await?;
-            client.settle_in(config.lease).await?;
+
             match database.migrate {
                 true => migrate::apply(&client, database.shards).await?,
                 false => migrate::check(&client).await?,
             };
-            migrate::configure(&client, database.max_payload, database.rotate_epoch_on_failover)
-                .await?;
+            client.settle_in(config.lease).await?;
+            crate::store::settings::store(&client, config).await?;
             // The lock connection, the watcher's and the walsender's are not in the pool.
             let size = database.max_connections - 2 - usize::from(config.source.logical);
             Pool::beside(&client, connector, size, config.lease, disowned.clone()).await
@@ -93,13 +93,14 @@ impl Session {
                     pool: pool.clone(),
                     installation,
                     drain,
+                    stopped_by: 0.into(),
                 };
                 Box::pin(shard::lead(post, sources.clone(), config.drain_timeout))
             }
             Job::Maintain => {
-                let (pool, retention) = (pool.clone(), config.retention);
+                let pool = pool.clone();
                 Box::pin(async move {
-                    maintenance::run(&pool, retention).await;
+                    maintenance::run(&pool).await;
                     Ok(())
                 })
             }

@@ -1,6 +1,6 @@
 //! Reading the dead letters for a shard's leader.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use pgcourier_sinks::Message;
@@ -58,6 +58,21 @@ impl Letters<'_> {
                    ) AS first";
         let rows = self.pool.query(sql, &[&self.sink, &channels]).await?;
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    /// Which of these messages are parked already, by a leader that did not get to checkpoint.
+    pub(crate) async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
+        let seqs: Vec<Seq> = messages.iter().map(|message| message.seq).collect();
+        let sql = "SELECT seq FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND seq = ANY ($3)";
+        let rows = self.pool.query(sql, &[&self.sink, &self.shard, &seqs]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// The letters that a once-only sink took after its first `releases` releases.
+    pub(crate) async fn released_after(&self, releases: i64) -> Result<Vec<Seq>> {
+        let sql = "SELECT unnest(seqs) FROM @schema@.releases WHERE sink = $1 AND shard = $2 AND release > $3";
+        let rows = self.pool.query(sql, &[&self.sink, &self.shard, &releases]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
     /// Up to `rows` letters that an operator has discarded.

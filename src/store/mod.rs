@@ -2,6 +2,7 @@
 
 pub(crate) mod letters;
 pub(crate) mod row;
+pub(crate) mod settings;
 pub(crate) mod stream;
 
 /// A shard's number, as the database has it.

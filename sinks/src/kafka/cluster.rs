@@ -1,6 +1,7 @@
 //! Client configuration, and what has been learned of the cluster's size limits.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
@@ -37,12 +38,15 @@ const DEFAULTS: [(&str, &str); 8] = [
 ];
 
 const DEFAULT_BATCH_SIZE: usize = 512 << 10;
+const SHRUNK_FOR: Duration = Duration::from_secs(600);
 
 pub(super) struct Cluster {
     pub(super) settings: Settings,
-    /// librdkafka's `batch.size`. A broker refuses a record batch whole and the client does not
-    /// split it, so this shrinks until batches fit the smallest limit met.
-    batch_size: AtomicUsize,
+    /// librdkafka's `batch.size`.
+    batch_size: usize,
+    /// A broker refuses a record batch whole and the client does not split it. So for a while
+    /// after a refusal, batches are smaller.
+    shrunk: Mutex<Option<(Instant, usize)>>,
 }
 
 impl Cluster {
@@ -63,7 +67,11 @@ impl Cluster {
             return Err(InvalidSetting::new("properties", problem, "remove it"));
         }
         let chosen = settings.properties.get("batch.size").and_then(|size| size.parse().ok());
-        let cluster = Self { batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE).into(), settings };
+        let cluster = Self {
+            batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE),
+            shrunk: Mutex::default(),
+            settings,
+        };
         if let Err(error) = cluster.config().create_native_config() {
             let hint = "names and values are librdkafka's, which differ from the Java client's";
             return Err(InvalidSetting::new("properties", describe(&error), hint));
@@ -88,12 +96,16 @@ impl Cluster {
     }
 
     pub(super) fn batch_size(&self) -> usize {
-        self.batch_size.load(Ordering::Relaxed)
+        let shrunk = *self.shrunk.lock().unwrap_or_else(PoisonError::into_inner);
+        shrunk
+            .filter(|(since, _)| since.elapsed() < SHRUNK_FOR)
+            .map_or(self.batch_size, |(_, size)| size)
     }
 
     /// Notes that a batch of at most `refused` bytes was too large.
     pub(super) fn shrink_batches(&self, refused: usize) {
-        self.batch_size.fetch_min((refused / 8).max(1), Ordering::Relaxed);
+        let size = (refused / 8).clamp(1, self.batch_size());
+        *self.shrunk.lock().unwrap_or_else(PoisonError::into_inner) = Some((Instant::now(), size));
     }
 
     pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {

@@ -94,7 +94,7 @@ impl Sink for Kafka {
                 Err((code, None)) => _ = error.get_or_insert(code),
             }
         }
-        if rejected || error.is_some() {
+        if rejected || error.is_some() || producer.batch_size != self.cluster.batch_size() {
             self.link.discard(&producer);
         }
         match error {

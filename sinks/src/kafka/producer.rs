@@ -128,7 +128,11 @@ impl Producer {
         call: impl FnOnce(&ThreadedProducer<Context>) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T, Failure> {
         let inner = self.inner().clone();
-        let result = tokio::task::spawn_blocking(move || call(&inner)).await;
+        // `send_offsets_to_transaction` ignores its timeout while no broker is connected.
+        let result =
+            tokio::time::timeout(3 * TIMEOUT, tokio::task::spawn_blocking(move || call(&inner)))
+                .await;
+        let result = result.map_err(|_| self.failure("the broker did not answer"))?;
         result.map_err(Failure::unavailable)?.map_err(|error| self.failure(error))
     }
 
@@ -211,6 +215,12 @@ impl Producer {
             )
         })
         .await
+    }
+
+    /// Fails where [`enqueue`](Self::enqueue) would for the topic or the key, but sends nothing.
+    pub(super) fn foresee(&self, topic: &str, message: &Message) -> Result<(), Rejection> {
+        self.cluster.settings.record_key.render(message)?;
+        self.topics().get(topic).transpose().map(drop)
     }
 
     /// Queues `message`. The inner error means that the client could not take it just now.

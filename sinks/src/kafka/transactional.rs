@@ -116,7 +116,11 @@ fn read_cursor(
 impl OnceSink for TransactionalKafka {
     async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let lane = lane.to_string();
-        let producer = Producer::new(&self.0, &[("transactional.id", &lane)])?;
+        // With sparse connections, a commit that loses its broker never connects again.
+        let producer = Producer::new(
+            &self.0,
+            &[("transactional.id", &lane), ("enable.sparse.connections", "false")],
+        )?;
         producer.check().await?;
         self.ensure_cursor_topic(&producer).await?;
         let (cluster, name) = (self.0.clone(), lane.clone());
@@ -163,6 +167,18 @@ impl Claim for KafkaClaim {
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
         let producer = &self.producer;
         let topics = producer.route(messages).await?;
+        // An aborted record still fills the log, and consumers that read uncommitted see it.
+        let foreseen =
+            topics.iter().zip(messages).enumerate().filter_map(|(index, (topic, message))| {
+                Some((
+                    index,
+                    topic.clone().and_then(|topic| producer.foresee(&topic, message)).err()?,
+                ))
+            });
+        let foreseen: Vec<_> = foreseen.collect();
+        if !foreseen.is_empty() {
+            return Ok(Commit::Rejected(foreseen));
+        }
         producer.call(|inner| inner.begin_transaction()).await?;
         let (tally, fates) = Tally::new();
         let (mut records, mut rejected, mut error) = (Vec::new(), Vec::new(), None);

@@ -5,7 +5,7 @@
 //! runs on a runtime of its own, its reconnect waits for ever, and dropping the [`Connection`]
 //! ends the runtime with all that is queued.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::link::Link;
 use crate::{Failure, InvalidSetting, Rejection};
 
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How many denied subjects are remembered between two sends.
+/// With more denied subjects than this to remember, the connection starts afresh.
 const MAX_DENIED: usize = 10_000;
 
 /// A NATS cluster and the connection to it.
@@ -42,8 +42,8 @@ pub(super) struct Connection {
 pub(super) struct Events {
     /// Why the connection is of no more use.
     pub(super) broken: Option<String>,
-    /// Subjects on which a publish was refused.
-    pub(super) denied: HashSet<String>,
+    /// Subjects on which a publish was refused, each with the count of refusals at its latest.
+    pub(super) denied: HashMap<String, usize>,
     /// How many publishes were refused.
     pub(super) denials: usize,
     /// How many messages arrived for a subscription that was full.
@@ -56,8 +56,8 @@ impl Events {
             Event::SlowConsumer(_) => self.overflows += 1,
             Event::ServerError(error) => match denied_subject(&error) {
                 Some(subject) if self.denied.len() < MAX_DENIED => {
-                    self.denied.insert(subject);
                     self.denials += 1;
+                    self.denied.insert(subject, self.denials);
                 }
                 _ => _ = self.broken.get_or_insert(error.to_string()),
             },
@@ -168,6 +168,15 @@ impl Server {
 }
 
 impl Connection {
+    /// Waits until a publish to `subject` is refused, from now on.
+    pub(super) async fn denial(&self, subject: &str) {
+        let mut events = self.events.subscribe();
+        let before = events.borrow().denials;
+        let _ = events
+            .wait_for(|events| events.denied.get(subject).is_some_and(|at| *at > before))
+            .await;
+    }
+
     /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
     pub(super) async fn unbroken<T>(
         &self,

@@ -81,10 +81,12 @@ async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
     let before = events.borrow().overflows;
     connection.client.publish(inbox.to_owned(), "".into()).await.map_err(text)?;
     let ended = events.wait_for(|events| {
-        events.overflows > before || events.denials >= EVENT_QUEUE || events.denied.contains(inbox)
+        events.overflows > before
+            || events.denials >= EVENT_QUEUE
+            || events.denied.contains_key(inbox)
     });
     let events = ended.await.map_err(text)?;
-    if events.denied.contains(inbox) {
+    if events.denied.contains_key(inbox) {
         Err("the user must be allowed to publish and subscribe to _INBOX.>".into())
     } else if events.denials >= EVENT_QUEUE {
         Err("more publishes were refused than the client can report".into())
@@ -118,7 +120,7 @@ impl Sink for Core {
         let result = connection.unbroken(timed).await;
         connection.events.send_modify(|events| {
             for (index, subject) in sent {
-                if events.denied.contains(subject.as_str()) {
+                if events.denied.contains_key(subject.as_str()) {
                     report.reject(index, denied(&subject));
                 } else if result.is_ok() {
                     report.acknowledge(index);

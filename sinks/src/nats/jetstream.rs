@@ -143,11 +143,17 @@ impl JetStream {
 
     async fn store(&self, connection: &Connection, message: &Message) -> Result<(), Halt> {
         let client = &connection.client;
-        let id = format!("{}.{}.{}.{}", message.id, message.seq, message.generation, self.name);
+        let Message { id, shard, seq, generation, .. } = message;
+        let id = format!("{id}.{shard}.{seq}.{generation}.{}", self.name);
         let out = wire::encode(&self.server.settings, message, Some(&id), client.max_payload());
         let wire::Outgoing { subject, headers, body } = out.map_err(Halt::Rejected)?;
         let request = Request::new().headers(headers).payload(body).timeout(Some(ACK_TIMEOUT));
-        let reply = match client.send_request(subject.clone(), request).await {
+        let reply = tokio::select! {
+          biased;
+          () = connection.denial(&subject) => return Err(Halt::Rejected(denied(&subject))),
+          reply = client.send_request(subject.clone(), request) => reply,
+        };
+        let reply = match reply {
             Ok(reply) => serde_json::from_slice::<Reply>(&reply.payload).ok(),
             Err(error)
                 if matches!(
@@ -169,11 +175,8 @@ impl JetStream {
         }
     }
 
-    /// A denied subject, a subject without a stream and a stream without a leader all look alike.
+    /// A subject without a stream and a stream without a leader look alike.
     async fn explain_silence(&self, connection: &Connection, subject: &str) -> Halt {
-        if connection.events.send_if_modified(|events| events.denied.remove(subject)) {
-            return Halt::Rejected(denied(subject));
-        }
         match api(connection, "STREAM.NAMES", json!({ "subject": subject })).await {
             Ok(Reply { error: Some(error), .. }) => Halt::Unavailable(error.description),
             Ok(Reply { total: Some(0), .. }) => {

@@ -13,6 +13,9 @@ use crate::{InvalidSetting, Message, Rejection, Template, headers};
 /// A server closes the connection at a control line over 4,096 bytes; the reply subject and the
 /// sizes need some of those.
 const MAX_SUBJECT: usize = 3_900;
+/// Some servers find their headers by searching the whole block, and give up at a false match. So
+/// this text, anywhere in a name or a value, could switch deduplication off.
+const SERVER_PREFIX: &str = "Nats-";
 const NOT_IN_HEADER_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':').add(b'%');
 
 pub(super) struct Outgoing {
@@ -93,17 +96,25 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
         || ["status", "description", "kv-operation"]
             .iter()
             .any(|word| name.eq_ignore_ascii_case(word));
-    match utf8_percent_encode(name, NOT_IN_HEADER_NAMES).into() {
-        Cow::Borrowed(name) => headers::disarm(name, reserved),
-        Cow::Owned(encoded) if encoded.starts_with('%') => encoded.into(),
-        Cow::Owned(encoded) => headers::disarm(&encoded, reserved).into_owned().into(),
+    let mut encoded: Cow<'_, str> = utf8_percent_encode(name, NOT_IN_HEADER_NAMES).into();
+    if !encoded.starts_with('%') {
+        encoded = headers::disarm(&encoded, reserved).into_owned().into();
+    }
+    if encoded.contains(SERVER_PREFIX) {
+        encoded.replace(SERVER_PREFIX, "%4Eats-").into()
+    } else {
+        encoded
     }
 }
 
 /// A value that a header line would alter becomes an RFC 2047 encoded word. Percent-encoding
 /// would have to rewrite every `%`, and `baggage` values must pass unchanged.
 fn escape_header_value(value: &str) -> Cow<'_, str> {
-    if value.contains(char::is_control) || value.trim() != value || value.starts_with("=?") {
+    if value.contains(char::is_control)
+        || value.trim() != value
+        || value.starts_with("=?")
+        || value.contains(SERVER_PREFIX)
+    {
         format!("=?utf-8?b?{}?=", BASE64_STANDARD.encode(value)).into()
     } else {
         value.into()
@@ -128,10 +139,10 @@ mod tests {
         }
 
         #[test]
-        fn a_header_name_is_harmless_and_decodes(name in "(Nats-|courier-|%4E)?[a%: \né]{1,5}") {
+        fn a_header_name_is_harmless_and_decodes(name in "(Nats-|courier-|%4E)?[a%: \né]{1,5}(Nats-)?") {
             let escaped = escape_header_name(&name);
             prop_assert!(escaped.parse::<async_nats::HeaderName>().is_ok());
-            prop_assert!(!escaped.starts_with("Nats-") && !escaped.starts_with("courier-"));
+            prop_assert!(!escaped.contains("Nats-") && !escaped.starts_with("courier-"));
             prop_assert_eq!(percent_decode_str(&escaped).decode_utf8().unwrap(), &*name);
         }
     }
