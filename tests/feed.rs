@@ -95,6 +95,9 @@ async fn a_million_rows_in_one_transaction_take_little_memory(mode: Mode) {
     let relay = db.relay_in(mode).await;
     db.exec("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off").await;
     db.publish_many(1_000_000, 100).await;
+    for step in 1..10 {
+        db.until(&format!("SELECT sum(highest) >= {step}00000 FROM courier.cursors")).await;
+    }
     db.drained().await;
     assert!(relay.peak_memory() < 64, "{} MB", relay.peak_memory());
     relay.stop().await;

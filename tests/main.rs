@@ -2,4 +2,18 @@
 
 mod support;
 
+mod config;
+mod connecting;
+mod dead_letters;
+mod end_to_end;
+mod failover;
 mod feed;
+mod kafka_deployments;
+mod leadership;
+mod maintenance;
+mod migrate;
+mod nats_deployments;
+mod publish;
+mod redis_deployments;
+mod sinks;
+mod wal;

@@ -82,6 +82,10 @@ impl Db {
         self
     }
 
+    pub fn cluster(&self) -> &Cluster {
+        self.cluster.as_ref().unwrap()
+    }
+
     pub async fn connect(&self) -> Client {
         self.connect_as("app").await
     }

@@ -1,0 +1,230 @@
+//! NATS as it is really deployed.
+
+use std::process::Command;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use nix::sys::signal::Signal;
+use nkeys::KeyPair;
+use serde_json::{Value, json};
+
+use crate::support::{Broker, Db, Kind, Process, assert_in_order, eventually, free_port, tls_file};
+
+struct Nats {
+    port: u16,
+    file: String,
+    process: Process,
+}
+
+impl Nats {
+    async fn start(db: &Db, settings: &str) -> Self {
+        let port = free_port();
+        let file = db.file(format!("listen: 127.0.0.1:{port}\n{settings}\n"));
+        Self {
+            port,
+            process: Process::serve(Command::new("nats-server").args(["-c", &file]), port).await,
+            file,
+        }
+    }
+
+    fn reconfigure(&self, from: &str, to: &str) {
+        std::fs::write(&self.file, std::fs::read_to_string(&self.file).unwrap().replace(from, to))
+            .unwrap();
+        self.process.signal(Signal::SIGHUP);
+    }
+
+    /// Runs a relay with `keys` in its sink, and sees its message with a client made of `options`.
+    async fn carries(&self, db: &Db, login: &str, keys: &str, options: async_nats::ConnectOptions) {
+        let client = options.connect(format!("localhost:{}", self.port)).await.unwrap();
+        let mut subscriber = client.subscribe("a").await.unwrap();
+        client.request("nobody", "".into()).await.unwrap_err();
+        db.publish("a", 7).await;
+        let relay = db.relay(&format!(
+            "[sinks.s]\ntype = 'nats'\nurl = 'nats://{login}localhost:{}'\n{keys}",
+            self.port
+        ));
+        db.drained().await;
+        assert_eq!(futures_util::StreamExt::next(&mut subscriber).await.unwrap().payload, "7");
+        assert!(!relay.stop().await.log().contains("SECRET"));
+    }
+}
+
+fn jetstream(db: &Db, name: &str) -> String {
+    format!("server_name: {name}\njetstream {{ store_dir: {:?} }}", db.directory.path().join(name))
+}
+
+#[tokio::test]
+async fn tls_with_a_client_certificate_and_a_password() {
+    let db = Db::new().await;
+    let [ca, cert, key, client_cert, client_key] =
+        ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"].map(tls_file);
+    let tls = format!(
+        "tls {{ cert_file: {cert:?}, key_file: {key:?}, ca_file: {ca:?}, verify: true, timeout: 20 }}"
+    );
+    let nats =
+        Nats::start(&db, &format!("{tls}\nauthorization {{ user: relay, password: \"SECRET@\" }}"))
+            .await;
+    let keys = format!("ca_file = '{ca}'\ncert_file = '{client_cert}'\nkey_file = '{client_key}'");
+    let options =
+        async_nats::ConnectOptions::with_user_and_password("relay".into(), "SECRET@".into());
+    let options = options
+        .add_root_certificates(ca.into())
+        .add_client_certificate(client_cert.into(), client_key.into());
+    nats.carries(&db, "relay:SECRET%40@", &keys, options).await;
+}
+
+#[tokio::test]
+async fn a_token_in_the_url_or_by_itself() {
+    let db = Db::new().await;
+    let nats = Nats::start(&db, "authorization { token: SECRET }").await;
+    for (login, keys) in [("SECRET@", ""), ("", "token = 'SECRET'")] {
+        nats.carries(&db, login, keys, async_nats::ConnectOptions::with_token("SECRET".into()))
+            .await;
+    }
+}
+
+fn jwt(issuer: &KeyPair, subject: &KeyPair, nats: Value) -> String {
+    let claims =
+        json!({"iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": nats});
+    let signed = [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims]
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
+    format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
+}
+
+#[tokio::test]
+async fn a_credentials_file() {
+    let db = Db::new().await;
+    let (operator, account, user) =
+        (KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_user());
+    let operator_jwt = jwt(&operator, &operator, json!({"type": "operator", "version": 2}));
+    let limits = json!({"subs": -1, "data": -1, "payload": -1, "conn": -1, "wildcards": true});
+    let account_jwt =
+        jwt(&operator, &account, json!({"type": "account", "version": 2, "limits": limits}));
+    let user_jwt = jwt(
+        &account,
+        &user,
+        json!({"type": "user", "version": 2, "subs": -1, "data": -1, "payload": -1}),
+    );
+    let block = |name, text| format!("-----BEGIN {name}-----\n{text}\n------END {name}------\n\n");
+    let credentials =
+        db.file(block("NATS USER JWT", user_jwt) + &block("USER NKEY SEED", user.seed().unwrap()));
+    let trust = format!(
+        "operator: {operator_jwt}\nresolver: MEMORY\nresolver_preload {{ {}: {account_jwt} }}",
+        account.public_key()
+    );
+    let options = async_nats::ConnectOptions::with_credentials_file(&credentials).await.unwrap();
+    Nats::start(&db, &trust)
+        .await
+        .carries(&db, "", &format!("credentials_file = '{credentials}'"), options)
+        .await;
+}
+
+#[tokio::test]
+async fn a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost() {
+    for kind in [Kind::Nats, Kind::JetStream] {
+        let db = Db::new().await;
+        let users = "users: [{ user: test, password: test }, { user: relay, password: other, permissions: { publish: { deny: \"*.denied\" } } }]";
+        let nats = Nats::start(
+            &db,
+            &format!("{}\nno_auth_user: test\nauthorization {{ {users} }}", jetstream(&db, "n")),
+        )
+        .await;
+        let broker = Broker::on(kind, &db, nats.port);
+        broker.create_topic(None).await;
+        broker.listen().await;
+        db.exec("SELECT courier.publish('denied', to_jsonb(n)) FROM generate_series(1, 300) n")
+            .await;
+        db.publish_many(100, 20).await;
+        let relay =
+            db.relay(&format!("{}username = 'relay'\npassword = 'SECRET'", broker.sink("s")));
+        db.until("SELECT count(last_error) > 1 FROM courier.cursors").await;
+        let log = relay.log();
+        assert!(
+            log.matches("ERROR").count() == 1
+                && log.contains("authorization violation")
+                && !log.contains("SECRET")
+                && !log.contains("parked"),
+            "{log}"
+        );
+        nats.reconfigure("other", "SECRET");
+        db.drained().await;
+        assert_eq!(
+            db.value::<i64>("SELECT count(*) FROM courier.dead_letters WHERE channel = 'denied'")
+                .await,
+            300
+        );
+        nats.reconfigure("*.denied", "nothing");
+        assert_in_order(&broker.sees(400).await);
+    }
+}
+
+#[tokio::test]
+async fn more_channels_than_the_client_can_have_in_flight() {
+    let db = Db::new().await;
+    let broker = Broker::on(Kind::JetStream, &db, crate::support::port_of("NATS"));
+    db.publish_many(12_000, 12_000).await;
+    let _relay = db.relay(&format!(
+        "{}create_stream = {{ name = '{1}', subjects = '{1}.>' }}",
+        broker.sink("s"),
+        broker.prefix
+    ));
+    db.drained().await;
+    let client = async_nats::connect(format!("127.0.0.1:{}", broker.port)).await.unwrap();
+    let stream = async_nats::jetstream::new(client).get_stream(&broker.prefix).await.unwrap();
+    assert_eq!(stream.cached_info().state.messages, 12_000);
+}
+
+#[tokio::test]
+async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once() {
+    let db = Db::new().await;
+    let routes = [(); 3].map(|()| free_port());
+    let list = routes.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
+    let mut nodes = Vec::new();
+    for (n, route) in routes.iter().enumerate() {
+        let cluster = format!("cluster {{ name: c, listen: 127.0.0.1:{route}, routes: [{list}] }}");
+        nodes.push(
+            Nats::start(&db, &format!("{}\n{cluster}", jetstream(&db, &format!("n{n}")))).await,
+        );
+    }
+    let urls: Vec<_> = nodes.iter().map(|node| format!("nats://127.0.0.1:{}", node.port)).collect();
+    let stream = "create_stream = { name = 'S', subjects = ['s.>'], replicas = 3 }";
+    let relay = db.relay(&format!(
+        "[sinks.s]\ntype = 'jetstream'\nurl = {urls:?}\ntopic = 's.{{channel}}'\n{stream}"
+    ));
+    db.publish_many(20, 4).await;
+    db.drained().await;
+    let context = async_nats::jetstream::new(async_nats::connect(&urls[0]).await.unwrap());
+    let info = async || Some(context.get_stream("S").await.ok()?.cached_info().clone());
+    let leader: usize =
+        info().await.unwrap().cluster.unwrap().leader.unwrap()[1..].parse().unwrap();
+    db.publish_many(1500, 4).await;
+    eventually("it is under way", async || {
+        info().await.is_some_and(|info| info.state.messages > 20)
+    })
+    .await;
+    nodes.remove(leader);
+    db.publish_many(80, 4).await;
+    db.drained().await;
+    let mut broker = Broker::on(Kind::JetStream, &db, nodes[0].port);
+    broker.prefix = "S".into();
+    let seen = broker.sees(1600).await;
+    assert_eq!(seen.len(), 1600);
+    assert_in_order(&seen);
+    assert!(!relay.log().contains("parked"));
+}
+
+#[tokio::test]
+async fn jetstream_drops_the_relays_repeats_and_nothing_else() {
+    let db = Db::new().await;
+    let broker = Broker::new(Kind::JetStream, &db).await;
+    let headers = json!({"X-Nats-Msg-Id": "Nats-Msg-Id"});
+    let id = uuid::Uuid::nil();
+    db.exec(&format!("SELECT courier.publish('c' || n, '1', id => '{id}', headers => '{headers}') FROM generate_series(1, 40) n")).await;
+    for _ in 0..2 {
+        let relay = db.relay(&broker.sink("s"));
+        db.drained().await;
+        relay.stop().await;
+        db.exec("UPDATE courier.cursors SET highest = 0").await;
+        assert_eq!(broker.seen().await.len(), 40);
+    }
+}
