@@ -120,7 +120,8 @@ impl Broker {
                         BTreeMap::new(),
                         Some(message.get_payload_bytes()),
                     );
-                    std::future::ready(inbox.lock().unwrap().push(seen))
+                    inbox.lock().unwrap().push(seen);
+                    std::future::ready(())
                 }));
             }
             Kind::Nats => {
@@ -134,7 +135,8 @@ impl Broker {
                         &message.headers.unwrap_or_default(),
                         &message.payload,
                     );
-                    std::future::ready(inbox.lock().unwrap().push(seen))
+                    inbox.lock().unwrap().push(seen);
+                    std::future::ready(())
                 }));
             }
             Kind::Kafka | Kind::KafkaOnce => consume(self.server, prefix, inbox),
