@@ -14,6 +14,8 @@ CREATE TABLE @schema@.stream (
     payload_bytes  bytea,
     removed        boolean NOT NULL DEFAULT false,
     created_at     timestamptz NOT NULL,
+    previous       jsonb,
+    previous_bytes bytea,
     -- Bytes of text in the row, so that a read can be bounded without unpacking any payload.
     size           integer NOT NULL,
     -- Written with synchronous_commit off: possibly visible before it is durable.

@@ -81,25 +81,63 @@ BEGIN
     INTO result;
 END $$;
 
-CREATE FUNCTION @schema@.publish_one(
-    p_channel text, p_payload jsonb, p_bytes bytea, p_key text, p_type text, p_headers jsonb,
-    p_id uuid, p_idempotency_key text, p_sequenced boolean
-) RETURNS @schema@.published LANGUAGE plpgsql AS $$
+-- Refuses bad arguments, and returns the payload's size.
+CREATE FUNCTION @schema@.checked_size(
+    channel text, payload jsonb, bytes bytea, key text, type text, headers jsonb,
+    idempotency_key text, sequenced boolean
+) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    payload_size integer := coalesce(octet_length(p_payload::text), octet_length(p_bytes));
-    problem      text := @schema@.problem_with(
-        p_channel, payload_size, p_key, p_type, p_headers, p_idempotency_key, p_sequenced);
-    result       @schema@.published;
-    top          record;
-    rang         boolean;
+    size    integer := coalesce(octet_length(payload::text), octet_length(bytes));
+    problem text := @schema@.problem_with(channel, size, key, type, headers, idempotency_key, sequenced);
 BEGIN
     IF problem IS NOT NULL THEN
         PERFORM @schema@.refuse(problem);
     ELSIF getdatabaseencoding() <> 'UTF8' THEN
         PERFORM @schema@.require_unicode(argument, value)
-        FROM (VALUES ('channel', p_channel), ('payload', p_payload::text), ('key', p_key),
-                     ('type', p_type), ('headers', p_headers::text)) AS given (argument, value);
+        FROM (VALUES ('channel', channel), ('payload', payload::text), ('key', key),
+                     ('type', type), ('headers', headers::text)) AS given (argument, value);
     END IF;
+    RETURN size;
+END $$;
+
+CREATE FUNCTION @schema@.checked_channel(channel text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @schema@.checked_size(channel, NULL, '', NULL, NULL, NULL, NULL, true);
+    RETURN channel;
+END $$;
+
+-- Adds one row to the stream; with no payload, a removal. The caller holds the channel's lock if
+-- `at` has an offset. The shard is computed in the INSERT, under its lock on the stream.
+CREATE FUNCTION @schema@.append(
+    at @schema@.published, p_channel text, p_payload jsonb, p_bytes bytea, payload_size integer,
+    p_key text, p_type text, p_headers jsonb,
+    p_previous jsonb DEFAULT NULL, p_previous_bytes bytea DEFAULT NULL, OUT rang boolean
+) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @schema@.stream (
+        shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
+        removed, created_at, previous, previous_bytes, size, async_commit)
+    VALUES (
+        @schema@.shard_of(p_channel), nextval(@schema@.sequence_of(@schema@.shard_of(p_channel))),
+        at.id, p_channel, at.channel_offset, at.epoch, p_key, p_type, p_headers, p_payload, p_bytes,
+        p_payload IS NULL AND p_bytes IS NULL, @schema@.stream_time(), p_previous, p_previous_bytes,
+        @schema@.size_of(p_channel, payload_size, p_key, p_type, p_headers)
+            + coalesce(octet_length(p_previous::text), octet_length(p_previous_bytes), 0),
+        current_setting('synchronous_commit') = 'off')
+    RETURNING @schema@.ring(shard) INTO rang;
+END $$;
+
+CREATE FUNCTION @schema@.publish_one(
+    p_channel text, p_payload jsonb, p_bytes bytea, p_key text, p_type text, p_headers jsonb,
+    p_id uuid, p_idempotency_key text, p_sequenced boolean
+) RETURNS @schema@.published LANGUAGE plpgsql AS $$
+DECLARE
+    payload_size integer := @schema@.checked_size(
+        p_channel, p_payload, p_bytes, p_key, p_type, p_headers, p_idempotency_key, p_sequenced);
+    result       @schema@.published;
+    top          record;
+    rang         boolean;
+BEGIN
     result.id := coalesce(p_id, gen_random_uuid());
     IF p_sequenced THEN
         -- A repeat must use no offset, so with a key the channel is first locked without advancing.
@@ -115,17 +153,8 @@ BEGIN
             top := @schema@.advance(p_channel, 1);
         END IF;
     END IF;
-    -- The shard is computed in this statement, under its lock on the stream.
-    INSERT INTO @schema@.stream (
-        shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
-        created_at, size, async_commit)
-    VALUES (
-        @schema@.shard_of(p_channel), nextval(@schema@.sequence_of(@schema@.shard_of(p_channel))),
-        result.id, p_channel, result.channel_offset, result.epoch, p_key, p_type, p_headers,
-        p_payload, p_bytes, @schema@.stream_time(),
-        @schema@.size_of(p_channel, payload_size, p_key, p_type, p_headers),
-        current_setting('synchronous_commit') = 'off')
-    RETURNING @schema@.ring(shard) INTO rang;
+    -- An assignment, because PERFORM would start an executor for the call.
+    rang := @schema@.append(result, p_channel, p_payload, p_bytes, payload_size, p_key, p_type, p_headers);
     RETURN result;
 END $$;
 

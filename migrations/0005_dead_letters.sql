@@ -28,6 +28,8 @@ CREATE TABLE @schema@.dead_letters (
     payload_bytes  bytea,
     removed        boolean NOT NULL,
     created_at     timestamptz NOT NULL,
+    previous       jsonb,
+    previous_bytes bytea,
     size           integer NOT NULL,
     UNIQUE (sink, shard, seq)
 );
@@ -71,11 +73,13 @@ BEGIN
     ), written AS (
         INSERT INTO @schema@.dead_letters (
             sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,
-            channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size)
+            channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+            previous, previous_bytes)
         SELECT p_sink, holds, error, (error IS NOT NULL)::integer,
                CASE WHEN error IS NOT NULL THEN now() END,
                CASE WHEN holds AND mends THEN @schema@.next_attempt(1) END, shard, seq, id, channel,
-               channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size
+               channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+               previous, previous_bytes
         FROM originals
         ON CONFLICT (sink, shard, seq) DO NOTHING
     )

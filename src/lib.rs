@@ -2,33 +2,39 @@
 //! and Kafka: nothing lost, each channel in order.
 //!
 //! Most people run the binary. A program can embed the relay with [`Loader`] and [`run`], and give
-//! it a [`sinks::Sink`] of its own; `examples/file_sink.rs` does both.
+//! it a [`sinks::Sink`] of its own; `examples/file_sink.rs` does both. An application can
+//! publish, read and subscribe with [`channels`].
 //!
 //! Each module imports only from those below it:
 //!
 //! | module | job |
 //! |---|---|
-//! | `cli` | the commands |
+//! | `cli`, [`channels`] | the commands; the SQL functions as typed calls, and subscriptions |
 //! | `relay` | sessions with the database, and each shard's loop: read, deliver, checkpoint |
 //! | `delivery` | a batch to a sink: retries, dead letters, once-only sinks |
-//! | `feed`, `leadership`, `maintenance` | rows by polling or WAL; locks and terms; retention |
+//! | `feed`, `leadership` | rows by polling or WAL; locks and terms |
+//! | `maintenance`, `timers`, `http` | retention; expiry and schedules; the metrics listener |
 //! | `store` | the queries on the stream and the dead letters |
 //! | `config` | the configuration file |
 //! | `postgres` | connections, TLS, replication, migrations |
-//! | `cursor`, `retry` | values, with no I/O |
+//! | `cursor`, `metrics`, `retry` | values, with no I/O |
 
+pub mod channels;
 #[doc(hidden)]
 pub mod cli;
 mod config;
 mod cursor;
 mod delivery;
 mod feed;
+mod http;
 mod leadership;
 mod maintenance;
+mod metrics;
 mod postgres;
 mod relay;
 mod retry;
 mod store;
+mod timers;
 
 pub use config::{Config, ConfigError, Loader, Table};
 pub use pgcourier_sinks as sinks;

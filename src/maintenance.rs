@@ -1,6 +1,6 @@
 //! Partitions ahead and retention, by the one relay that holds the maintenance lock.
 //!
-//! The steps are SQL functions, which `migrations/0006_maintenance.sql` explains.
+//! The steps are SQL functions, which `migrations/0009_maintenance.sql` explains.
 
 use std::time::Duration;
 

@@ -135,8 +135,7 @@ async fn every_example_in_config_delivers() {
 #[tokio::test]
 async fn the_example_adds_a_sink_of_its_own() {
     let db = Db::new().await;
-    let example =
-        std::path::Path::new(env!("CARGO_BIN_EXE_pgcourier")).with_file_name("examples/file_sink");
+    let example = crate::support::built("examples/file_sink");
     let config =
         format!("[sinks.audit]\ntype = 'file'\npath = {:?}\nexclude = ['c:0']", db.stdout_path());
     db.publish_many(30, 3).await;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 
 use crate::support::{
-    Broker, Cluster, Db, Fault, Kind, Mode, Process, Proxy, Seen, assert_in_order, eventually,
+    Broker, Cluster, Db, Fault, Kind, Mode, Process, Seen, assert_in_order, eventually,
     in_both_modes, pg_command,
 };
 
@@ -16,29 +16,6 @@ in_both_modes!(
     a_dump_restored_into_a_fresh_cluster_goes_on,
     nothing_is_sent_before_a_synchronous_standby_has_it,
 );
-
-/// A streaming standby, whose link to the primary runs through the proxy.
-async fn standby(db: &Db) -> (Cluster, Proxy) {
-    let (standby, link) = (Cluster::without_data(), Proxy::to(db.port).await);
-    standby.run(pg_command("pg_basebackup").args([
-        "-D",
-        "data",
-        "-R",
-        "-N",
-        "-c",
-        "fast",
-        "-d",
-        &format!("postgres://admin@127.0.0.1:{}", db.port),
-    ]));
-    let conninfo = format!(
-        "primary_conninfo = 'host=127.0.0.1 port={} user=admin application_name=standby'",
-        link.port
-    );
-    std::fs::write(standby.data().join("postgresql.auto.conf"), conninfo).unwrap();
-    standby.configure("wal_retrieve_retry_interval = 100ms");
-    standby.ctl(&["start"]);
-    (standby, link)
-}
 
 async fn replicated(db: &Db) {
     let end: String = db.value("SELECT pg_current_wal_flush_lsn()::text").await;
@@ -75,7 +52,7 @@ async fn assert_all_arrived(db: &Db, seen: &[Seen]) {
 
 async fn the_relay_follows_a_promotion_under_load(mode: Mode) {
     let mut db = Db::alone("").await;
-    let (standby, _link) = standby(&db).await;
+    let (standby, _link) = db.cluster().standby().await;
     name_both(&mut db, &standby);
     let relay = db.relay_in(mode).await;
     let writer = db.connect().await;
@@ -108,7 +85,7 @@ async fn a_standby_that_was_behind_loses_nothing_that_it_has(mode: Mode) {
     let sinks: String =
         brokers.iter().map(|broker| broker.sink(&format!("{:?}", broker.kind))).collect();
     let config = mode.to_stdout() + &sinks;
-    let (standby, link) = standby(&db).await;
+    let (standby, link) = db.cluster().standby().await;
     name_both(&mut db, &standby);
     let relay = db.relay(&config);
     db.publish_many(100, 1).await;
@@ -216,7 +193,7 @@ async fn a_dump_restored_into_a_fresh_cluster_goes_on(mode: Mode) {
 
 async fn nothing_is_sent_before_a_synchronous_standby_has_it(mode: Mode) {
     let db = Db::alone("").await;
-    let (_standby, link) = standby(&db).await;
+    let (_standby, link) = db.cluster().standby().await;
     let relay = db.relay_in(mode).await;
     let admin = db.connect_as("admin").await;
     for sql in ["ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()"] {
@@ -269,7 +246,7 @@ async fn a_cursor_ahead_of_the_stream_stops_its_shard_until_it_is_reset() {
 #[tokio::test]
 async fn rotate_epoch_keeps_offsets_and_undelivered_rows() {
     let db = Db::new().await;
-    db.publish("a", 1).await;
+    db.exec("SELECT courier.put('a', 'kept', '1')").await;
     let old_snapshot = db
         .begin("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT courier.publish('b', '1')")
         .await;
@@ -280,6 +257,10 @@ async fn rotate_epoch_keeps_offsets_and_undelivered_rows() {
     let seen = db.sees(3).await;
     assert_in_order(&seen);
     assert!(seen[0].epoch != seen[1].epoch && seen[1].epoch == seen[2].epoch);
+    assert_eq!(
+        db.value::<Option<String>>("SELECT epoch FROM courier.state('a')").await,
+        seen[2].epoch
+    );
 }
 
 #[tokio::test]
@@ -289,7 +270,7 @@ async fn epochs_can_be_kept_through_a_failover() {
         .ends_with(0)
         .await;
     db.publish("a", 1).await;
-    let (standby, _link) = standby(&db).await;
+    let (standby, _link) = db.cluster().standby().await;
     standby.ctl(&["promote"]);
     move_to(&mut db, standby).await;
     db.publish("a", 2).await;

@@ -66,13 +66,13 @@ async fn keys_are_partitioned_as_java_does() {
 #[tokio::test]
 async fn a_removal_is_a_tombstone_only_when_the_record_key_has_the_key() {
     let db = Db::new().await;
-    db.exec("SELECT courier.publish('a', '1', key => 'k'); UPDATE courier.stream SET removed = true, payload = NULL").await;
+    db.exec("SELECT courier.put('a', 'k', '1'); SELECT courier.remove('a', 'k')").await;
     for (name, record_key, body) in
         [("keyed", "{channel}/{key}", None), ("plain", "{channel}", Some(b"null".to_vec()))]
     {
         let broker = Broker::new(Kind::Kafka, &db).await;
         let _relay = db.relay(&format!("{}record_key = '{record_key}'", broker.sink(name)));
-        let seen = broker.sees(1).await.remove(0);
+        let seen = broker.sees(2).await.remove(1);
         assert_eq!((seen.body, &*seen.headers["courier-removed"]), (body, "true"));
     }
 }

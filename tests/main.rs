@@ -2,6 +2,7 @@
 
 mod support;
 
+mod channels;
 mod config;
 mod connecting;
 mod dead_letters;
@@ -16,4 +17,7 @@ mod nats_deployments;
 mod publish;
 mod redis_deployments;
 mod sinks;
+mod stores;
+mod subscribers;
+mod timers;
 mod wal;

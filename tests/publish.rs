@@ -125,6 +125,7 @@ async fn writers_on_other_channels_neither_wait_nor_abort() {
     let publish = |channel| {
         format!(
             "SELECT courier.publish('{channel}', '1', idempotency_key => 'k');
+             SELECT courier.put('{channel}', 'k', '1'), courier.remove('{channel}', 'k');
              SELECT courier.publish_batch('[{{\"channel\": \"{channel}2\", \"payload\": 1, \"idempotency_key\": \"k\"}}]')"
         )
     };
@@ -137,7 +138,7 @@ async fn writers_on_other_channels_neither_wait_nor_abort() {
     let (a, b) = (db.begin(&serializable("a")).await, db.begin(&serializable("b")).await);
     a.batch_execute(&format!("{}; COMMIT", publish("c"))).await.unwrap();
     b.batch_execute(&format!("{}; COMMIT", publish("d"))).await.unwrap();
-    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 8);
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 16);
 }
 
 #[tokio::test]
@@ -165,6 +166,17 @@ async fn a_bad_argument_is_named() {
         ("publish_batch('[{\"chanel\": \"a\"}]')", "publications[0]: unknown argument \"chanel\""),
         ("publish_batch('[{\"id\": \"7\"}]')", "publications[0]: id"),
         ("publish_batch(to_jsonb(array_fill(1, '{100001}')))", "publications must hold at most"),
+        ("put('a', NULL, '1')", "key"),
+        ("put('a', 'k', '1', key_mode => 'new')", "key_mode"),
+        ("put('a', 'k', '1', ttl => '0')", "ttl"),
+        ("put('a', 'k', '1', expected_epoch => 'e')", "expected_epoch"),
+        ("remove('a', '')", "key"),
+        ("top(NULL)", "channel"),
+        ("clear('')", "channel"),
+        ("state('a', order_by => 'x')", "order_by"),
+        ("state('a', after => '9999999999999999999:k', order_by => 'score')", "after"),
+        ("history('a', max_rows => 100001)", "max_rows"),
+        ("schedule('a', '1', 'infinity')", "deliver_at"),
         ("grant_access('app', 'write')", "access"),
         ("grant_access('public', 'read')", "role"),
     ];
@@ -201,10 +213,13 @@ async fn a_role_gets_only_what_was_granted() {
         "SELECT string_agg(proname, ' ' ORDER BY proname) FROM pg_proc
          WHERE pronamespace = 'courier'::regnamespace AND has_function_privilege('{role}', oid, 'EXECUTE')"
     );
-    assert_eq!(db.value::<String>(&callable).await, "publish publish_batch publish_bytes");
+    assert_eq!(
+        db.value::<String>(&callable).await,
+        "cancel cancel clear publish publish_batch publish_bytes put put_bytes remove schedule"
+    );
     assert!(failure(&client, "TABLE courier.stream").await.starts_with("42501"));
     db.exec(&format!("SELECT courier.grant_access('{role}', 'read')")).await;
-    client.batch_execute("TABLE courier.stream").await.unwrap();
+    client.batch_execute("TABLE courier.stream; SELECT courier.top('a'), courier.state('a'), courier.history('a')").await.unwrap();
     assert!(failure(&client, "DELETE FROM courier.stream").await.starts_with("42501"));
 }
 

@@ -24,7 +24,8 @@ const SUMMARY: &str = "
 
 const CONTENT: &str =
     "d.epoch, d.key, d.type, d.headers, d.removed, d.created_at, d.payload AS data,
-    translate(encode(d.payload_bytes, 'base64'), E'\\n', '') AS data_base64";
+    translate(encode(d.payload_bytes, 'base64'), E'\\n', '') AS data_base64, d.previous,
+    translate(encode(d.previous_bytes, 'base64'), E'\\n', '') AS previous_base64";
 
 #[derive(Args)]
 pub(super) struct Options {

@@ -12,7 +12,7 @@ const MAX_FILE: u64 = 1 << 20;
 const HARMLESS: &str = "type topic record_key format start on_reject channels exclude types mode \
     layout poll_interval batch_size notify lease drain_timeout keep max idempotency idle_channels \
     dead_letters schema shards migrate max_connections max_payload rotate_epoch_on_failover \
-    exactly_once cursor_topic cluster max_len max_age duplicate_window replicas subjects";
+    exactly_once cursor_topic cluster max_len max_age duplicate_window listen subjects";
 
 /// A mistake in the configuration, with the line that holds it and a suggested fix.
 #[derive(Debug, thiserror::Error)]

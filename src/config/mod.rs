@@ -32,12 +32,14 @@ pub struct Config {
     pub(crate) drain_timeout: Duration,
     /// Absent if the file sets none of it; the database then keeps what it has.
     pub(crate) retention: Option<Retention>,
+    pub(crate) listen: Option<String>,
     pub(crate) sinks: Vec<SinkConfig>,
 }
 
 pub(crate) struct Database {
     /// `direct_url` if set, or else `url`; absent if neither they nor `PG*` variables are.
     target: Option<Target>,
+    pub(crate) replicas: Vec<Target>,
     pub(crate) schema: Schema,
     pub(crate) shards: u16,
     pub(crate) migrate: bool,
@@ -135,6 +137,7 @@ impl Loader {
             Ok((lease.unwrap_or(5 * SECOND), drain_timeout.unwrap_or(10 * SECOND)))
         })?;
         let retention = root.section("retention", retention)?;
+        let listen = root.section("http", listen)?;
         let mut sinks = root.section("sinks", |table| sink::all(table, &self.sink_types))?;
         root.finish()?;
         for url in &self.sink_urls {
@@ -147,7 +150,7 @@ impl Loader {
             }
             sinks.push(sink);
         }
-        Ok(Config { database, source, lease, drain_timeout, retention, sinks })
+        Ok(Config { database, source, lease, drain_timeout, retention, listen, sinks })
     }
 }
 
@@ -191,8 +194,11 @@ fn database(table: &mut Table<'_>, flag: Option<&str>) -> Result<Database, Confi
         None => Schema::default(),
     };
     let max_payload = table.within("max_payload", value::Size(1)..=value::Size(256 << 20))?;
+    let replicas = table.optional::<Vec<String>>("replicas")?.unwrap_or_default();
+    let replicas: Result<_, _> = replicas.iter().map(|url| Target::parse(url, &env)).collect();
     Ok(Database {
         target,
+        replicas: replicas.map_err(|problem| table.error("replicas", problem, HINT))?,
         schema,
         shards: table.within("shards", 1..=256u64)?.unwrap_or(8) as u16,
         migrate: table.optional("migrate")?.unwrap_or(true),
@@ -200,6 +206,20 @@ fn database(table: &mut Table<'_>, flag: Option<&str>) -> Result<Database, Confi
         max_payload: max_payload.map(|size| size.0 as i32),
         rotate_epoch_on_failover: table.optional("rotate_epoch_on_failover")?,
     })
+}
+
+fn listen(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
+    let has_port = |address: &str| {
+        address
+            .rsplit_once(':')
+            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+    };
+    match table.text("listen")? {
+        Some(address) if !has_port(&address) => {
+            Err(table.error("listen", "not an address", "write one such as \"127.0.0.1:9470\""))
+        }
+        address => Ok(address),
+    }
 }
 
 fn source(table: &mut Table<'_>) -> Result<Source, ConfigError> {

@@ -62,6 +62,15 @@ impl Connector {
         Err(anyhow!("{}", causes.join("; ")))
     }
 
+    /// For a server that need not be the primary.
+    pub(crate) fn first_host(target: &Target) -> Self {
+        Self {
+            host: target.hosts[0].clone(),
+            target: Arc::new(target.clone()),
+            schema: Schema::default(),
+        }
+    }
+
     async fn connect_to_primary(&self) -> Result<Client> {
         let client = self.connect().await?;
         let ask = client.text_row("SELECT current_setting('transaction_read_only'), current_setting('server_version_num')");

@@ -28,8 +28,11 @@ const MIGRATIONS: &[Migration] = &[
     migration!("0003_publish_batch", oldest_relay = 1),
     migration!("0004_cursors", oldest_relay = 1),
     migration!("0005_dead_letters", oldest_relay = 1),
-    migration!("0006_maintenance", oldest_relay = 1),
-    migration!("0007_access", oldest_relay = 1),
+    migration!("0006_state", oldest_relay = 1),
+    migration!("0007_reading", oldest_relay = 1),
+    migration!("0008_timers", oldest_relay = 1),
+    migration!("0009_maintenance", oldest_relay = 1),
+    migration!("0010_access", oldest_relay = 1),
 ];
 
 /// The schema version that this relay needs.

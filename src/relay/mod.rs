@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{Config, ConfigError, Destination};
 use crate::delivery::SinkState;
 use crate::feed::Budget;
+use crate::metrics::Metrics;
 use crate::postgres::{Fatal, explain};
 use crate::retry::Alarm;
 use session::Session;
@@ -55,6 +56,11 @@ async fn supervise(config: &Config, stop: &CancellationToken) -> anyhow::Result<
         SinkState::new(sink, Budget::for_one_of(config.sinks.len()), config.source.batch_size)
     };
     let sinks: Vec<_> = config.sinks.iter().cloned().map(state).map(Arc::new).collect();
+    let metrics = Arc::new(Metrics::new());
+    let _http = match &config.listen {
+        Some(address) => Some(crate::http::serve(address, metrics.clone()).await?),
+        None => None,
+    };
     let _checks: JoinSet<()> = sinks.iter().cloned().map(check).collect();
     let (mut retry, mut first) = (Alarm::new("the database").retry(), true);
     loop {
@@ -64,7 +70,7 @@ async fn supervise(config: &Config, stop: &CancellationToken) -> anyhow::Result<
             Some(Ok(session)) => {
                 first = false;
                 retry.worked();
-                match session.run(config, &sinks, stop).await {
+                match session.run(config, &sinks, &metrics, stop).await {
                     Ok(()) => return Ok(()),
                     Err(error) => error,
                 }

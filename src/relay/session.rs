@@ -14,8 +14,9 @@ use crate::config::{Config, Start};
 use crate::delivery::{Post, SinkState};
 use crate::feed::{Sources, check_logical};
 use crate::leadership::{Job, Locks, elect};
-use crate::maintenance;
+use crate::metrics::Metrics;
 use crate::postgres::{Connector, Pool, migrate};
+use crate::{maintenance, timers};
 
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -77,12 +78,15 @@ impl Session {
         self,
         config: &Config,
         sinks: &[Arc<SinkState>],
+        metrics: &Arc<Metrics>,
         stop: &CancellationToken,
     ) -> Result<()> {
         let Self { locks, pool, disowned, installation, shards } = self;
         let sources = Arc::new(Sources::new(pool.clone(), config.source, shards));
-        let running = sources.clone();
-        let _sources = AbortOnDropHandle::new(tokio::spawn(async move { running.run().await }));
+        let (running, metrics) = (sources.clone(), metrics.clone());
+        let background =
+            async move { tokio::join!(running.run(), timers::run(&running.pool, &metrics)) };
+        let _background = AbortOnDropHandle::new(tokio::spawn(background));
         let names: Vec<_> = sinks.iter().map(|sink| sink.config.name.clone()).collect();
         tracing::info!(sinks = ?names, shards, schema = config.database.schema.name(), "relaying");
         let election = elect(&locks, &names, shards, stop, |job| match job {

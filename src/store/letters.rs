@@ -12,7 +12,7 @@ use crate::postgres::Pool;
 /// For each due skipped letter, itself; for each due held channel, its letters from the first on.
 const DUE: &str = "
     SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
-           removed, created_at, size, holds
+           removed, created_at, size, previous, previous_bytes, holds
     FROM (
         SELECT l.*, sum(l.size) OVER (ROWS UNBOUNDED PRECEDING) AS total
         FROM (

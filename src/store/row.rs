@@ -8,7 +8,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
 /// The columns that [`decode`] reads, in its order. Queries that feed it start with these.
-pub(crate) const COLUMNS: [&str; 14] = [
+pub(crate) const COLUMNS: [&str; 16] = [
     "shard",
     "seq",
     "id",
@@ -23,6 +23,8 @@ pub(crate) const COLUMNS: [&str; 14] = [
     "removed",
     "created_at",
     "size",
+    "previous",
+    "previous_bytes",
 ];
 
 /// What a message takes in memory beyond its `size`.
@@ -44,10 +46,11 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     let headers = json(8).map(serde_json::from_slice).transpose();
     message.headers =
         headers.ok().context("a row's headers are not an object of strings")?.unwrap_or_default();
-    message.payload = match (json(9), value(10)) {
+    let payload = |column| match (json(column), value(column + 1)) {
         (Some(text), _) => Some(Payload::Json(Bytes::copy_from_slice(text))),
         (None, bytes) => bytes.map(|bytes| Payload::Binary(Bytes::copy_from_slice(bytes))),
     };
+    (message.payload, message.previous) = (payload(9), payload(14));
     message.removed = typed(value(11), &Type::BOOL)?;
     message.time = typed(value(12), &Type::TIMESTAMPTZ)?;
     let size = usize::try_from(typed::<i32>(value(13), &Type::INT4)?)?;

@@ -19,7 +19,9 @@ use crate::postgres::Pool;
 const READ: &str = "
     SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers,
            CASE WHEN size <= $5 THEN payload END, CASE WHEN size <= $5 THEN payload_bytes END,
-           removed, created_at, size, async_commit
+           removed, created_at, size,
+           CASE WHEN size <= $5 THEN previous END, CASE WHEN size <= $5 THEN previous_bytes END,
+           async_commit
     FROM (
         SELECT s.*, sum(s.size + $6::integer) OVER (ROWS UNBOUNDED PRECEDING) AS total
         FROM unnest($2::bigint[], $3::bigint[]) AS owed (first, past), LATERAL (

@@ -8,7 +8,7 @@ use std::process::Command;
 use nix::unistd::{User, geteuid};
 use tempfile::TempDir;
 
-use super::{free_port, scratch, setting};
+use super::{Proxy, free_port, scratch, setting};
 
 /// Trusts loopback. `admin` is its superuser, and `app` may log in and replicate.
 pub struct Cluster {
@@ -48,6 +48,29 @@ impl Cluster {
             nix::unistd::chown(directory.path(), Some(user.uid), Some(user.gid)).unwrap();
         }
         Self { port: free_port(), directory }
+    }
+
+    /// A streaming standby, whose link to the primary runs through the proxy.
+    pub async fn standby(&self) -> (Self, Proxy) {
+        let (standby, link) = (Self::without_data(), Proxy::to(self.port).await);
+        standby.run(pg_command("pg_basebackup").args([
+            "-D",
+            "data",
+            "-R",
+            "-N",
+            "-c",
+            "fast",
+            "-d",
+            &format!("postgres://admin@127.0.0.1:{}", self.port),
+        ]));
+        let conninfo = format!(
+            "primary_conninfo = 'host=127.0.0.1 port={} user=admin application_name=standby'",
+            link.port
+        );
+        std::fs::write(standby.data().join("postgresql.auto.conf"), conninfo).unwrap();
+        standby.configure("wal_retrieve_retry_interval = 100ms");
+        standby.ctl(&["start"]);
+        (standby, link)
     }
 
     pub fn data(&self) -> PathBuf {

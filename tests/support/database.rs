@@ -28,7 +28,7 @@ impl Mode {
 
 /// The binary under test, with nothing from this process's environment.
 pub fn pgcourier() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pgcourier"));
+    let mut command = Command::new(super::built("pgcourier"));
     command.env_clear();
     command
 }

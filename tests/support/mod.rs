@@ -37,6 +37,11 @@ pub fn setting(name: &str) -> String {
     std::env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; run scripts/test"))
 }
 
+/// A program that Cargo built with the tests, by its path in the profile's directory.
+pub fn built(program: &str) -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(program)
+}
+
 /// The port of a shared server.
 pub fn port_of(server: &str) -> u16 {
     setting(server).parse().unwrap()

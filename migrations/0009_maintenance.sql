@@ -170,7 +170,8 @@ CREATE FUNCTION @schema@.prune_skipped_letters(keep interval) RETURNS boolean LA
 $$;
 
 -- Looks at the 500 channels after `after`, and returns where to go on, null at the end. A channel
--- stays while the stream has a row of it, since a new one would count from 1 again.
+-- stays while the stream has a row of it, since a new one would count from 1 again, and while it
+-- has keys or timers.
 CREATE FUNCTION @schema@.prune_channels(idle interval, after text) RETURNS text
 LANGUAGE sql SET jit = off SET enable_seqscan = off AS $$
     WITH page AS MATERIALIZED (
@@ -180,6 +181,8 @@ LANGUAGE sql SET jit = off SET enable_seqscan = off AS $$
         SELECT channel FROM page WHERE used_at < now() - idle AND NOT EXISTS (
             SELECT FROM @schema@.stream s
             WHERE s.channel = page.channel AND s.channel_offset IS NOT NULL OFFSET 0)
+        AND NOT EXISTS (SELECT FROM @schema@.keys k WHERE k.channel = page.channel OFFSET 0)
+        AND NOT EXISTS (SELECT FROM @schema@.scheduled t WHERE t.channel = page.channel OFFSET 0)
     ), deleted AS (
         DELETE FROM @schema@.channels WHERE channel = ANY (ARRAY(
             SELECT channel FROM @schema@.channels

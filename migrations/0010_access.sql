@@ -5,8 +5,12 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     privileges text[] := CASE access
         WHEN 'publish' THEN ARRAY[
-            'EXECUTE ON FUNCTION @schema@.publish, @schema@.publish_bytes, @schema@.publish_batch']
-        WHEN 'read' THEN ARRAY['SELECT ON @schema@.stream']
+            'EXECUTE ON FUNCTION @schema@.publish, @schema@.publish_bytes, @schema@.publish_batch',
+            'EXECUTE ON FUNCTION @schema@.put, @schema@.put_bytes, @schema@.remove, @schema@.clear',
+            'EXECUTE ON FUNCTION @schema@.schedule, @schema@.cancel(uuid), @schema@.cancel(text, text)']
+        WHEN 'read' THEN ARRAY[
+            'SELECT ON @schema@.stream',
+            'EXECUTE ON FUNCTION @schema@.state, @schema@.top, @schema@.history, @schema@.positions']
         WHEN 'relay' THEN ARRAY[
             'EXECUTE ON ALL FUNCTIONS IN SCHEMA @schema@',
             'SELECT ON ALL SEQUENCES IN SCHEMA @schema@',

@@ -1,0 +1,144 @@
+//! A store's own connections: one to the primary and one to each replica, made on demand.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use tokio::sync::Mutex;
+use tokio_postgres::Row;
+
+use super::listener::Listeners;
+use super::postgres::{Params, sealed::Run};
+use super::{Error, PgStore, Position, Publication, Subscribe, follow};
+use crate::Config;
+use crate::postgres::{Client, Connector, Schema, Target, explain};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a replica that could not be reached is passed over.
+const REPLICA_REST: Duration = Duration::from_secs(10);
+
+/// The connections of [`PgStore::connect`]. Clones share them.
+#[derive(Clone)]
+pub struct Connections {
+    primary: Arc<Server>,
+    replicas: Vec<Arc<Server>>,
+    turn: Arc<AtomicUsize>,
+    listeners: Arc<Listeners>,
+}
+
+pub(super) struct Server {
+    target: Target,
+    is_primary: bool,
+    state: Mutex<(Option<Arc<Client>>, Instant)>,
+}
+
+impl Server {
+    pub(super) fn new(target: Target, is_primary: bool) -> Self {
+        Self { target, is_primary, state: Mutex::new((None, Instant::now())) }
+    }
+
+    async fn client(&self) -> Result<Arc<Client>, Error> {
+        let (current, rests_until) = &mut *self.state.lock().await;
+        if let Some(client) = current.as_ref().filter(|client| !client.raw.is_closed()) {
+            return Ok(client.clone());
+        }
+        let found = match self.is_primary {
+            true => {
+                Connector::find_primary(&self.target, &Schema::default()).await.map(|found| found.1)
+            }
+            false if Instant::now() < *rests_until => {
+                return Err(Error::Unreachable("the replica is down".into()));
+            }
+            false => Connector::first_host(&self.target).connect().await,
+        };
+        let client = found.map_err(|error| {
+            *rests_until = Instant::now() + REPLICA_REST;
+            Error::Unreachable(explain(&error))
+        });
+        Ok(current.insert(Arc::new(client?)).clone())
+    }
+
+    /// A write has no time limit, since it may wait for its channel.
+    pub(super) async fn query(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+        reads: bool,
+    ) -> Result<Vec<Row>, Error> {
+        let client = self.client().await?;
+        let limit = if reads { READ_TIMEOUT } else { Duration::MAX };
+        let result = match tokio::time::timeout(limit, client.raw.query_typed(sql, params)).await {
+            Ok(result) => result.map_err(Error::from),
+            Err(_) => Err(Error::Unreachable("the database did not answer in 30 s".into())),
+        };
+        if result.as_ref().is_err_and(Error::is_outage) {
+            self.state.lock().await.0.take_if(|current| Arc::ptr_eq(current, &client));
+        }
+        result
+    }
+}
+
+#[async_trait]
+impl Run for Connections {
+    async fn run(&self, sql: &str, params: Params<'_>, reads: bool) -> Result<Vec<Row>, Error> {
+        if reads && !self.replicas.is_empty() {
+            let replica =
+                &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
+            // Any error may be the replica's own: one that lags cannot resume a position that is fine.
+            if let Ok(rows) = replica.query(sql, params, reads).await {
+                return Ok(rows);
+            }
+        }
+        self.primary.query(sql, params, reads).await
+    }
+}
+
+impl PgStore<Connections> {
+    /// Connects to the primary that `url` names, in any form that psql takes. Each call is a
+    /// transaction of its own, and calls take turns on one connection.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        let target =
+            Target::parse(url, &|name| std::env::var(name).ok()).map_err(Error::Invalid)?;
+        Self::open(target, &[], Schema::default()).await
+    }
+
+    /// Connects as `[database]` says. `state`, `top` and `history` go to its `replicas` in turn, and
+    /// to the primary when one fails.
+    pub async fn configured(config: &Config) -> Result<Self, Error> {
+        let target = config.database.target().map_err(|error| Error::Invalid(error.to_string()))?;
+        Self::open(target.clone(), &config.database.replicas, config.database.schema.clone()).await
+    }
+
+    async fn open(primary: Target, replicas: &[Target], schema: Schema) -> Result<Self, Error> {
+        let primary = Arc::new(Server::new(primary, true));
+        primary.client().await?;
+        let replicas =
+            replicas.iter().map(|target| Arc::new(Server::new(target.clone(), false))).collect();
+        Ok(Self {
+            executor: Connections {
+                primary,
+                replicas,
+                turn: Arc::default(),
+                listeners: Arc::default(),
+            },
+            schema,
+        })
+    }
+}
+
+impl Subscribe for PgStore<Connections> {
+    fn subscribe(
+        &self,
+        channel: &str,
+        from: Position,
+    ) -> BoxStream<'static, Result<Publication, Error>> {
+        let Connections { primary, listeners, .. } = &self.executor;
+        let (listener, changes) = listeners.watch(&primary.target, &self.schema, channel);
+        // A replica may not yet have what the listener saw, and would not be asked again.
+        let mut store = self.clone();
+        store.executor.replicas.clear();
+        follow::follow(store, channel, from, changes, Duration::MAX, listener)
+    }
+}

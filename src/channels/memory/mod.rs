@@ -1,0 +1,166 @@
+//! The store that needs no database. A property test keeps it equal to the SQL functions.
+
+mod channel;
+mod limits;
+mod reading;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use channel::Channel;
+use futures_util::stream::BoxStream;
+use jiff::Timestamp;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::{
+    Data, Error, History, Outcome, Page, Position, Publication, Publish, Put, Remove, Schedule,
+    State, Store, Subscribe, Top, follow, postgres,
+};
+
+/// How often a waiting subscriber gives timers a chance to fire.
+const TIMER_CHECK: Duration = Duration::from_millis(50);
+
+/// A [`Store`] in memory, for an application's unit tests. Clones share their contents.
+///
+/// It keeps everything for ever, and fires its own timers, as a relay would.
+#[derive(Clone, Default)]
+pub struct MemoryStore {
+    world: Arc<Mutex<World>>,
+    changes: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct World {
+    channels: BTreeMap<String, Channel>,
+    ahead: Duration,
+}
+
+impl MemoryStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Moves the store's clock on, so that a test need not wait for a `ttl` or a `deliver_at`.
+    pub fn advance(&self, by: Duration) {
+        self.world.lock().unwrap_or_else(PoisonError::into_inner).ahead += by;
+        self.changes.send_replace(());
+    }
+
+    /// Runs `call` on all channels, once their timers have caught up.
+    fn with_all<T>(&self, call: impl FnOnce(&mut BTreeMap<String, Channel>, Timestamp) -> T) -> T {
+        let world = &mut *self.world.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Timestamp::now().checked_add(world.ahead).unwrap_or(Timestamp::MAX);
+        world.channels.values_mut().for_each(|channel| channel.run_timers(now));
+        call(&mut world.channels, now)
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        call: impl FnOnce(&mut Channel, Timestamp) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        limits::names([("channel", Some(name))])?;
+        self.with_all(|channels, now| call(channels.entry(name.into()).or_default(), now))
+    }
+
+    fn write<T>(
+        &self,
+        name: &str,
+        call: impl FnOnce(&mut Channel, Timestamp) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.read(name, call).inspect(|_| self.changes.send_replace(()))
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn publish(&self, request: Publish) -> Result<Outcome, Error> {
+        limits::publish(&request)?;
+        self.write(&request.channel.clone(), |channel, now| Ok(channel.publish(request, now)))
+    }
+
+    async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error> {
+        if requests.iter().any(|request| matches!(request.payload, Data::Bytes(_))) {
+            return Err(postgres::batch_is_json());
+        }
+        limits::require(requests.len() <= 100_000, "publications must hold at most 100000 items")?;
+        requests.iter().try_for_each(limits::publish)?;
+        let outcomes = self.with_all(|channels, now| {
+            requests
+                .into_iter()
+                .map(|request| {
+                    channels.entry(request.channel.clone()).or_default().publish(request, now)
+                })
+                .collect()
+        });
+        self.changes.send_replace(());
+        Ok(outcomes)
+    }
+
+    async fn put(&self, request: Put) -> Result<Outcome, Error> {
+        limits::put(&request)?;
+        self.write(&request.channel.clone(), |channel, now| channel.put(request, now))
+    }
+
+    async fn remove(&self, request: Remove) -> Result<Outcome, Error> {
+        limits::names([
+            ("key", Some(&*request.key)),
+            ("idempotency_key", request.idempotency_key.as_deref()),
+        ])?;
+        limits::headers(request.headers.as_ref())?;
+        self.write(&request.channel.clone(), |channel, now| channel.remove(request, now))
+    }
+
+    async fn clear(&self, channel: &str) -> Result<String, Error> {
+        self.write(channel, |channel, now| Ok(channel.clear(now)))
+    }
+
+    async fn state(&self, request: State) -> Result<Page, Error> {
+        self.read(&request.channel, |channel, _| channel.state(&request))
+    }
+
+    async fn top(&self, channel: &str) -> Result<Top, Error> {
+        self.read(channel, |channel, _| {
+            Ok(Top { position: channel.position(None)?, keys: channel.keys.len() as i64 })
+        })
+    }
+
+    async fn history(&self, request: History) -> Result<Vec<Publication>, Error> {
+        self.read(&request.channel, |channel, _| channel.history(&request))
+    }
+
+    async fn schedule(&self, request: Schedule) -> Result<Uuid, Error> {
+        let Schedule { channel, payload, deliver_at, key, kind, headers, idempotency_key } =
+            request;
+        let request =
+            Publish { key, kind, headers, idempotency_key, ..Publish::new(channel, payload) };
+        limits::publish(&request)?;
+        self.write(&request.channel.clone(), |channel, _| Ok(channel.schedule(request, deliver_at)))
+    }
+
+    async fn cancel(&self, id: Uuid) -> Result<bool, Error> {
+        Ok(self.with_all(|channels, _| {
+            channels.values_mut().any(|channel| channel.cancel(|timer| timer.id == Some(id)))
+        }))
+    }
+
+    async fn cancel_key(&self, channel: &str, key: &str) -> Result<bool, Error> {
+        let cancel =
+            |channel: &mut Channel| channel.cancel(|timer| timer.key.as_deref() == Some(key));
+        Ok(self.with_all(|channels, _| channels.get_mut(channel).is_some_and(cancel)))
+    }
+}
+
+impl Subscribe for MemoryStore {
+    fn subscribe(
+        &self,
+        channel: &str,
+        from: Position,
+    ) -> BoxStream<'static, Result<Publication, Error>> {
+        follow::follow(self.clone(), channel, from, self.changes.subscribe(), TIMER_CHECK, ())
+    }
+}

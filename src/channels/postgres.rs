@@ -1,0 +1,326 @@
+//! The store that calls the SQL functions.
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use tokio_postgres::types::{Json, ToSql, Type};
+use tokio_postgres::{GenericClient, Row};
+use uuid::Uuid;
+
+use super::{
+    Data, Entry, Error, Headers, History, KeyMode, Order, Outcome, Page, Position, Publication,
+    Publish, Put, Remove, Schedule, State, Store, Suppressed, Top,
+};
+use crate::postgres::Schema;
+
+pub(super) type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+
+/// What a [`PgStore`] runs its statements on. It is implemented here only.
+pub trait Executor: sealed::Run {}
+impl<E: sealed::Run> Executor for E {}
+
+pub(super) mod sealed {
+    #[async_trait::async_trait]
+    pub trait Run: Send + Sync {
+        /// `reads` says that a replica may answer.
+        async fn run(
+            &self,
+            sql: &str,
+            params: super::Params<'_>,
+            reads: bool,
+        ) -> Result<Vec<super::Row>, super::Error>;
+    }
+}
+
+#[async_trait]
+impl<C: GenericClient + Sync> sealed::Run for &C {
+    async fn run(&self, sql: &str, params: Params<'_>, _: bool) -> Result<Vec<Row>, Error> {
+        Ok(self.query_typed(sql, params).await?)
+    }
+}
+
+/// A [`Store`] in PostgreSQL. Each call is one unnamed statement, so it works through any pooler.
+#[derive(Clone)]
+pub struct PgStore<E> {
+    pub(super) executor: E,
+    pub(super) schema: Schema,
+}
+
+impl<'a, C: GenericClient + Sync> PgStore<&'a C> {
+    /// Makes the calls on `client`. If that is a transaction, they commit or roll back with it.
+    pub fn on(client: &'a C) -> Self {
+        Self { executor: client, schema: Schema::default() }
+    }
+}
+
+impl<E: Executor> PgStore<E> {
+    /// Uses the installation in the schema `name`, in place of `courier`.
+    pub fn in_schema(self, name: &str) -> Result<Self, Error> {
+        let schema =
+            Schema::new(name).ok_or_else(|| Error::Invalid(format!("schema: {}", Schema::RULE)))?;
+        Ok(Self { schema, ..self })
+    }
+
+    async fn read(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
+        self.executor.run(&self.schema.sql(sql), params, true).await
+    }
+
+    /// Calls a function that returns one row.
+    async fn write(&self, sql: &str, params: Params<'_>) -> Result<Row, Error> {
+        Ok(self.executor.run(&self.schema.sql(sql), params, false).await?.swap_remove(0))
+    }
+}
+
+/// The suffix of the function that takes this kind of payload, and the payload as its argument.
+fn payload(data: &Data) -> (&'static str, (&(dyn ToSql + Sync), Type)) {
+    match data {
+        Data::Json(value) => ("", (value, Type::JSONB)),
+        Data::Bytes(bytes) => ("_bytes", (bytes, Type::BYTEA)),
+    }
+}
+
+fn expectation(expected: Option<Position>) -> (Option<i64>, Option<String>) {
+    expected.map_or((None, None), |position| (Some(position.offset), position.epoch))
+}
+
+/// Reads the JSON column `name`, or else its twin `name_bytes`.
+fn data(row: &Row, name: &str) -> Result<Option<Data>, Error> {
+    let bytes = row.try_get::<_, Option<_>>(&*format!("{name}_bytes"))?.map(Data::Bytes);
+    Ok(row.try_get::<_, Option<_>>(name)?.map(Data::Json).or(bytes))
+}
+
+fn headers(row: &Row) -> Result<Headers, Error> {
+    Ok(row.try_get::<_, Option<Json<Headers>>>("headers")?.map(|json| json.0).unwrap_or_default())
+}
+
+fn outcome(row: &Row) -> Result<Outcome, Error> {
+    let position = |column| {
+        row.get::<_, Option<i64>>(column).map(|offset| Position { offset, epoch: row.get("epoch") })
+    };
+    let suppressed = row.get::<_, Option<&str>>("suppressed").and_then(Suppressed::named);
+    let current = match suppressed {
+        Some(Suppressed::PositionMismatch) => {
+            data(row, "current_payload")?.zip(position("current_offset"))
+        }
+        _ => None,
+    };
+    Ok(Outcome { id: row.get("id"), position: position("channel_offset"), suppressed, current })
+}
+
+fn entry(row: &Row) -> Result<Option<Entry>, Error> {
+    let Some(payload) = data(row, "payload")? else { return Ok(None) };
+    Ok(Some(Entry {
+        key: row.get("key"),
+        payload,
+        kind: row.get("type"),
+        headers: headers(row)?,
+        offset: row.get("channel_offset"),
+        score: row.get("score"),
+        expires_at: row.try_get("expires_at")?,
+        cursor: row.get("cursor"),
+    }))
+}
+
+fn publication(row: &Row) -> Result<Publication, Error> {
+    Ok(Publication {
+        id: row.get("id"),
+        position: Position { offset: row.get("channel_offset"), epoch: row.get("epoch") },
+        key: row.get("key"),
+        kind: row.get("type"),
+        headers: headers(row)?,
+        payload: data(row, "payload")?,
+        previous: data(row, "previous")?,
+        time: row.get("created_at"),
+    })
+}
+
+pub(super) fn batch_is_json() -> Error {
+    Error::Invalid("payload must be JSON in a batch".into())
+}
+
+#[async_trait]
+impl<E: Executor> Store for PgStore<E> {
+    async fn publish(&self, request: Publish) -> Result<Outcome, Error> {
+        let Publish { channel, payload: data, key, kind, headers, id, idempotency_key, sequenced } =
+            request;
+        let (suffix, payload) = payload(&data);
+        let sql = format!(
+            "SELECT * FROM @schema@.publish{suffix}($1, $2, $3, $4, $5, $6, $7, coalesce($8, true))"
+        );
+        let params: Params<'_> = &[
+            (&channel, Type::TEXT),
+            payload,
+            (&key, Type::TEXT),
+            (&kind, Type::TEXT),
+            (&headers.map(Json), Type::JSONB),
+            (&id, Type::UUID),
+            (&idempotency_key, Type::TEXT),
+            (&sequenced, Type::BOOL),
+        ];
+        outcome(&self.write(&sql, params).await?)
+    }
+
+    async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error> {
+        let item = |Publish {
+                        channel,
+                        payload,
+                        key,
+                        kind,
+                        headers,
+                        id,
+                        idempotency_key,
+                        sequenced,
+                    }| {
+            let Data::Json(payload) = payload else { return Err(batch_is_json()) };
+            Ok(json!({
+                "channel": channel, "payload": payload, "key": key, "type": kind, "headers": headers,
+                "id": id, "idempotency_key": idempotency_key, "sequenced": sequenced,
+            }))
+        };
+        let items: Value = requests.into_iter().map(item).collect::<Result<_, _>>()?;
+        let sql = self.schema.sql("SELECT * FROM @schema@.publish_batch($1)");
+        self.executor
+            .run(&sql, &[(&items, Type::JSONB)], false)
+            .await?
+            .iter()
+            .map(outcome)
+            .collect()
+    }
+
+    async fn put(&self, request: Put) -> Result<Outcome, Error> {
+        let (suffix, payload) = payload(&request.payload);
+        let (expected_offset, expected_epoch) = expectation(request.expected);
+        let key_mode = request
+            .key_mode
+            .map(|mode| if mode == KeyMode::IfNew { "if_new" } else { "if_exists" });
+        let sql = format!(
+            "SELECT * FROM @schema@.put{suffix}($1, $2, $3, $4, $5, $6, coalesce($7, true), make_interval(secs => $8),
+                                                $9, $10, $11, $12, $13, $14, $15, $16, $17)"
+        );
+        let params: Params<'_> = &[
+            (&request.channel, Type::TEXT),
+            (&request.key, Type::TEXT),
+            payload,
+            (&request.kind, Type::TEXT),
+            (&request.headers.map(Json), Type::JSONB),
+            (&request.idempotency_key, Type::TEXT),
+            (&request.sequenced, Type::BOOL),
+            (&request.ttl.map(|ttl| ttl.as_secs_f64()), Type::FLOAT8),
+            (&key_mode, Type::TEXT),
+            (&request.refresh_ttl, Type::BOOL),
+            (&expected_offset, Type::INT8),
+            (&expected_epoch, Type::TEXT),
+            (&request.version, Type::INT8),
+            (&request.version_epoch, Type::TEXT),
+            (&request.score, Type::INT8),
+            (&request.with_previous, Type::BOOL),
+            (&request.or_fail, Type::BOOL),
+        ];
+        outcome(&self.write(&sql, params).await?)
+    }
+
+    async fn remove(&self, request: Remove) -> Result<Outcome, Error> {
+        let Remove { channel, key, headers, idempotency_key, expected, or_fail } = request;
+        let (offset, epoch) = expectation(expected);
+        let params: Params<'_> = &[
+            (&channel, Type::TEXT),
+            (&key, Type::TEXT),
+            (&headers.map(Json), Type::JSONB),
+            (&idempotency_key, Type::TEXT),
+            (&offset, Type::INT8),
+            (&epoch, Type::TEXT),
+            (&or_fail, Type::BOOL),
+        ];
+        outcome(
+            &self
+                .write("SELECT * FROM @schema@.remove($1, $2, $3, $4, $5, $6, $7)", params)
+                .await?,
+        )
+    }
+
+    async fn clear(&self, channel: &str) -> Result<String, Error> {
+        Ok(self.write("SELECT @schema@.clear($1)", &[(&channel, Type::TEXT)]).await?.get(0))
+    }
+
+    async fn state(
+        &self,
+        State { channel, key, after, max_rows, order_by, epoch }: State,
+    ) -> Result<Page, Error> {
+        let order_by = match order_by.unwrap_or(Order::Key) {
+            Order::Key => "key",
+            Order::Score => "score",
+            Order::ScoreDescending => "score desc",
+        };
+        // With no entry to carry the position, the same statement asks for it.
+        let sql = "WITH page AS (SELECT * FROM @schema@.state($1, $2, $3, $4, $5, $6) WITH ORDINALITY)
+                   SELECT page.*, coalesce(at.top_offset, 0) AS at_offset, at.epoch AS at_epoch
+                   FROM (SELECT) AS one LEFT JOIN @schema@.positions(ARRAY[$1]) AS at ON at.top_offset > 0
+                   LEFT JOIN page ON true ORDER BY ordinality";
+        let params: Params<'_> = &[
+            (&channel, Type::TEXT),
+            (&key, Type::TEXT),
+            (&after, Type::TEXT),
+            (&max_rows, Type::INT4),
+            (&order_by, Type::TEXT),
+            (&epoch, Type::TEXT),
+        ];
+        let rows = self.read(sql, params).await?;
+        let entries =
+            rows.iter().filter_map(|row| entry(row).transpose()).collect::<Result<_, _>>()?;
+        Ok(Page {
+            entries,
+            position: Position { offset: rows[0].get("at_offset"), epoch: rows[0].get("at_epoch") },
+        })
+    }
+
+    async fn top(&self, channel: &str) -> Result<Top, Error> {
+        let row = self
+            .read("SELECT * FROM @schema@.top($1)", &[(&channel, Type::TEXT)])
+            .await?
+            .swap_remove(0);
+        Ok(Top { position: Position { offset: row.get(0), epoch: row.get(1) }, keys: row.get(2) })
+    }
+
+    async fn history(&self, request: History) -> Result<Vec<Publication>, Error> {
+        let History { channel, after_offset, before_offset, epoch, max_rows, newest_first } =
+            request;
+        let params: Params<'_> = &[
+            (&channel, Type::TEXT),
+            (&after_offset, Type::INT8),
+            (&before_offset, Type::INT8),
+            (&epoch, Type::TEXT),
+            (&max_rows, Type::INT4),
+            (&newest_first, Type::BOOL),
+        ];
+        self.read("SELECT * FROM @schema@.history($1, $2, $3, $4, $5, $6)", params)
+            .await?
+            .iter()
+            .map(publication)
+            .collect()
+    }
+
+    async fn schedule(&self, request: Schedule) -> Result<Uuid, Error> {
+        let Schedule { channel, payload, deliver_at, key, kind, headers, idempotency_key } =
+            request;
+        let params: Params<'_> = &[
+            (&channel, Type::TEXT),
+            (&payload, Type::JSONB),
+            (&deliver_at, Type::TIMESTAMPTZ),
+            (&key, Type::TEXT),
+            (&kind, Type::TEXT),
+            (&headers.map(Json), Type::JSONB),
+            (&idempotency_key, Type::TEXT),
+        ];
+        Ok(self.write("SELECT @schema@.schedule($1, $2, $3, $4, $5, $6, $7)", params).await?.get(0))
+    }
+
+    async fn cancel(&self, id: Uuid) -> Result<bool, Error> {
+        Ok(self.write("SELECT @schema@.cancel($1)", &[(&id, Type::UUID)]).await?.get(0))
+    }
+
+    async fn cancel_key(&self, channel: &str, key: &str) -> Result<bool, Error> {
+        Ok(self
+            .write("SELECT @schema@.cancel($1, $2)", &[(&channel, Type::TEXT), (&key, Type::TEXT)])
+            .await?
+            .get(0))
+    }
+}
