@@ -92,6 +92,12 @@ CREATE FUNCTION @schema@.sequence_of(shard integer) RETURNS regclass LANGUAGE sq
     SELECT ('@schema@.stream_seq_' || shard::text)::regclass
 $$;
 
+-- How many shards have ever had rows, which a reshard to fewer leaves as it is.
+CREATE FUNCTION @schema@.shards_ever() RETURNS integer LANGUAGE sql STABLE AS $$
+    SELECT count(*)::integer FROM generate_series(0, 255) AS shard
+    WHERE to_regclass('@schema@.stream_seq_' || shard::text) IS NOT NULL
+$$;
+
 -- Every advisory lock of this installation has its key from here.
 CREATE FUNCTION @schema@.lock_key(name text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended(('pgcourier @schema@ ' || name) COLLATE "C", 0)
@@ -134,7 +140,7 @@ $$;
 -- A random salt, because a counter would repeat its values after a restore.
 CREATE FUNCTION @schema@.rotate_epoch() RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT setval('@schema@.epoch_salt', (uuid_hash_extended(gen_random_uuid(), 0) & (2^62 - 1)::bigint) | 1);
+    SELECT setval('@schema@.epoch_salt', (uuid_hash_extended(gen_random_uuid(), 0) & ((1::bigint << 62) - 1)) | 1);
     -- A commit waits for the disk only if its transaction wrote a row.
     UPDATE @schema@.installation SET flushed_at = now();
 $$;

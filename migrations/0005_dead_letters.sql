@@ -52,10 +52,11 @@ CREATE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANG
     SELECT now() + make_interval(secs => least(60, 2 ^ least(attempts - 1, 6)))
 $$;
 
--- Copies rows of the stream here. Returns the cursor's new `parkings`, or null for an old term.
+-- Copies rows of the stream here, or else `copies`, a JSON array of a Centrifugo table's rows.
+-- Returns the cursor's new `parkings`, or null for an old term.
 CREATE FUNCTION @schema@.park(
     p_sink text, p_shard smallint, p_term bigint,
-    seqs bigint[], p_holds boolean[], errors text[], may_mend boolean[]
+    seqs bigint[], p_holds boolean[], errors text[], may_mend boolean[], copies jsonb
 ) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     counted bigint;
@@ -68,8 +69,17 @@ BEGIN
     END IF;
     WITH originals AS (
         SELECT s.*, u.holds, u.error, u.mends
-        FROM unnest(seqs, p_holds, errors, may_mend) AS u (seq, holds, error, mends),
-             LATERAL (SELECT * FROM @schema@.stream WHERE shard = p_shard AND seq = u.seq LIMIT 1) AS s
+        FROM unnest(seqs, p_holds, errors, may_mend) WITH ORDINALITY AS u (seq, holds, error, mends, place),
+             LATERAL (
+                 (SELECT * FROM @schema@.stream WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
+                 UNION ALL
+                 SELECT p_shard, u.seq, id, channel, channel_offset, epoch, key, type, headers, payload::jsonb,
+                        payload_bytes, removed, created_at, previous::jsonb, previous_bytes, size, false
+                 FROM jsonb_to_record(copies -> (u.place::integer - 1)) AS c (
+                     id uuid, channel text, channel_offset bigint, epoch text, key text, type text, headers jsonb,
+                     payload text, payload_bytes bytea, removed boolean, created_at timestamptz, previous text,
+                     previous_bytes bytea, size integer)
+                 WHERE copies IS NOT NULL) AS s
     ), written AS (
         INSERT INTO @schema@.dead_letters (
             sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,

@@ -90,7 +90,7 @@ DECLARE
 BEGIN
     EXECUTE format(
         'SELECT array_agg(DISTINCT c.sink)
-         FROM @schema@.cursors c,
+         FROM @schema@.stream_cursors c,
               unnest(c.holes + int8multirange(int8range(c.highest + 1, NULL))) AS owed,
               LATERAL (SELECT FROM %s s WHERE s.shard = c.shard AND s.seq >= lower(owed)
                        AND s.seq < coalesce(upper(owed), 9223372036854775807)
@@ -130,7 +130,7 @@ CREATE FUNCTION @schema@.trim_default(
 ) LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH old AS MATERIALIZED (
         SELECT ctid, created_at, ARRAY(
-            SELECT sink FROM @schema@.cursors c
+            SELECT sink FROM @schema@.stream_cursors c
             WHERE c.shard = s.shard AND (s.seq > c.highest OR s.seq <@ c.holes)) AS sinks
         FROM @schema@.stream_default s
         WHERE created_at >= coalesce(after, '-infinity') AND created_at < now() - keep

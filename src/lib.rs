@@ -9,16 +9,20 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `cli`, [`channels`] | the commands; the SQL functions as typed calls, and subscriptions |
+//! | `cli` | the commands |
 //! | `relay` | sessions with the database, and each shard's loop: read, deliver, checkpoint |
+//! | `http` | probes, metrics, the API and the console |
+//! | [`channels`] | the SQL functions as typed calls, and subscriptions |
 //! | `delivery` | a batch to a sink: retries, dead letters, once-only sinks |
 //! | `feed`, `leadership` | rows by polling or WAL; locks and terms |
-//! | `maintenance`, `timers`, `http` | retention; expiry and schedules; the metrics listener |
-//! | `store` | the queries on the stream and the dead letters |
+//! | `maintenance`, `timers`, `capture` | retention; expiry and schedules; tables captured from the WAL |
+//! | `store` | the queries on the stream, Centrifugo's tables, the dead letters and the status |
 //! | `config` | the configuration file |
 //! | `postgres` | connections, TLS, replication, migrations |
+//! | `telemetry` | the export of spans |
 //! | `cursor`, `metrics`, `retry` | values, with no I/O |
 
+mod capture;
 pub mod channels;
 #[doc(hidden)]
 pub mod cli;
@@ -34,6 +38,7 @@ mod postgres;
 mod relay;
 mod retry;
 mod store;
+mod telemetry;
 mod timers;
 
 pub use config::{Config, ConfigError, Loader, Table};

@@ -8,6 +8,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use crate::config::Retention;
+use crate::metrics::Metrics;
 use crate::postgres::{Pool, explain};
 use crate::retry::Alarm;
 
@@ -20,30 +21,34 @@ const STEP_PAUSE: Duration = Duration::from_millis(10);
 const CHANNEL_PAGES: usize = 100;
 
 /// Runs for ever.
-pub(crate) async fn run(pool: &Pool) {
+pub(crate) async fn run(pool: &Pool, metrics: &Metrics) {
     let (mut retry, mut channel) = (Alarm::new("maintenance").retry(), None);
     loop {
-        let pause = match round(pool, &mut channel).await {
+        let pause = match round(pool, metrics, &mut channel).await {
             Ok(interval) => {
                 retry.worked();
+                metrics.maintenance_done.set(Timestamp::now().as_second());
                 interval
             }
-            Err(error) => retry.failed(&explain(&error)).max(RETRY_INTERVAL),
+            Err(error) => {
+                metrics.maintenance_failures.inc();
+                retry.failed(&explain(&error)).max(RETRY_INTERVAL)
+            }
         };
         tokio::time::sleep(pause).await;
     }
 }
 
 /// Returns how long to wait for the next round.
-async fn round(pool: &Pool, channel: &mut Option<String>) -> Result<Duration> {
+async fn round(pool: &Pool, metrics: &Metrics, channel: &mut Option<String>) -> Result<Duration> {
     let retention = crate::store::settings::retention(pool).await?;
     let Retention { keep, idempotency, idle_channels, dead_letters, .. } = retention;
     // One job's failure does not keep the others from their turn.
     let results = [
         forget_sinks(pool, retention).await,
         extend_partitions(pool).await,
-        drop_partitions(pool, retention).await,
-        trim_default(pool, retention).await,
+        drop_partitions(pool, metrics, retention).await,
+        trim_default(pool, metrics, retention).await,
         prune(
             pool,
             "SELECT @schema@.prune_idempotency_keys(make_interval(secs => $1))",
@@ -80,7 +85,7 @@ async fn extend_partitions(pool: &Pool) -> Result<()> {
     Ok(())
 }
 
-async fn drop_partitions(pool: &Pool, retention: Retention) -> Result<()> {
+async fn drop_partitions(pool: &Pool, metrics: &Metrics, retention: Retention) -> Result<()> {
     let sql = "SELECT * FROM @schema@.drop_partition(make_interval(secs => $1), make_interval(secs => $2))";
     loop {
         let row = pool
@@ -91,12 +96,12 @@ async fn drop_partitions(pool: &Pool, retention: Retention) -> Result<()> {
             .await?;
         let Some(partition) = row.get::<_, Option<&str>>(0) else { return Ok(()) };
         tracing::info!(partition, "dropped a partition");
-        report_loss(partition, row.get(1));
+        report_loss(metrics, partition, row.get(1));
         tokio::time::sleep(STEP_PAUSE).await;
     }
 }
 
-async fn trim_default(pool: &Pool, retention: Retention) -> Result<()> {
+async fn trim_default(pool: &Pool, metrics: &Metrics, retention: Retention) -> Result<()> {
     let sql = "SELECT * FROM @schema@.trim_default(make_interval(secs => $1), make_interval(secs => $2), $3)";
     let mut after: Option<Timestamp> = None;
     loop {
@@ -110,7 +115,7 @@ async fn trim_default(pool: &Pool, retention: Retention) -> Result<()> {
                 ],
             )
             .await?;
-        report_loss("stream_default", row.get(1));
+        report_loss(metrics, "stream_default", row.get(1));
         after = row.get(0);
         if after.is_none() {
             return Ok(());
@@ -119,8 +124,9 @@ async fn trim_default(pool: &Pool, retention: Retention) -> Result<()> {
     }
 }
 
-fn report_loss(partition: &str, sinks: Option<Vec<String>>) {
+fn report_loss(metrics: &Metrics, partition: &str, sinks: Option<Vec<String>>) {
     if let Some(sinks) = sinks {
+        metrics.retention_losses.inc();
         tracing::error!(partition, ?sinks, "retention.max dropped rows that were never delivered");
     }
 }

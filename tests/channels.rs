@@ -124,11 +124,11 @@ async fn with_a_million_rows_every_read_is_an_index_range_scan() {
     let db = Db::alone("autovacuum = off\nwal_level = replica\nmax_wal_size = 4GB").await;
     db.exec(
         "INSERT INTO courier.stream (shard, seq, id, channel, channel_offset, payload, created_at, size, async_commit)
-         SELECT 0, n, md5('')::uuid, 'c', n, '1', now(), 2, false FROM generate_series(1, 1000000) n;
+         SELECT 0, n, md5(n::text)::uuid, 'c', n, '1', now(), 2, false FROM generate_series(1, 1000000) n;
          INSERT INTO courier.keys (channel, key, payload, channel_offset, score)
          SELECT 'c', (1000000 + n)::text, '1', n, n FROM generate_series(1, 1000000) n;
          INSERT INTO courier.channels (channel, top_offset) VALUES ('c', 1000000);
-         SELECT setval(courier.sequence_of(0), 1000000), courier.register_sink('out', false, NULL);
+         SELECT setval(courier.sequence_of(0), 1000000), courier.register_sink('out', false, NULL, NULL, NULL);
          UPDATE courier.cursors SET highest = 999000, holes = '{[5,9)}' WHERE shard = 0",
     )
     .await;

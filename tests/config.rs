@@ -112,7 +112,13 @@ async fn every_example_in_config_delivers() {
     topic.prefix = "events.orders".into();
     topic.create_topic(None).await;
     db.publish("orders:42", 1).await;
-    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap() {
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
+    // These two need other tables, and have tests of their own.
+    let is_plain = |name: &str| {
+        name.ends_with(".toml") && !["centrifugo.toml", "debezium-outbox.toml"].contains(&name)
+    };
+    for file in files.filter(|file| is_plain(file.as_ref().unwrap().file_name().to_str().unwrap()))
+    {
         let mut command = pgcourier();
         command
             .arg("run")

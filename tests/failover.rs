@@ -221,7 +221,7 @@ async fn nothing_is_sent_before_a_synchronous_standby_has_it(mode: Mode) {
 #[tokio::test]
 async fn a_cursor_ahead_of_the_stream_stops_its_shard_until_it_is_reset() {
     let db = Db::new().await;
-    db.exec("SELECT courier.register_sink('out', false, NULL); UPDATE courier.cursors SET highest = 2 WHERE shard = courier.shard_of('c:0')").await;
+    db.exec("SELECT courier.register_sink('out', false, NULL, NULL, NULL); UPDATE courier.cursors SET highest = 2 WHERE shard = courier.shard_of('c:0')").await;
     let relay = db.relay(&Mode::Polling.to_stdout());
     relay.logs("is ahead of the stream").await;
     db.publish_many(5, 1).await;
@@ -260,6 +260,14 @@ async fn rotate_epoch_keeps_offsets_and_undelivered_rows() {
     assert_eq!(
         db.value::<Option<String>>("SELECT epoch FROM courier.state('a')").await,
         seen[2].epoch
+    );
+    for _ in 0..20 {
+        db.exec("SELECT courier.rotate_epoch(); SELECT courier.publish('turns', '1')").await;
+    }
+    assert_eq!(
+        db.value::<i64>("SELECT count(DISTINCT epoch) FROM courier.stream WHERE channel = 'turns'")
+            .await,
+        20
     );
 }
 

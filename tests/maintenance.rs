@@ -55,7 +55,10 @@ async fn a_fence_that_was_left_behind_fails_no_publish() {
 #[tokio::test]
 async fn retention_waits_for_every_sink() {
     let db = Db::new().await;
-    db.exec(&format!("{OLD_PARTITION}; SELECT courier.register_sink('late', false, NULL)")).await;
+    db.exec(&format!(
+        "{OLD_PARTITION}; SELECT courier.register_sink('late', false, NULL, NULL, NULL)"
+    ))
+    .await;
     for day in [1, 5] {
         db.publish_many(10, 5).await;
         db.exec(&backdate(day)).await;
@@ -79,7 +82,7 @@ async fn a_row_in_a_hole_keeps_its_partition() {
     let db = Db::new().await;
     db.publish("a", 1).await;
     db.exec(&format!(
-        "{OLD_PARTITION}; {}; SELECT courier.register_sink('s', false, NULL)",
+        "{OLD_PARTITION}; {}; SELECT courier.register_sink('s', false, NULL, NULL, NULL)",
         backdate(1)
     ))
     .await;
@@ -92,7 +95,10 @@ async fn a_row_in_a_hole_keeps_its_partition() {
 #[tokio::test]
 async fn a_commit_while_the_drop_waits_keeps_the_partition() {
     let db = Db::new().await;
-    db.exec(&format!("{OLD_PARTITION}; SELECT courier.register_sink('s', false, NULL)")).await;
+    db.exec(&format!(
+        "{OLD_PARTITION}; SELECT courier.register_sink('s', false, NULL, NULL, NULL)"
+    ))
+    .await;
     let writer = db.begin(&format!("SELECT courier.publish('a', '1'); {}", backdate(1))).await;
     let gave_up = db.client.batch_execute(DROP_STEP).await.unwrap_err();
     assert_eq!(gave_up.code().unwrap().code(), "55P03");
@@ -112,7 +118,7 @@ async fn retention_max_drops_what_is_owed_and_says_so() {
     let db = Db::new().await;
     db.publish("a", 1).await;
     db.exec(&format!(
-        "{OLD_PARTITION}; {}; SELECT courier.register_sink('gone', false, NULL)",
+        "{OLD_PARTITION}; {}; SELECT courier.register_sink('gone', false, NULL, NULL, NULL)",
         backdate(1)
     ))
     .await;
@@ -164,7 +170,7 @@ async fn a_relay_without_the_file_keeps_the_files_retention() {
 #[tokio::test]
 async fn retention_max_spares_rows_that_a_fence_made_look_old() {
     let db = Db::new().await;
-    db.exec("SELECT courier.register_sink('s', false, NULL), courier.fence_default('2020-01-09Z')")
+    db.exec("SELECT courier.register_sink('s', false, NULL, NULL, NULL), courier.fence_default('2020-01-09Z')")
         .await;
     db.publish("a", 1).await;
     for _fenced_and_not in 0..2 {

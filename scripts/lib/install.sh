@@ -65,16 +65,18 @@ need_postgres() {
     [ -x "$PG_BIN/initdb" ] || die "there is no initdb in PG_BIN ($PG_BIN)"
 }
 
-# Sets kafka_jars.
-need_kafka() {
-    local pom=$root/scripts/kafka/pom.xml
-    kafka_jars=$cache/kafka-$(cksum <"$pom" | cut -d ' ' -f 1)
+# jars NAME: prints the directory with the jars that scripts/NAME/pom.xml asks for.
+jars() {
+    local pom=$root/scripts/$1/pom.xml directory
+    directory=$cache/$1-$(cksum <"$pom" | cut -d ' ' -f 1)
     need java=default-jre-headless
-    [ ! -d "$kafka_jars" ] || return 0
-    need mvn=maven
-    say "Fetching Apache Kafka with Maven into $kafka_jars"
-    mvn -q -B -f "$pom" dependency:copy-dependencies -DoutputDirectory="$kafka_jars.part" >&2
-    mv "$kafka_jars.part" "$kafka_jars"
+    if [ ! -d "$directory" ]; then
+        need mvn=maven
+        say "Fetching $1 with Maven into $directory"
+        mvn -q -B -f "$pom" dependency:copy-dependencies -DoutputDirectory="$directory.part" >&2 || return
+        mv "$directory.part" "$directory"
+    fi
+    echo "$directory"
 }
 
 # Exports PGCOURIER_TEST_REDIS_SERVERS: the system's Redis, and current Redis and Valkey.
@@ -88,4 +90,16 @@ need_redis_servers() {
         say "Without micromamba, only the installed Redis is tested, not current Redis and Valkey."
     fi
     export PGCOURIER_TEST_REDIS_SERVERS=${PGCOURIER_TEST_REDIS_SERVERS:-redis-server}
+}
+
+# Sets centrifugo to the server's path.
+need_centrifugo() {
+    centrifugo=$cache/centrifugo-6.9.1/centrifugo
+    [ ! -x "$centrifugo" ] || return 0
+    if ! has go; then
+        conda_install go go-nocgo
+        PATH=$cache/go/bin:$PATH
+    fi
+    say "Building Centrifugo with Go into $centrifugo"
+    CGO_ENABLED=0 GOBIN=$(dirname "$centrifugo") go install github.com/centrifugal/centrifugo/v6@v6.9.1 >&2
 }

@@ -36,7 +36,7 @@ pub struct Message {
     pub shard: u16,
     /// The row's place in its shard. Publishers may reuse an `id`; the stream never reuses this.
     pub seq: i64,
-    /// How often the sink has been rewound. Deduplication must not match across values.
+    /// 0, or the number of the replay that sends it again. Deduplication must not match across values.
     pub generation: i64,
 }
 

@@ -16,6 +16,7 @@ enum Part {
     Namespace,
     Id,
     Key,
+    KeyJson,
     Type,
     Shard,
     Header(String),
@@ -39,7 +40,7 @@ pub enum TemplateError {
 impl Template {
     /// The names that may stand between braces.
     pub const PLACEHOLDERS: &[&str] =
-        &["channel", "namespace", "id", "key", "type", "shard", "header.NAME"];
+        &["channel", "namespace", "id", "key", "key.json", "type", "shard", "header.NAME"];
 
     /// `{channel}`.
     pub fn channel() -> Self {
@@ -73,6 +74,9 @@ impl Template {
                     escape(present("namespace", Some(message.namespace()))?, &mut out)
                 }
                 Part::Key => escape(present("key", message.key.as_deref())?, &mut out),
+                Part::KeyJson => {
+                    escape(&json_string(present("key", message.key.as_deref())?), &mut out)
+                }
                 Part::Type => escape(present("type", message.kind.as_deref())?, &mut out),
                 Part::Header(name) => {
                     let value = message.headers.get(name).map(String::as_str);
@@ -85,7 +89,7 @@ impl Template {
 
     /// Whether the template holds `{key}`.
     pub fn uses_key(&self) -> bool {
-        self.0.contains(&Part::Key)
+        self.0.iter().any(|part| matches!(part, Part::Key | Part::KeyJson))
     }
 
     /// The start that every result on `shard` shares: all before the first value of a publisher's.
@@ -106,6 +110,22 @@ impl Template {
         });
         parts.collect()
     }
+}
+
+/// Byte for byte as Kafka Connect's JSON converter writes it, since the bytes choose the partition.
+fn json_string(text: &str) -> String {
+    let mut out = String::from('"');
+    for c in text.chars() {
+        match ["\"\"", "\\\\", "\x08b", "\x0cf", "\nn", "\rr", "\tt"]
+            .iter()
+            .find_map(|pair| pair.strip_prefix(c))
+        {
+            Some(letter) => out.extend(["\\", letter]),
+            None if c < ' ' => drop(write!(out, "\\u{:04X}", u32::from(c))),
+            None => out.push(c),
+        }
+    }
+    out + "\""
 }
 
 fn present(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
@@ -148,6 +168,7 @@ fn next_part(text: &str) -> Result<(Part, usize), TemplateError> {
         "namespace" => Part::Namespace,
         "id" => Part::Id,
         "key" => Part::Key,
+        "key.json" => Part::KeyJson,
         "type" => Part::Type,
         "shard" => Part::Shard,
         _ => match name.strip_prefix("header.") {

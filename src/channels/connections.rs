@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio_postgres::Row;
 
 use super::listener::Listeners;
 use super::postgres::{Params, sealed::Run};
 use super::{Error, PgStore, Position, Publication, Subscribe, follow};
-use crate::Config;
 use crate::postgres::{Client, Connector, Schema, Target, explain};
+use crate::{Config, ConfigError};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a replica that could not be reached is passed over.
@@ -30,13 +30,14 @@ pub struct Connections {
 
 pub(super) struct Server {
     target: Target,
+    schema: Schema,
     is_primary: bool,
     state: Mutex<(Option<Arc<Client>>, Instant)>,
 }
 
 impl Server {
-    pub(super) fn new(target: Target, is_primary: bool) -> Self {
-        Self { target, is_primary, state: Mutex::new((None, Instant::now())) }
+    pub(super) fn new(target: Target, schema: Schema, is_primary: bool) -> Self {
+        Self { target, schema, is_primary, state: Mutex::new((None, Instant::now())) }
     }
 
     async fn client(&self) -> Result<Arc<Client>, Error> {
@@ -45,9 +46,7 @@ impl Server {
             return Ok(client.clone());
         }
         let found = match self.is_primary {
-            true => {
-                Connector::find_primary(&self.target, &Schema::default()).await.map(|found| found.1)
-            }
+            true => Connector::find_primary(&self.target, &self.schema).await.map(|found| found.1),
             false if Instant::now() < *rests_until => {
                 return Err(Error::Unreachable("the replica is down".into()));
             }
@@ -101,30 +100,66 @@ impl PgStore<Connections> {
     pub async fn connect(url: &str) -> Result<Self, Error> {
         let target =
             Target::parse(url, &|name| std::env::var(name).ok()).map_err(Error::Invalid)?;
-        Self::open(target, &[], Schema::default()).await
+        Self::open(Connections::new(target, &[], &Schema::default())).await
     }
 
     /// Connects as `[database]` says. `state`, `top` and `history` go to its `replicas` in turn, and
     /// to the primary when one fails.
     pub async fn configured(config: &Config) -> Result<Self, Error> {
-        let target = config.database.target().map_err(|error| Error::Invalid(error.to_string()))?;
-        Self::open(target.clone(), &config.database.replicas, config.database.schema.clone()).await
+        Self::open(
+            Connections::configured(config).map_err(|error| Error::Invalid(error.to_string()))?,
+        )
+        .await
     }
 
-    async fn open(primary: Target, replicas: &[Target], schema: Schema) -> Result<Self, Error> {
-        let primary = Arc::new(Server::new(primary, true));
-        primary.client().await?;
-        let replicas =
-            replicas.iter().map(|target| Arc::new(Server::new(target.clone(), false))).collect();
-        Ok(Self {
-            executor: Connections {
-                primary,
-                replicas,
-                turn: Arc::default(),
-                listeners: Arc::default(),
-            },
-            schema,
-        })
+    async fn open(executor: Connections) -> Result<Self, Error> {
+        executor.primary().await?;
+        Ok(Self { schema: executor.primary.schema.clone(), executor })
+    }
+}
+
+impl Connections {
+    fn new(primary: Target, replicas: &[Target], schema: &Schema) -> Self {
+        let server = |target, is_primary| Arc::new(Server::new(target, schema.clone(), is_primary));
+        let replicas = replicas.iter().map(|target| server(target.clone(), false)).collect();
+        Self {
+            primary: server(primary, true),
+            replicas,
+            turn: Arc::default(),
+            listeners: Arc::default(),
+        }
+    }
+
+    /// Connects when first used.
+    pub(crate) fn configured(Config { database, .. }: &Config) -> Result<Self, ConfigError> {
+        Ok(Self::new(database.target()?.clone(), &database.replicas, &database.schema))
+    }
+
+    pub(crate) async fn primary(&self) -> Result<Arc<Client>, Error> {
+        self.primary.client().await
+    }
+
+    /// A query with `@schema@` in it, on a replica if `any` server will do.
+    pub(crate) async fn read(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+        any: bool,
+    ) -> Result<Vec<Row>, Error> {
+        let sql = self.primary.schema.sql(sql);
+        if any {
+            self.run(&sql, params, true).await
+        } else {
+            self.primary.query(&sql, params, true).await
+        }
+    }
+
+    /// Fires when `channel` moves, for as long as the first value is kept.
+    pub(crate) fn watch(
+        &self,
+        channel: &str,
+    ) -> (impl Send + Sync + use<>, watch::Receiver<Position>) {
+        self.listeners.watch(&self.primary.target, &self.primary.schema, channel)
     }
 }
 

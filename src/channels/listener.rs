@@ -48,7 +48,7 @@ impl Listeners {
         let listener = slot.upgrade().unwrap_or_else(|| {
             let channels = Arc::<Channels>::default();
             let task = tokio::spawn(listen(
-                Server::new(target.clone(), true),
+                Server::new(target.clone(), schema.clone(), true),
                 schema.clone(),
                 channels.clone(),
             ));

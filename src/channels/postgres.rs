@@ -12,7 +12,7 @@ use super::{
 };
 use crate::postgres::Schema;
 
-pub(super) type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+pub(crate) type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
 /// What a [`PgStore`] runs its statements on. It is implemented here only.
 pub trait Executor: sealed::Run {}

@@ -144,7 +144,7 @@ impl Suppressed {
 
 impl Error {
     /// Whether the connection or the server is at fault, rather than the call.
-    pub(super) fn is_outage(&self) -> bool {
+    pub(crate) fn is_outage(&self) -> bool {
         match self {
             Self::Unreachable(_) => true,
             Self::Database(error) => match error.code() {

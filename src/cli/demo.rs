@@ -1,6 +1,7 @@
 //! `pgcourier demo`: a small shop publishes, and the relay prints what arrives.
 
 use std::io::IsTerminal;
+use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::Signals;
 use super::scratch_server::ScratchServer;
 use crate::Loader;
-use crate::postgres::{Client, Connector, migrate};
+use crate::postgres::{Client, migrate};
 
 /// An order, its new status, the event's type, and how the transaction ends.
 const STORY: [(i32, &str, &str, &str); 6] = [
@@ -33,15 +34,18 @@ pub(super) async fn run(options: Options) -> Result<()> {
     let mut hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
     eprintln!("Starting a throwaway PostgreSQL…");
     let server = tokio::task::spawn_blocking(ScratchServer::start).await??;
-    let config = Loader::new().database(server.url()).sink_url("stdout").load()?;
-    let (_, shop) =
-        Connector::find_primary(config.database.target()?, &config.database.schema).await?;
+    let mut config = Loader::new().database(server.url()).sink_url("stdout").load()?;
+    let console = TcpListener::bind("127.0.0.1:9470")
+        .or_else(|_| TcpListener::bind("127.0.0.1:0"))?
+        .local_addr()?;
+    config.listen = Some(console.to_string());
+    let shop = super::primary(&config).await?;
     migrate::apply(&shop, config.database.shards).await?;
     let stop = CancellationToken::new();
     let show = async {
         let _stop = stop.clone().drop_guard();
         tokio::select! {
-            result = show(&shop, server.url(), options.stay || std::io::stdin().is_terminal()) => result,
+            result = show(&shop, server.url(), console, options.stay || std::io::stdin().is_terminal()) => result,
             () = signals.next() => Ok(()),
             _ = hangup.recv() => Ok(()),
         }
@@ -52,7 +56,7 @@ pub(super) async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn show(shop: &Client, url: String, stay: bool) -> Result<()> {
+async fn show(shop: &Client, url: String, console: SocketAddr, stay: bool) -> Result<()> {
     shop.batch("CREATE TABLE orders (id integer PRIMARY KEY, status text NOT NULL)").await?;
     eprintln!(
         "A shop updates each order and publishes in the same transaction. The JSON lines are the relay's."
@@ -82,6 +86,7 @@ async fn show(shop: &Client, url: String, stay: bool) -> Result<()> {
         "{lead}:\n\n  psql '{url}' -c \"SELECT courier.publish('hello', '{{\\\"n\\\": 1}}')\"\n"
     );
     if stay {
+        eprintln!("The console is at http://{console}/; try the channel orders:1 there.");
         std::future::pending::<()>().await;
     }
     Ok(())

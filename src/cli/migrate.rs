@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 
-use super::print;
+use super::output::print;
 use crate::Config;
-use crate::postgres::Connector;
 use crate::postgres::migrate::{self, LATEST};
 
 #[derive(clap::Args)]
@@ -25,7 +24,7 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
     if options.print {
         return print(migrate::script(&database.schema, database.shards, options.after));
     }
-    let (_, client) = Connector::find_primary(database.target()?, &database.schema).await?;
+    let client = super::primary(config).await?;
     let name = database.schema.name();
     let found = match options.check {
         true => migrate::check(&client).await?,

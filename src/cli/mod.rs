@@ -1,18 +1,28 @@
 //! The command line. Data goes to standard output and everything else to standard error.
 
+mod backfill;
+mod capture;
 mod dead_letters;
 mod demo;
+mod doctor;
 mod migrate;
+mod output;
+mod publish;
+mod replay;
+mod reshard;
 mod rotate_epoch;
 mod run;
 mod scratch_server;
+mod sinks;
+mod status;
+mod tail;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
 use crate::postgres::{Client, Connector, explain};
@@ -20,7 +30,7 @@ use crate::{Config, ConfigError, Loader, RunError};
 
 /// Delivers what you publish in PostgreSQL transactions to Redis, NATS and Kafka.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "pgcourier", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -36,6 +46,21 @@ struct Origin {
     /// The database, as psql takes it [default: the file's, then DATABASE_URL, then PG* variables]
     #[arg(long, global = true, value_name = "URL")]
     database: Option<String>,
+    /// How to write logs
+    #[arg(
+        long,
+        global = true,
+        env = "PGCOURIER_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -46,13 +71,64 @@ enum Command {
     )]
     Run(run::Options),
     /// Watch a small shop's orders arrive, on a throwaway PostgreSQL
+    #[command(after_help = "Example:\n  pgcourier demo --stay")]
     Demo(demo::Options),
     /// Install or upgrade the schema
+    #[command(
+        after_help = "Examples:\n  pgcourier migrate\n  pgcourier migrate --print > V7__pgcourier.sql"
+    )]
     Migrate(migrate::Options),
+    /// Check the database, the schema and every sink, and say how to mend what fails
+    #[command(after_help = "Example:\n  pgcourier doctor --config pgcourier.toml")]
+    Doctor(doctor::Options),
+    /// Show what is late, why, and what to type
+    #[command(
+        after_help = "Examples:\n  pgcourier status\n  pgcourier status --json | jq .problems"
+    )]
+    Status(output::Form),
+    /// Publish one message
+    #[command(
+        after_help = "Examples:\n  pgcourier publish orders:42 '{\"status\": \"paid\"}'\n  pgcourier publish images:7 --bytes - < 7.png"
+    )]
+    Publish(publish::Options),
+    /// Print publications as they commit, keeping no cursor
+    #[command(after_help = "Example:\n  pgcourier tail 'orders:*'")]
+    Tail(tail::Options),
     /// See, retry and discard the messages that sinks rejected
+    #[command(
+        after_help = "Examples:\n  pgcourier dead-letters list\n  pgcourier dead-letters retry --all --sink analytics"
+    )]
     DeadLetters(dead_letters::Options),
+    /// Send a sink what it has had already
+    #[command(
+        after_help = "Examples:\n  pgcourier replay analytics --from earliest\n  pgcourier replay live --from 2026-01-05T10:00:00Z --channel 'orders:*'"
+    )]
+    Replay(replay::Options),
+    /// List, pause, resume and remove sinks
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  pgcourier sinks list\n  pgcourier sinks pause analytics"
+    )]
+    Sinks(sinks::Action),
+    /// Publish the changes of an application's own table or outbox
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  pgcourier capture add orders --backfill\n  pgcourier capture add outbox --outbox --via logical"
+    )]
+    Capture(capture::Action),
+    /// Change the number of shards, while relays and writers run
+    #[command(after_help = "Example:\n  pgcourier reshard 16")]
+    Reshard(reshard::Options),
     /// Give every channel a new epoch, as a failover does
+    #[command(
+        after_help = "Example:\n  pgcourier rotate-epoch --database postgres://localhost/shop"
+    )]
     RotateEpoch,
+    /// Print a script that completes pgcourier's commands
+    #[command(
+        after_help = "Example:\n  pgcourier completions bash > /etc/bash_completion.d/pgcourier"
+    )]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command that the process's arguments name.
@@ -61,18 +137,22 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return usage_error(&error),
     };
-    let default_level = if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" };
+    let default_level = if matches!(cli.command, Command::Run(_)) { "info" } else { "warn" };
     // Libraries are silent: at their own levels they log what they send, payloads included.
     let level = std::env::var("PGCOURIER_LOG").unwrap_or_else(|_| default_level.into());
-    tracing_subscriber::fmt()
+    let format = cli.origin.log_format;
+    let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!(
             "off,pgcourier={}",
             level.split(',').next().unwrap_or_default()
         )))
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+        .with_target(false);
+    match format {
+        LogFormat::Text => logs.init(),
+        LogFormat::Json => logs.json().flatten_event(true).with_ansi(false).init(),
+    }
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(dispatch(cli));
         // A write to a full pipe, or a call into librdkafka, may never return.
@@ -80,7 +160,10 @@ pub fn main() -> ExitCode {
         result
     });
     let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = writeln!(std::io::stderr(), "error: {}", explain(&error));
+    match format {
+        LogFormat::Text => drop(writeln!(std::io::stderr(), "error: {}", explain(&error))),
+        LogFormat::Json => tracing::error!(cause = explain(&error), "cannot go on"),
+    }
     let misconfigured =
         error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(RunError::Config(_)));
     ExitCode::from(if misconfigured { 2 } else { 1 })
@@ -112,25 +195,32 @@ async fn dispatch(Cli { command, origin }: Cli) -> Result<()> {
         Command::Run(options) => run::run(loader, options).await,
         Command::Demo(options) => demo::run(options).await,
         Command::Migrate(options) => migrate::run(&loader.load()?, options).await,
-        Command::DeadLetters(options) => {
-            dead_letters::run(&connect(&loader.load()?).await?, options).await
+        Command::Doctor(options) => doctor::run(loader, options).await,
+        Command::Tail(options) => tail::run(&loader.load()?, options).await,
+        Command::Publish(options) => publish::run(&loader.load()?, options).await,
+        Command::Status(form) => status::run(&connect(loader).await?, form).await,
+        Command::DeadLetters(options) => dead_letters::run(&connect(loader).await?, options).await,
+        Command::Replay(options) => replay::run(&connect(loader).await?, options).await,
+        Command::Sinks(action) => sinks::run(&connect(loader).await?, action).await,
+        Command::Capture(action) => capture::run(&loader.load()?, action).await,
+        Command::Reshard(options) => reshard::run(&connect(loader).await?, options).await,
+        Command::RotateEpoch => rotate_epoch::run(&connect(loader).await?).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pgcourier", &mut script);
+            output::print(String::from_utf8_lossy(&script))
         }
-        Command::RotateEpoch => rotate_epoch::run(&connect(&loader.load()?).await?).await,
     }
 }
 
-/// A connection to an installed schema. Commands use unnamed statements, so a pooler's will do.
-async fn connect(config: &Config) -> Result<Client> {
-    let (_, client) =
-        Connector::find_primary(config.database.target()?, &config.database.schema).await?;
+/// Commands use unnamed statements, so a pooler's connection will do.
+async fn primary(config: &Config) -> Result<Client> {
+    Ok(Connector::find_primary(config.database.target()?, &config.database.schema).await?.1)
+}
+
+/// A connection to an installed schema.
+async fn connect(loader: Loader) -> Result<Client> {
+    let client = primary(&loader.load()?).await?;
     crate::postgres::migrate::check(&client).await?;
     Ok(client)
-}
-
-/// Like `println!`, without its panic when the reader has gone.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

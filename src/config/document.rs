@@ -55,8 +55,8 @@ impl Document {
                 "check that this is the configuration file",
             ));
         }
-        let text = decode(bytes).map_err(|cause| unusable(cause, "save it as UTF-8"))?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = decode_text(bytes).map_err(|cause| unusable(cause, "save it as UTF-8"))?;
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { path: Some(path.display().to_string()), text })
     }
 
@@ -81,6 +81,11 @@ impl Document {
         });
         ConfigError { problem, place: place.unwrap_or_default(), hint: hint.into() }
     }
+}
+
+/// The text of a file as editors save it, without a byte order mark.
+pub(crate) fn decode_text(bytes: Vec<u8>) -> Result<String, String> {
+    decode(bytes).map(|text| text.trim_start_matches('\u{feff}').into())
 }
 
 /// Windows PowerShell and Notepad's "Unicode" write UTF-16.

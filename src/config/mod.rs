@@ -14,7 +14,9 @@ use std::time::Duration;
 
 pub use document::ConfigError;
 use document::Document;
+pub(crate) use document::decode_text;
 use pgcourier_sinks::Sink;
+pub(crate) use route::matches;
 pub(crate) use sink::{Destination, OnReject, SinkConfig, Start};
 pub use table::Table;
 
@@ -28,11 +30,16 @@ const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
 pub struct Config {
     pub(crate) database: Database,
     pub(crate) source: Source,
+    /// Centrifugo's table, if that is read in place of the stream.
+    pub(crate) table: Option<String>,
     pub(crate) lease: Duration,
     pub(crate) drain_timeout: Duration,
     /// Absent if the file sets none of it; the database then keeps what it has.
     pub(crate) retention: Option<Retention>,
     pub(crate) listen: Option<String>,
+    pub(crate) token: Option<String>,
+    /// Where spans are posted.
+    pub(crate) otlp_url: Option<String>,
     pub(crate) sinks: Vec<SinkConfig>,
 }
 
@@ -130,14 +137,16 @@ impl Loader {
         let mut root = Table::root(&document, &parsed);
         let database =
             root.section("database", |table| database(table, self.database.as_deref()))?;
-        let source = root.section("source", source)?;
+        let (source, table) =
+            root.section("source", |table| Ok((source(table)?, foreign_table(table)?)))?;
         let (lease, drain_timeout) = root.section("relay", |table| {
             let lease = table.within("lease", SECOND..=600 * SECOND)?;
             let drain_timeout = table.within("drain_timeout", Duration::ZERO..=3600 * SECOND)?;
             Ok((lease.unwrap_or(5 * SECOND), drain_timeout.unwrap_or(10 * SECOND)))
         })?;
         let retention = root.section("retention", retention)?;
-        let listen = root.section("http", listen)?;
+        let (listen, token) = root.section("http", |table| Ok((listen(table)?, token(table)?)))?;
+        let otlp_url = root.section("telemetry", otlp_url)?;
         let mut sinks = root.section("sinks", |table| sink::all(table, &self.sink_types))?;
         root.finish()?;
         for url in &self.sink_urls {
@@ -150,7 +159,24 @@ impl Loader {
             }
             sinks.push(sink);
         }
-        Ok(Config { database, source, lease, drain_timeout, retention, listen, sinks })
+        Ok(Config {
+            database,
+            source,
+            table,
+            lease,
+            drain_timeout,
+            retention,
+            listen,
+            token,
+            otlp_url,
+            sinks,
+        })
+    }
+}
+
+impl Config {
+    pub(crate) fn sink_names(&self) -> Vec<String> {
+        self.sinks.iter().map(|sink| sink.name.clone()).collect()
     }
 }
 
@@ -222,8 +248,69 @@ fn listen(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
     }
 }
 
+fn token(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
+    match table.text("token")?.map(|token| token.trim().to_owned()) {
+        Some(token) if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            Err(table.error(
+                "token",
+                "not a usable token",
+                "use ASCII with no spaces, such as openssl rand -hex 20 gives",
+            ))
+        }
+        token => Ok(token),
+    }
+}
+
+fn otlp_url(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
+    let variable = |name| env(name).filter(|value| !value.is_empty());
+    let traces = |endpoint: String| format!("{}/v1/traces", endpoint.trim_end_matches('/'));
+    let url = table
+        .text("otlp_endpoint")?
+        .map(traces)
+        .or_else(|| variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"));
+    match url.or_else(|| variable("OTEL_EXPORTER_OTLP_ENDPOINT").map(traces)) {
+        Some(url)
+            if !url::Url::parse(&url)
+                .is_ok_and(|url| ["http", "https"].contains(&url.scheme())) =>
+        {
+            Err(table.error(
+                "otlp_endpoint",
+                "not an HTTP URL",
+                "write one such as \"http://127.0.0.1:4318\"",
+            ))
+        }
+        url => Ok(url),
+    }
+}
+
+fn foreign_table(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
+    let is_name = |name: &str| {
+        let is_part = |part: &str| {
+            !part.is_empty()
+                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        name.splitn(2, '.').all(is_part)
+    };
+    match (
+        table.choice("layout", &[("courier", false), ("centrifugo", true)])?,
+        table.text("table")?,
+    ) {
+        (Some(true), Some(name)) if is_name(&name) => Ok(Some(name)),
+        (Some(true), _) => Err(table.error(
+            "table",
+            "must name Centrifugo's table",
+            "write one such as table = \"cf_map_stream\"",
+        )),
+        (_, Some(_)) => Err(table.error(
+            "table",
+            "only Centrifugo's tables are read in place",
+            "add layout = \"centrifugo\", or see pgcourier capture",
+        )),
+        (_, None) => Ok(None),
+    }
+}
+
 fn source(table: &mut Table<'_>) -> Result<Source, ConfigError> {
-    table.choice("layout", &[("courier", ())])?;
     Ok(Source {
         logical: table.choice("mode", &[("polling", false), ("logical", true)])?.unwrap_or(false),
         poll_interval: table

@@ -6,7 +6,6 @@ use pgcourier_sinks::Message;
 
 use super::{ConfigError, Table};
 
-/// Each list holds patterns in which `*` stands for any text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Route {
     channels: Option<Vec<String>>,
@@ -55,7 +54,8 @@ impl Route {
     }
 }
 
-fn matches(pattern: &str, text: &str) -> bool {
+/// In a pattern, `*` stands for any text.
+pub(crate) fn matches(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use pgcourier_sinks::{OnceSink, Sink};
+use pgcourier_sinks::{Failure, OnceSink, Sink};
 
 use super::document::Document;
 use super::route::Route;
@@ -23,6 +23,8 @@ pub(crate) struct SinkConfig {
     pub(crate) start: Start,
     pub(crate) on_reject: OnReject,
     pub(crate) destination: Destination,
+    /// For finding relays that disagree about this sink.
+    pub(crate) digests: serde_json::Value,
 }
 
 #[derive(Clone)]
@@ -44,6 +46,49 @@ pub(crate) enum OnReject {
     Hold,
     Skip,
     Stop,
+}
+
+impl Destination {
+    /// Reaches the broker without sending.
+    pub(crate) async fn check(&self) -> Result<(), Failure> {
+        match self {
+            Self::AtLeastOnce(sink) => sink.check().await,
+            Self::Once(sink) => sink.check().await,
+        }
+    }
+}
+
+impl Start {
+    /// As `register_sink` takes it.
+    pub(crate) fn as_sql(self) -> Option<String> {
+        match self {
+            Self::Earliest => None,
+            Self::Latest => Some("infinity".into()),
+            Self::At(time) => Some(time.to_string()),
+        }
+    }
+}
+
+/// A digest of each setting that decides what is sent where. Credentials are left out.
+fn digests(table: &Table<'_>) -> serde_json::Value {
+    let keys = "type url brokers topic record_key format exactly_once channels exclude types match_headers add_headers on_reject";
+    let digest = |key| {
+        let mut values = table.peek::<Vec<String>>(key).unwrap_or_default();
+        if key == "url" {
+            let place = |url: &String| {
+                url.rsplit('@')
+                    .next()
+                    .and_then(|url| url.rsplit("://").next()?.split('?').next())
+                    .map(String::from)
+            };
+            values = values.iter().filter_map(place).collect();
+        }
+        values.sort();
+        let text =
+            serde_json::json!([values, table.peek::<BTreeMap<String, String>>(key)]).to_string();
+        (key, uuid::Uuid::new_v5(&uuid::Uuid::nil(), text.as_bytes()).to_string())
+    };
+    keys.split(' ').map(digest).collect()
 }
 
 pub(super) fn all(
@@ -98,6 +143,7 @@ fn read(
         start: start(table)?,
         on_reject: table.choice("on_reject", &policies)?.unwrap_or(OnReject::Hold),
         destination,
+        digests: digests(table),
     })
 }
 

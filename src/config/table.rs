@@ -59,6 +59,11 @@ impl<'a> Table<'a> {
         self.entries.into_iter().flat_map(DeTable::keys).map(|key| key.get_ref().as_ref()).collect()
     }
 
+    /// The value of `key`, if it is a `T`, without making the key a known one.
+    pub(super) fn peek<T: Setting>(&self, key: &str) -> Option<T> {
+        T::read(self.entry(key)?.1).ok()
+    }
+
     pub(super) fn ignore(&mut self, key: &'a str) {
         self.asked.push(key);
     }

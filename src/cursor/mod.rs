@@ -58,6 +58,13 @@ impl Cursor {
         seq <= self.highest && self.hole_around(seq).is_none()
     }
 
+    /// Whether `other` owes everything that this cursor does.
+    pub(crate) fn owes_within(&self, other: &Self) -> bool {
+        self.owed().all(|(first, past)| {
+            first > other.highest || other.hole_around(first).is_some_and(|(_, end)| past <= end)
+        })
+    }
+
     fn hole_around(&self, seq: Seq) -> Option<(Seq, Seq)> {
         let (start, end) = self.holes.range(..=seq).next_back()?;
         (seq < *end).then_some((*start, *end))

@@ -21,26 +21,35 @@ use uuid::Uuid;
 
 use crate::config::{OnReject, SinkConfig};
 use crate::cursor::{Cursor, Seq};
-use crate::feed::{Batch, Budget};
+use crate::feed::{Batch, Budget, Sources};
 use crate::leadership::{Lock, Parked, Term};
-use crate::postgres::Pool;
+use crate::metrics::Meters;
 use crate::retry::{Alarm, Retry};
 use crate::store::letters::Letters;
+use crate::store::replay::Replay;
+use crate::store::row;
+use crate::telemetry::Telemetry;
 
 /// What all shards of a sink share, for as long as the process runs.
 pub(crate) struct SinkState {
     pub(crate) config: SinkConfig,
     pub(crate) budget: Budget,
     pub(crate) alarm: Alarm,
-    batch_size: usize,
+    pub(crate) meters: Meters,
+    telemetry: Option<Telemetry>,
     /// One shard at a time has dead letters in memory.
     releasing: Semaphore,
 }
 
 impl SinkState {
-    pub(crate) fn new(config: SinkConfig, budget: Budget, batch_size: usize) -> Self {
+    pub(crate) fn new(
+        config: SinkConfig,
+        budget: Budget,
+        meters: Meters,
+        telemetry: Option<Telemetry>,
+    ) -> Self {
         let alarm = Alarm::new(format!("sink {}", config.name));
-        Self { config, budget, alarm, batch_size, releasing: Semaphore::new(1) }
+        Self { config, budget, alarm, meters, telemetry, releasing: Semaphore::new(1) }
     }
 }
 
@@ -48,7 +57,7 @@ impl SinkState {
 pub(crate) struct Post {
     pub(crate) sink: Arc<SinkState>,
     pub(crate) lock: Arc<Lock>,
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) sources: Arc<Sources>,
     pub(crate) installation: Uuid,
     /// Cancelled when the shard is to be handed over.
     pub(crate) drain: CancellationToken,
@@ -58,7 +67,7 @@ pub(crate) struct Post {
 
 impl Post {
     fn letters(&self) -> Letters<'_> {
-        Letters { pool: &self.pool, sink: &self.lock.sink, shard: self.lock.shard }
+        Letters { pool: &self.sources.pool, sink: &self.lock.sink, shard: self.lock.shard }
     }
 }
 
@@ -68,6 +77,7 @@ pub(crate) struct Delivery<'a> {
     pub(crate) term: Term,
     pub(crate) cursor: Cursor,
     outlet: Outlet,
+    replay: Replay,
     /// While false, no batch pays for looking up holds.
     has_letters: bool,
 }
@@ -76,7 +86,16 @@ impl<'a> Delivery<'a> {
     /// Begins a term and finds the cursor to go on from.
     pub(crate) async fn begin(post: &'a Post, retry: &'a mut Retry) -> Result<Self> {
         let (term, cursor, outlet) = Outlet::open(post).await?;
-        Ok(Self { has_letters: post.letters().any().await?, post, retry, term, cursor, outlet })
+        let replay = Replay::load(&post.sources.pool, &post.lock.sink, post.lock.shard).await?;
+        Ok(Self {
+            has_letters: post.letters().any().await?,
+            replay,
+            post,
+            retry,
+            term,
+            cursor,
+            outlet,
+        })
     }
 
     /// Delivers or parks every message of `batch`, and checkpoints.
@@ -88,8 +107,10 @@ impl<'a> Delivery<'a> {
             return Ok(());
         }
         let post = self.post;
-        for unwanted in messages.extract_if(.., |message| !post.sink.config.route.selects(message))
-        {
+        let is_unwanted = |message: &mut Message| {
+            !post.sink.config.route.selects(message) || self.replay.passes_over(message)
+        };
+        for unwanted in messages.extract_if(.., is_unwanted) {
             self.cursor.accept(unwanted.seq, unwanted.id);
         }
         messages.iter_mut().for_each(|message| self.address(message));
@@ -121,7 +142,7 @@ impl<'a> Delivery<'a> {
         loop {
             let Round { delivered, rejected } =
                 self.offer(&mut messages, Goal::Advance { settled }).await?;
-            delivered.iter().for_each(|(seq, id)| _ = self.cursor.accept(*seq, *id));
+            delivered.iter().for_each(|message| _ = self.cursor.accept(message.seq, message.id));
             if rejected.is_empty() && messages.is_empty() {
                 break;
             }
@@ -155,7 +176,9 @@ impl<'a> Delivery<'a> {
 
     fn address(&self, message: &mut Message) {
         self.post.sink.config.route.decorate(message);
-        message.generation = self.term.generation;
+        if self.replay.spans(message.seq) {
+            message.generation = self.term.generation;
+        }
     }
 
     /// Parks `rejected`, and takes out of `messages` and parks all that must wait behind a letter.
@@ -170,8 +193,13 @@ impl<'a> Delivery<'a> {
             false => Default::default(),
         };
         let mut letters = Vec::new();
-        for (message, rejection) in rejected {
+        let mut copies = self.post.sources.layout.centrifugo().map(|_| Vec::new());
+        let mut set_aside = |message: &Message| {
             self.cursor.accept(message.seq, message.id);
+            copies.iter_mut().for_each(|copies| copies.push(row::copy_of(message)));
+        };
+        for (message, rejection) in rejected {
+            set_aside(&message);
             let waits = held.contains_key(&message.channel);
             if !waits {
                 let (sink, channel) = (self.post.lock.sink.as_str(), message.channel.as_str());
@@ -191,11 +219,12 @@ impl<'a> Delivery<'a> {
             held.get(&message.channel).is_some_and(|first| message.seq >= *first)
         };
         for message in messages.extract_if(.., waits) {
-            self.cursor.accept(message.seq, message.id);
+            set_aside(&message);
             letters.push(Parked { seq: message.seq, holds: true, rejection: None });
         }
         if !letters.is_empty() {
-            self.term.park(&letters).await?;
+            self.term.park(&letters, copies.map(Into::into)).await?;
+            self.post.sink.meters.parked.inc_by(letters.len() as u64);
             self.has_letters = true;
         }
         Ok(())

@@ -72,7 +72,7 @@ pub(super) async fn claim(
         above = stored.term;
     };
     let Some(text) = stored.position else { return Ok((term, cursor, claim)) };
-    match serde_json::from_str(&text) {
+    match serde_json::from_str::<Position>(&text) {
         Ok(mut copy) if is_trusted(post, &term, &cursor, &copy).await? => {
             if copy.releases > term.releases {
                 term.settle(&copy.released, &[], true).await?;
@@ -91,6 +91,8 @@ pub(super) async fn claim(
             }
             Ok((term, copy.cursor, claim))
         }
+        // A replay has voided it.
+        Ok(copy) if copy.generation < term.generation => Ok((term, cursor, claim)),
         _ => {
             tracing::warn!(
                 sink = lane.sink,
@@ -112,5 +114,8 @@ async fn is_trusted(post: &Post, term: &Term, own: &Cursor, copy: &Position) -> 
     let (highest, id) = (copy.cursor.highest(), copy.cursor.highest_id());
     // Retention may have taken the row, but the database's own cursor remembers it.
     Ok((highest, id) == (own.highest(), own.highest_id())
-        || (id.is_some() && stream::id_at(&post.pool, post.lock.shard, highest).await? == id))
+        || (id.is_some()
+            && stream::id_at(&post.sources.pool, &post.sources.layout, post.lock.shard, highest)
+                .await?
+                == id))
 }

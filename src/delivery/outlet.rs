@@ -44,10 +44,12 @@ impl Delivery<'_> {
                 if trouble.is_none() && round.rejected.is_empty() {
                     self.working();
                 }
+                self.record(&round.delivered);
                 return Ok(round);
             }
             let cause = trouble.unwrap_or_else(|| "the sink settled no message".into());
             self.post.lock.report(Some(&cause));
+            self.post.sink.meters.retries.inc();
             let pause = tokio::time::sleep(self.retry.failed(&cause));
             ensure!(self.post.drain.run_until_cancelled(pause).await.is_some(), cause);
         }
@@ -79,6 +81,18 @@ impl Delivery<'_> {
                 };
                 Ok((round, None))
             }
+        }
+    }
+
+    fn record(&self, delivered: &[Message]) {
+        let (sink, now) = (&self.post.sink, jiff::Timestamp::now());
+        sink.meters.delivered.inc_by(delivered.len() as u64);
+        self.term.count_delivered(delivered.len());
+        for message in delivered.iter().filter(|message| message.generation == 0) {
+            sink.meters.delay.observe(now.duration_since(message.time).as_secs_f64().max(0.0));
+            sink.telemetry
+                .iter()
+                .for_each(|telemetry| telemetry.delivered(&sink.config.name, message));
         }
     }
 

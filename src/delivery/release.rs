@@ -16,7 +16,7 @@ impl Delivery<'_> {
     /// Handles one batch of due letters, between two batches of the stream.
     pub(crate) async fn release(&mut self) -> Result<()> {
         let post = self.post;
-        let (letters, rows) = (post.letters(), post.sink.batch_size);
+        let (letters, rows) = (post.letters(), post.sources.settings.batch_size);
         let Ok(_turn) = tokio::time::timeout(TURN_PATIENCE, post.sink.releasing.acquire()).await
         else {
             // The next heartbeat brings us here again.
@@ -58,7 +58,7 @@ impl Delivery<'_> {
             messages.retain(|message| {
                 held.get(&message.channel).is_none_or(|first| message.seq < *first)
             });
-            let gone: Vec<_> = round.delivered.iter().map(|(seq, _)| *seq).collect();
+            let gone: Vec<_> = round.delivered.iter().map(|message| message.seq).collect();
             let copied = !gone.is_empty() && self.term.copied_since.is_some();
             self.term.settle(&gone, &failed, copied).await?;
         }

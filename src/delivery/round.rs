@@ -3,13 +3,10 @@
 use std::collections::HashSet;
 
 use pgcourier_sinks::{Message, Outcome, Rejection};
-use uuid::Uuid;
-
-use crate::cursor::Seq;
 
 #[derive(Default)]
 pub(super) struct Round {
-    pub(super) delivered: Vec<(Seq, Uuid)>,
+    pub(super) delivered: Vec<Message>,
     /// In the batch's order.
     pub(super) rejected: Vec<(Message, Rejection)>,
 }
@@ -24,7 +21,7 @@ impl Round {
         for (message, outcome) in std::mem::take(messages).into_iter().zip(outcomes) {
             match outcome {
                 _ if broken.contains(&message.channel) => messages.push(message),
-                Outcome::Acknowledged => round.delivered.push((message.seq, message.id)),
+                Outcome::Acknowledged => round.delivered.push(message),
                 Outcome::Rejected(rejection) => {
                     broken.insert(message.channel.clone());
                     round.rejected.push((message, rejection));

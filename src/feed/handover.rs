@@ -73,7 +73,9 @@ impl Handover {
                 )
             }
         };
-        joining.holders.observe(drawn, &stream::holders(&sources.pool, shard).await?);
+        joining
+            .holders
+            .observe(drawn, &stream::holders(&sources.pool, &sources.layout, shard).await?);
         Ok(joining.holders.settled() == 1 && sources.wal.position() >= joining.flushed)
     }
 

@@ -5,19 +5,24 @@
 //! behind the table. The cursor is the same throughout, and drops whatever comes twice.
 
 mod budget;
+mod era;
 mod handover;
+mod shared;
 mod wal;
 mod walsender;
 mod watcher;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 pub(crate) use budget::Budget;
+use era::Gate;
 use handover::Handover;
 use pgcourier_sinks::Message;
+use shared::SharedRead;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
 use wal::{Subscription, Wal};
 pub(crate) use walsender::check_logical;
 use watcher::{Poller, Watcher};
@@ -25,7 +30,7 @@ use watcher::{Poller, Watcher};
 use crate::config::Source;
 use crate::cursor::{Cursor, Seq, Suspects};
 use crate::postgres::Pool;
-use crate::store::{Shard, stream};
+use crate::store::{Layout, Shard, stream};
 
 /// How often `pg_locks` is asked about holes. Most holes fill sooner, and never need it.
 const SUSPECT_INTERVAL: Duration = Duration::from_millis(250);
@@ -35,24 +40,34 @@ const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 /// What all feeds of a session share.
 pub(crate) struct Sources {
     pub(crate) pool: Arc<Pool>,
+    pub(crate) layout: Layout,
     pub(crate) settings: Source,
+    shared: Vec<SharedRead>,
     watcher: Watcher,
     wal: Wal,
 }
 
 impl Sources {
-    pub(crate) fn new(pool: Arc<Pool>, settings: Source, shards: usize) -> Self {
-        Self { pool, settings, watcher: Watcher::new(shards), wal: Wal::new(shards) }
+    pub(crate) fn new(pool: Arc<Pool>, layout: Layout, settings: Source, shards: usize) -> Self {
+        let shared = (0..shards).map(|_| SharedRead::default()).collect();
+        Self {
+            pool,
+            layout,
+            settings,
+            shared,
+            watcher: Watcher::new(shards),
+            wal: Wal::new(shards),
+        }
     }
 
     /// Keeps the watcher's connection, and in logical mode the walsender's, going for ever.
     pub(crate) async fn run(&self) {
         let wal = async {
             if self.settings.logical {
-                walsender::run(&self.pool, &self.wal).await;
+                walsender::run(&self.pool, &self.layout, &self.wal).await;
             }
         };
-        tokio::join!(self.watcher.run(&self.pool, self.settings, &self.wal), wal);
+        tokio::join!(self.watcher.run(self), wal);
     }
 }
 
@@ -78,6 +93,7 @@ struct Reader {
     cursor: Cursor,
     suspects: Suspects,
     observed: Instant,
+    gate: Gate,
     _wants_wal: tokio::sync::watch::Receiver<()>,
 }
 
@@ -92,17 +108,26 @@ struct Polling {
     caught_up: bool,
     /// The size of the next row, when it needs more memory than a batch has.
     oversized: Option<usize>,
+    /// Fewer than a batch's while rows are large, so that the server does not fetch them in vain.
+    rows: usize,
 }
 
 struct Streaming {
     subscription: Subscription,
-    audit_at: tokio::time::Instant,
+    audit_at: Instant,
     /// The table's highest `seq` at the last audit.
     head: Seq,
 }
 
 impl Feed {
-    pub(crate) fn new(sources: Arc<Sources>, budget: Budget, shard: Shard, cursor: Cursor) -> Self {
+    /// Only a feed for a `sink` keeps channels in order across a reshard.
+    pub(crate) fn new(
+        sources: Arc<Sources>,
+        budget: Budget,
+        sink: Option<String>,
+        shard: Shard,
+        cursor: Cursor,
+    ) -> Self {
         let (suspects, _wants_wal) = (Suspects::default(), sources.wal.wanted.subscribe());
         let reader = Reader {
             sources,
@@ -111,6 +136,7 @@ impl Feed {
             cursor,
             suspects,
             observed: Instant::now(),
+            gate: Gate::new(sink),
             _wants_wal,
         };
         Self { mode: reader.polling(), reader }
@@ -141,6 +167,7 @@ impl Reader {
             handover: Handover::default(),
             caught_up: false,
             oversized: None,
+            rows: self.sources.settings.batch_size,
         })
     }
 
@@ -151,20 +178,29 @@ impl Reader {
                 () = state.handover.due(&self.sources.wal) => {}
             }
         }
+        self.gate.wait(&self.sources.pool).await?;
         self.observe().await?;
         let ready = state.caught_up
             && state.handover.advance(&self.sources, &self.budget, self.shard).await?;
         let bytes = state.oversized.unwrap_or(self.budget.batch_bytes);
         let mut memory = self.budget.reserve(bytes).await?;
         state.poller.forget_news();
-        let rows = self.sources.settings.batch_size;
-        let page = stream::read(&self.sources.pool, self.shard, &self.cursor, rows, bytes).await?;
+        let (mut page, began) = self.read(state, bytes, ready).await?;
         drop(memory.split(memory.num_permits().saturating_sub(page.bytes)));
+        let rows = if page.bytes >= bytes { 2 * page.messages.len() } else { 2 * state.rows };
+        state.rows = rows.min(self.sources.settings.batch_size);
+        if let Some(last) = self.gate.cut(&mut page.messages) {
+            (page.reached, page.oversized) = (last, None);
+        }
         (state.caught_up, state.oversized) = (page.reached == Seq::MAX, page.oversized);
-        let batch =
-            self.batch(page.messages, page.reached.min(self.suspects.settled()), Some(memory));
+        let settled = match self.has_late_commits() {
+            true if began >= self.observed => self.suspects.settled(),
+            true => 0,
+            false => Seq::MAX,
+        };
+        let batch = self.batch(page.messages, page.reached.min(settled), Some(memory));
         let subscription = if ready && state.caught_up { state.handover.finish() } else { None };
-        let audit_at = tokio::time::Instant::now() + AUDIT_INTERVAL;
+        let audit_at = Instant::now() + AUDIT_INTERVAL;
         Ok((
             batch,
             subscription
@@ -172,13 +208,37 @@ impl Reader {
         ))
     }
 
+    /// Also returns when the read began. Unless it must be `fresh`, another sink's will do.
+    async fn read(
+        &self,
+        state: &Polling,
+        bytes: usize,
+        fresh: bool,
+    ) -> Result<(stream::Page, Instant)> {
+        let Sources { pool, layout, watcher, shared, .. } = &*self.sources;
+        let (began, others) = (Instant::now(), watcher.pollers(self.shard).saturating_sub(1));
+        let read = stream::read(pool, layout, self.shard, &self.cursor, state.rows, bytes);
+        match state.caught_up && !fresh && others > 0 {
+            true => {
+                shared[self.shard as usize]
+                    .get(&self.cursor, || watcher.ticks(), others, read)
+                    .await
+            }
+            false => Ok((read.await?, began)),
+        }
+    }
+
     async fn stream(&mut self, state: &mut Streaming) -> Result<(Batch, Option<Mode>)> {
         let _ = tokio::time::timeout_at(state.audit_at, state.subscription.ready()).await;
-        let Some(taken) = state.subscription.take(self.sources.settings.batch_size) else {
+        let Some(mut taken) = state.subscription.take(self.sources.settings.batch_size) else {
             return Ok((self.batch(Vec::new(), 0, None), Some(self.polling())));
         };
-        let mut batch = self.batch(taken.messages, 0, taken.memory);
-        if taken.more || state.audit_at > tokio::time::Instant::now() {
+        if self.gate.cut(&mut taken.messages).is_some() {
+            return Ok((self.batch(taken.messages, 0, taken.memory), Some(self.polling())));
+        }
+        let settled = if self.has_late_commits() { 0 } else { Seq::MAX };
+        let mut batch = self.batch(taken.messages, settled, taken.memory);
+        if taken.more || state.audit_at > Instant::now() {
             return Ok((batch, None));
         }
         // Both facts are a whole interval old, so a row that they reveal is late.
@@ -188,16 +248,24 @@ impl Reader {
         {
             return Ok((batch, Some(self.polling())));
         }
-        batch.settled = settled;
+        batch.settled = batch.settled.max(settled);
         self.observe().await?;
         state.head = self.sources.watcher.head(self.shard);
-        state.audit_at = tokio::time::Instant::now() + AUDIT_INTERVAL;
+        state.audit_at = Instant::now() + AUDIT_INTERVAL;
         Ok((batch, None))
     }
 
+    fn has_late_commits(&self) -> bool {
+        matches!(self.sources.layout, Layout::Courier)
+    }
+
     async fn observe(&mut self) -> Result<()> {
-        if self.cursor.has_holes() && self.observed.elapsed() >= SUSPECT_INTERVAL {
-            let holders = stream::holders(&self.sources.pool, self.shard).await?;
+        if self.has_late_commits()
+            && self.cursor.has_holes()
+            && self.observed.elapsed() >= SUSPECT_INTERVAL
+        {
+            let holders =
+                stream::holders(&self.sources.pool, &self.sources.layout, self.shard).await?;
             self.suspects.observe(self.cursor.highest(), &holders);
             self.observed = Instant::now();
         }

@@ -6,69 +6,65 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::wal::Wal;
-use crate::postgres::pgoutput::{self, Frame};
-use crate::postgres::{Fatal, Pool, Replication, explain};
+use crate::postgres::pgoutput::{self, Frame, Value};
+use crate::postgres::{Fatal, Pool, Replication, SILENCE, explain, obstacle_to_replication};
 use crate::retry::{Alarm, Retry};
-use crate::store::row;
+use crate::store::Layout;
 
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
-/// After this much silence either side gives the other up. A walsender that is replaying a giant
-/// transaction answers only every half of it.
-const SILENCE: Duration = Duration::from_secs(20);
 /// A slot is kept for this many intervals after the last shard has gone elsewhere.
 const UNUSED_FOR: u32 = 3;
 
 /// Checks that the server and the role allow logical mode, and returns the publication's name.
-pub(crate) async fn check_logical(pool: &Pool) -> Result<String> {
-    let sql = "
-        SELECT current_setting('wal_level'), quote_ident(current_user), quote_ident(current_database()),
-               rolsuper OR rolreplication OR EXISTS (
-                   SELECT FROM pg_roles r WHERE r.rolname = 'rds_replication' AND pg_has_role(r.oid, 'member')),
-               (SELECT relowner::regrole::text FROM pg_class WHERE oid = '@schema@.stream'::regclass)
-        FROM pg_roles WHERE rolname = current_user";
-    let found = pool.query_one(sql, &[]).await?;
-    let (level, role, database, owner): (&str, &str, &str, &str) =
-        (found.get(0), found.get(1), found.get(2), found.get(4));
-    let refuse = |problem: String, fix: String| {
+pub(crate) async fn check_logical(pool: &Pool, layout: &Layout) -> Result<String> {
+    let refuse = |(problem, fix): (String, String)| {
         Fatal::new(
             format!("cannot use mode = \"logical\": {problem}"),
             format!("{fix}, or use mode = \"polling\""),
         )
     };
-    if level != "logical" {
-        bail!(refuse(
-            format!("wal_level is {level:?}"),
-            "run ALTER SYSTEM SET wal_level = logical and restart PostgreSQL".into()
-        ));
+    let loan = pool.borrow().await?;
+    let obstacle = tokio::time::timeout(SILENCE, obstacle_to_replication(&loan.client)).await??;
+    loan.hand_back();
+    if let Some(obstacle) = obstacle {
+        bail!(refuse(obstacle));
     }
-    if !found.get::<_, bool>(3) {
-        let fix = format!(
-            "run ALTER ROLE {role} REPLICATION (on Amazon RDS: GRANT rds_replication TO {role})"
-        );
-        bail!(refuse(format!("role {role} may not replicate"), fix));
-    }
-    match pool.query_one("SELECT @schema@.ensure_publication()", &[]).await {
+    let table = layout.centrifugo().map(|table| &table.table);
+    let sql = "SELECT CASE WHEN $1::text IS NULL THEN @schema@.ensure_publication() ELSE @schema@.publish_inserts($1::regclass) END";
+    match pool.query_one(sql, &[&table]).await {
         Ok(row) => Ok(row.get(0)),
         Err(error) if crate::postgres::is_denied(&error) => {
-            let problem = format!("role {owner} may not create the publication");
-            bail!(refuse(problem, format!("run GRANT CREATE ON DATABASE {database} TO {owner}")))
+            let sql = "SELECT quote_ident(current_database()), relowner::regrole::text
+                       FROM pg_class WHERE oid = coalesce($1::text, '@schema@.stream')::regclass";
+            let found = pool.query_one(sql, &[&table]).await?;
+            let (database, owner): (&str, &str) = (found.get(0), found.get(1));
+            let once = if table.is_some() {
+                format!(" and start a relay once as {owner}")
+            } else {
+                String::new()
+            };
+            let problem = format!("may not create the publication: {}", explain(&error));
+            bail!(refuse((
+                problem,
+                format!("run GRANT CREATE ON DATABASE {database} TO {owner}{once}")
+            )))
         }
         Err(error) => Err(error),
     }
 }
 
 /// Keeps a slot streaming into `wal` whenever this process has a feed.
-pub(super) async fn run(pool: &Pool, wal: &Wal) {
+pub(super) async fn run(pool: &Pool, layout: &Layout, wal: &Wal) {
     let mut retry = Alarm::new("the WAL feed (polling meanwhile)").retry();
     loop {
         while wal.wanted.receiver_count() == 0 {
             tokio::time::sleep(STATUS_INTERVAL / 10).await;
         }
         let Err(error) = tokio::select! {
-            result = stream(pool, wal, &mut retry) => result,
+            result = stream(pool, layout, wal, &mut retry) => result,
             () = unused(wal) => {
                 wal.stop();
                 continue;
@@ -98,20 +94,13 @@ async fn refuse_synchronous_standbys(pool: &Pool) -> Result<()> {
     Ok(())
 }
 
-async fn stream(pool: &Pool, wal: &Wal, retry: &mut Retry) -> Result<Infallible> {
+async fn stream(pool: &Pool, layout: &Layout, wal: &Wal, retry: &mut Retry) -> Result<Infallible> {
     refuse_synchronous_standbys(pool).await?;
-    let publication = check_logical(pool).await?;
-    let mut connection = Replication::connect(&pool.connector).await?;
-    ensure!(
-        connection.query(&pool.witness_query()).await?.as_deref() == Some("t"),
-        "the server has changed"
-    );
+    let publication = check_logical(pool, layout).await?;
+    let mut connection = Replication::beside(pool).await?;
     // Making a slot waits for running transactions. As SQL, unlike as a replication command, it
     // notices a relay that dies meanwhile, and so does not outlive it.
     let slot = format!("pgcourier_{:016x}", fastrand::u64(..));
-    let timeouts = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_session_timeout = '20s'; SET client_min_messages = warning; SET wal_sender_timeout";
-    connection.query(&format!("{timeouts} = {}", SILENCE.as_millis())).await?;
-    connection.query(crate::postgres::NOTICE_DEPARTURE).await?;
     connection
         .query(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput', true)"))
         .await?;
@@ -123,7 +112,7 @@ async fn stream(pool: &Pool, wal: &Wal, retry: &mut Retry) -> Result<Infallible>
     retry.worked();
     tracing::info!(slot, "the WAL feed is streaming");
     tokio::select! {
-        result = receive(&mut connection, wal) => result,
+        result = receive(&mut connection, layout, wal) => result,
         result = keep_refusing_synchronous_standbys(pool) => result,
     }
 }
@@ -135,10 +124,10 @@ async fn keep_refusing_synchronous_standbys(pool: &Pool) -> Result<Infallible> {
     }
 }
 
-async fn receive(connection: &mut Replication, wal: &Wal) -> Result<Infallible> {
+async fn receive(connection: &mut Replication, layout: &Layout, wal: &Wal) -> Result<Infallible> {
     let mut status = tokio::time::interval(STATUS_INTERVAL);
     status.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut places, mut heard, mut busy) = (Vec::new(), Instant::now(), false);
+    let (mut places, mut heard, mut busy) = (Vec::<Option<usize>>::new(), Instant::now(), false);
     loop {
         let bytes = tokio::select! {
             bytes = connection.next() => bytes?,
@@ -160,19 +149,22 @@ async fn receive(connection: &mut Replication, wal: &Wal) -> Result<Infallible> 
                 }
             }
             Frame::Commit { position } => wal.advance(position),
-            Frame::Relation { columns } => {
-                let place = |name: &&str| columns.iter().position(|column| column == name);
-                places = row::COLUMNS
-                    .iter()
-                    .map(place)
-                    .collect::<Option<_>>()
-                    .context("the publication is not the stream's")?;
+            Frame::Relation { columns, .. } => {
+                let place = |name: &&str| columns.iter().position(|column| column.0 == *name);
+                places = layout.columns().iter().map(place).collect();
             }
-            Frame::Insert { values } => {
-                let (message, bytes) = row::decode(|column| *values.get(*places.get(column)?)?)?;
+            Frame::Change { new: Some(values), is_update: false, .. } => {
+                let (message, bytes) =
+                    layout.decode(|column| match values.get((*places.get(column)?)?)? {
+                        Value::Binary(bytes) => Some(*bytes),
+                        _ => None,
+                    })?;
                 wal.dispatch(message, bytes);
             }
-            Frame::Other => {}
+            Frame::Change { .. } | Frame::Truncate { .. } => {
+                bail!("the publication must be for inserts only")
+            }
+            Frame::Begin { .. } | Frame::Message { .. } | Frame::Other => {}
         }
     }
 }

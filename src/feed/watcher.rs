@@ -8,18 +8,21 @@
 //! Only one process can hold the bell. Others sleep as its guests, and the holder notifies them
 //! when it lets go. `poll_interval` is the safety net under all of this.
 
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::sync::{Notify, watch};
 
+use super::Sources;
 use super::wal::Wal;
 use crate::config::Source;
 use crate::cursor::Seq;
-use crate::postgres::{Client, Pool, explain};
+use crate::postgres::{Client, explain};
 use crate::retry::{Alarm, Retry};
 use crate::store::Shard;
+use crate::store::centrifugo::Centrifugo;
 
 /// The pause for each shard that had rows, which keeps reads near 1,000 a second at any load.
 const PAUSE_PER_SHARD: Duration = Duration::from_millis(1);
@@ -48,6 +51,8 @@ pub(super) struct Watcher {
     /// Sent at every probe, for feeds with holes: a filled hole does not move the head.
     probes: watch::Sender<()>,
     poller_joined: Notify,
+    /// Raised before any news is sent.
+    ticks: AtomicU64,
 }
 
 struct ShardNews {
@@ -101,6 +106,7 @@ impl Watcher {
             shards: (0..shards).map(shard).collect(),
             probes: watch::Sender::new(()),
             poller_joined: Notify::new(),
+            ticks: AtomicU64::new(0),
         }
     }
 
@@ -113,27 +119,72 @@ impl Watcher {
         poller
     }
 
+    pub(super) fn pollers(&self, shard: Shard) -> usize {
+        self.shards[shard as usize].news.receiver_count()
+    }
+
+    pub(super) fn ticks(&self) -> u64 {
+        self.ticks.load(Ordering::SeqCst)
+    }
+
+    fn announce(&self, news: &watch::Sender<()>) {
+        self.ticks.fetch_add(1, Ordering::SeqCst);
+        news.send_replace(());
+    }
+
     /// A `seq` that the table is known to have reached.
     pub(super) fn head(&self, shard: Shard) -> Seq {
         self.shards[shard as usize].head.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn run(&self, pool: &Pool, settings: Source, wal: &Wal) {
+    pub(super) async fn run(&self, sources: &Sources) {
         let mut retry = Alarm::new("watching the stream").retry();
         loop {
-            let Err(error) = self.watch(pool, settings, wal, &mut retry).await;
-            self.shards.iter().for_each(|shard| shard.news.send_replace(()));
+            let Err(error) = match sources.layout.centrifugo() {
+                Some(table) => self.watch_centrifugo(sources, table, &mut retry).await,
+                None => self.watch(sources, &mut retry).await,
+            };
+            self.shards.iter().for_each(|shard| self.announce(&shard.news));
             tokio::time::sleep(retry.failed(&explain(&error))).await;
         }
     }
 
-    async fn watch(
+    /// Centrifugo notifies at every publish, so there is no bell.
+    async fn watch_centrifugo(
         &self,
-        pool: &Pool,
-        settings: Source,
-        wal: &Wal,
+        sources: &Sources,
+        table: &Centrifugo,
         retry: &mut Retry,
-    ) -> Result<std::convert::Infallible> {
+    ) -> Result<Infallible> {
+        let (mut client, settings) = (sources.pool.connect().await?, sources.settings);
+        let patience = settings.poll_interval + sources.pool.lease;
+        let listen =
+            if settings.notify { format!("LISTEN \"{}\"", table.notify) } else { String::new() };
+        within(
+            patience,
+            client.batch(&format!("SET idle_session_timeout = {}; {listen}", patience.as_millis())),
+        )
+        .await?;
+        let probe = format!(
+            "SELECT 0::bigint, (SELECT max(id) FROM {} WHERE shard_id = (place - 1)::smallint AND id > known), true
+             FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place)",
+            table.table
+        );
+        loop {
+            while client.notifications.try_recv().is_ok() {}
+            let moved = within(patience, self.probe(&client, &probe, &sources.wal)).await?.moved;
+            retry.worked();
+            tokio::time::sleep(PAUSE_PER_SHARD * moved).await;
+            tokio::select! {
+                _ = client.notifications.recv(), if self.probes.receiver_count() > 0 => {}
+                () = self.poller_joined.notified() => {}
+                () = tokio::time::sleep(settings.poll_interval) => {}
+            }
+        }
+    }
+
+    async fn watch(&self, sources: &Sources, retry: &mut Retry) -> Result<Infallible> {
+        let (Sources { pool, wal, .. }, settings) = (sources, sources.settings);
         let mut client = pool.connect().await?;
         let patience = settings.poll_interval + pool.lease;
         let can_ring = within(patience, prepare(&client, settings, patience)).await?;
@@ -145,7 +196,7 @@ impl Watcher {
         let (mut bell, mut drawn, mut active) = (Bell::Awake, 0, Instant::now());
         loop {
             let Probe { drawn: now_drawn, moved, commits_are_local } =
-                within(patience, self.probe(&client, wal)).await?;
+                within(patience, self.probe(&client, PROBE, wal)).await?;
             retry.worked();
             if std::mem::replace(&mut drawn, now_drawn) != now_drawn || moved > 0 {
                 active = Instant::now();
@@ -178,14 +229,16 @@ impl Watcher {
     }
 
     /// Wakes the feeds of shards with new rows.
-    async fn probe(&self, client: &Client, wal: &Wal) -> Result<Probe> {
+    async fn probe(&self, client: &Client, sql: &str, wal: &Wal) -> Result<Probe> {
         let known =
             (0..).zip(&self.shards).map(|(number, shard)| match shard.news.receiver_count() {
                 0 => wal.head(number).map_or(Seq::MAX, |head| head.max(self.head(number))),
                 _ => self.head(number),
             });
-        let rows = client.query(PROBE, &[&known.collect::<Vec<_>>()]).await?;
+        let rows = client.query(sql, &[&known.collect::<Vec<_>>()]).await?;
         let mut moved = 0;
+        // Once for all shards, or a read that the first one's news began would seem out of date.
+        self.announce(&self.probes);
         for (row, shard) in rows.iter().zip(&self.shards) {
             if let Some(head) = row.get(1) {
                 shard.head.store(head, Ordering::Relaxed);
@@ -193,8 +246,7 @@ impl Watcher {
                 moved += 1;
             }
         }
-        self.probes.send_replace(());
-        let drawn = rows.iter().map(|row| row.get::<_, Seq>(0)).sum();
+        let drawn = rows.iter().map(|row| row.get(0)).fold(0, Seq::wrapping_add);
         Ok(Probe { drawn, moved, commits_are_local: rows.iter().all(|row| row.get(2)) })
     }
 
@@ -207,7 +259,7 @@ impl Watcher {
             tokio::time::timeout_at(deadline, client.notifications.recv()).await
         {
             match payload.parse().ok().and_then(|shard: usize| self.shards.get(shard)) {
-                Some(shard) => shard.news.send_replace(()),
+                Some(shard) => self.announce(&shard.news),
                 None if bell == Bell::Guest => return false,
                 None => continue,
             }

@@ -1,6 +1,7 @@
 //! Taking and handing over locks until each live relay has an even share.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,32 +12,46 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
 use super::{Lock, Locks};
+use crate::config::SinkConfig;
 use crate::store::Shard;
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A relay is a *member* of a sink while it shares that sink's key. For each sink this gives the
-/// members, the free shards and the shards with letters due, and tries for the maintenance lock.
+/// members, the free shards, the shards with letters due and with a replay asked for, and whether it
+/// is paused. It also tries for the maintenance lock.
 const SURVEY: &str = "
     WITH held AS MATERIALIZED (SELECT key, pid FROM @schema@.advisory_locks)
-    SELECT pg_backend_pid(), @schema@.shard_count(),
+    SELECT pg_backend_pid(), @schema@.era(),
            (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))),
            ARRAY(SELECT pid FROM held WHERE key = @schema@.lock_key('member ' || name) ORDER BY pid),
-           ARRAY(SELECT shard::smallint FROM generate_series(0, @schema@.shard_count() - 1) AS shard
+           ARRAY(SELECT shard::smallint FROM generate_series(0, $3::integer - 1) AS shard
                  WHERE @schema@.lock_key(concat('lead ', shard, ' ', name)) NOT IN (SELECT key FROM held)),
            ARRAY(SELECT shard FROM @schema@.cursors c WHERE sink = name AND parkings > 0 AND EXISTS (
                      SELECT FROM @schema@.dead_letters d
-                     WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0))
-    FROM unnest($1::text[]) AS name";
+                     WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0)),
+           ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun'),
+           EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0)
+    FROM unnest($1::text[]) AS u (name)";
 
-const JOIN: &str = "SELECT pg_advisory_lock_shared(@schema@.lock_key('member ' || name))::text FROM unnest($1::text[]) AS name";
+const JOIN: &str = "SELECT @schema@.join_sink($1, $2, $3)::text";
 const LEAVE: &str = "SELECT pg_advisory_unlock_shared(@schema@.lock_key('member ' || name)) FROM unnest($1::text[]) AS name";
 const TAKE: &str =
     "SELECT pg_try_advisory_lock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
 const RELEASE: &str = "
     WITH vacated AS (UPDATE @schema@.cursors SET leader = NULL, feed = NULL WHERE sink = $1 AND shard = $2)
     SELECT pg_advisory_unlock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
+
+/// The shards that a session leads.
+#[derive(Clone, Copy)]
+pub(crate) struct Shards {
+    pub(crate) in_use: usize,
+    /// With those that a reshard has taken out of use, which may still have rows to deliver.
+    pub(crate) ever: usize,
+    /// How many reshards there have been.
+    pub(crate) era: i32,
+}
 
 /// Work that a lock entitles this process to.
 pub(crate) enum Job {
@@ -52,7 +67,7 @@ type Unit = (usize, Shard);
 struct Election<'a, F> {
     locks: &'a Arc<Locks>,
     sinks: &'a [String],
-    shards: usize,
+    shards: Shards,
     start: F,
     /// Advisory locks stack, so one that is listed here is never taken again.
     held: BTreeMap<Unit, (Arc<Lock>, CancellationToken)>,
@@ -62,14 +77,16 @@ struct Election<'a, F> {
 }
 
 /// Takes part in the election for `sinks`, running what `start` makes of each [`Job`]. Returns once
-/// `stop` is cancelled and all shards are drained and unlocked. Dropping it aborts every job.
+/// `stop` is cancelled or the shards have changed, and all are drained and unlocked. Dropping it
+/// aborts every job.
 pub(crate) async fn elect(
     locks: &Arc<Locks>,
-    sinks: &[String],
-    shards: usize,
+    configs: &[SinkConfig],
+    shards: Shards,
     stop: &CancellationToken,
     start: impl Fn(Job) -> Work,
 ) -> Result<()> {
+    let sinks = &configs.iter().map(|sink| sink.name.clone()).collect::<Vec<_>>();
     let (held, leaders, maintenance) = (BTreeMap::new(), JoinSet::new(), JoinSet::new());
     let mut election = Election {
         locks,
@@ -81,7 +98,9 @@ pub(crate) async fn elect(
         maintenance,
         stop: stop.child_token(),
     };
-    locks.client.query(JOIN, &[&sinks]).await?;
+    for sink in configs {
+        locks.client.query(JOIN, &[&sink.name, &locks.identity, &sink.digests]).await?;
+    }
     let [mut heartbeat, mut checkpoint] = [HEARTBEAT.min(locks.lease / 5), CHECKPOINT_INTERVAL]
         .map(|period| {
             let mut interval = tokio::time::interval(period);
@@ -114,13 +133,15 @@ pub(crate) async fn elect(
 impl<F: Fn(Job) -> Work> Election<'_, F> {
     async fn survey(&mut self, member: bool) -> Result<()> {
         let asked = Instant::now();
-        let rows =
-            self.locks.client.query(SURVEY, &[&self.sinks, &self.maintenance.is_empty()]).await?;
+        let rows = self
+            .locks
+            .client
+            .query(SURVEY, &[&self.sinks, &self.maintenance.is_empty(), &(self.shards.ever as i32)])
+            .await?;
         for (sink, row) in rows.iter().enumerate() {
-            ensure!(
-                row.get::<_, i32>(1) as usize == self.shards,
-                "the number of shards has changed"
-            );
+            if row.get::<_, i32>(1) != self.shards.era {
+                self.stop.cancel();
+            }
             let members: Vec<i32> = row.get(3);
             let rank = members.iter().position(|pid| *pid == row.get::<_, i32>(0));
             ensure!(
@@ -134,20 +155,33 @@ impl<F: Fn(Job) -> Work> Election<'_, F> {
             for shard in row.get::<_, Vec<Shard>>(5) {
                 self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.letters_due.notify_one());
             }
-            if let Some(rank) = rank {
-                self.rebalance(
-                    sink,
-                    share(self.shards, members.len(), rank, &self.sinks[sink]),
-                    row.get(4),
-                )
-                .await?;
+            for shard in row.get::<_, Vec<Shard>>(6) {
+                self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.replay_asked.notify_one());
+            }
+            let Some(rank) = rank.filter(|_| !self.stop.is_cancelled()) else { continue };
+            let (in_use, ever) = (self.shards.in_use as Shard, self.shards.ever as Shard);
+            for group in [0..in_use, in_use..ever] {
+                let share = if row.get(7) {
+                    0
+                } else {
+                    share(group.len(), members.len(), rank, &self.sinks[sink])
+                };
+                self.rebalance(sink, group, share, row.get(4)).await?;
             }
         }
         Ok(())
     }
 
-    async fn rebalance(&mut self, sink: usize, share: usize, free: Vec<Shard>) -> Result<()> {
-        let mine = self.held.range((sink, 0)..=(sink, Shard::MAX)).map(|(_, (_, drain))| drain);
+    async fn rebalance(
+        &mut self,
+        sink: usize,
+        group: Range<Shard>,
+        share: usize,
+        mut free: Vec<Shard>,
+    ) -> Result<()> {
+        free.retain(|shard| group.contains(shard));
+        let mine =
+            self.held.range((sink, group.start)..(sink, group.end)).map(|(_, (_, drain))| drain);
         let mine: Vec<_> = mine.filter(|drain| !drain.is_cancelled()).collect();
         mine.iter().skip(share).for_each(|drain| drain.cancel());
         let (name, mut count) = (&self.sinks[sink], mine.len());

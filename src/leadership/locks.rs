@@ -14,9 +14,9 @@ use crate::store::Shard;
 const CHECKPOINT: &str = "
     UPDATE @schema@.cursors c
     SET highest = u.highest, highest_id = u.highest_id, holes = u.holes::int8multirange,
-        feed = u.feed, last_error = u.error, updated_at = now()
-    FROM unnest($1::text[], $2::smallint[], $3::bigint[], $4::bigint[], $5::uuid[], $6::text[], $7::text[], $8::text[])
-         WITH ORDINALITY AS u (sink, shard, term, highest, highest_id, holes, feed, error, place)
+        feed = u.feed, last_error = u.error, delivered = c.delivered + u.delivered, updated_at = now()
+    FROM unnest($1::text[], $2::smallint[], $3::bigint[], $4::bigint[], $5::uuid[], $6::text[], $7::text[], $8::text[], $9::bigint[])
+         WITH ORDINALITY AS u (sink, shard, term, highest, highest_id, holes, feed, error, delivered, place)
     WHERE (c.sink, c.shard, c.term) = (u.sink, u.shard, u.term)
     RETURNING place";
 
@@ -39,6 +39,8 @@ pub(crate) struct Lock {
     pub(crate) shard: Shard,
     /// Signalled when dead letters wait to be retried or discarded.
     pub(crate) letters_due: Notify,
+    /// Signalled when a replay is to begin or to be cancelled.
+    pub(crate) replay_asked: Notify,
     /// Signalled when a checkpoint found another term in the database.
     pub(super) superseded: Notify,
     progress: Mutex<Progress>,
@@ -50,6 +52,8 @@ pub(super) struct Progress {
     pub(super) cursor: Cursor,
     pub(super) from_wal: bool,
     pub(super) error: Option<String>,
+    /// How many messages since the last write.
+    pub(super) delivered: i64,
     pub(super) unwritten: bool,
 }
 
@@ -114,9 +118,13 @@ impl Locks {
         let (holes, feeds): (Vec<_>, Vec<_>) = progress()
             .map(|p| (p.cursor.holes_text(), if p.from_wal { "logical" } else { "polling" }))
             .unzip();
+        let delivered: Vec<_> = progress().map(|p| p.delivered).collect();
         let written = self
             .client
-            .query(CHECKPOINT, &[&sinks, &shards, &terms, &highest, &ids, &holes, &feeds, &errors])
+            .query(
+                CHECKPOINT,
+                &[&sinks, &shards, &terms, &highest, &ids, &holes, &feeds, &errors, &delivered],
+            )
             .await?;
         if written.len() < moved.len() {
             let refused = (1..)
@@ -135,6 +143,7 @@ impl Lock {
             sink,
             shard,
             letters_due: Notify::new(),
+            replay_asked: Notify::new(),
             superseded: Notify::new(),
             progress: Mutex::default(),
         }
@@ -146,7 +155,10 @@ impl Lock {
 
     fn take_unwritten(&self) -> Option<Progress> {
         let mut progress = self.progress();
-        std::mem::take(&mut progress.unwritten).then(|| progress.clone())
+        std::mem::take(&mut progress.unwritten).then(|| Progress {
+            delivered: std::mem::take(&mut progress.delivered),
+            ..progress.clone()
+        })
     }
 
     /// Sets or clears the shard's `last_error`.

@@ -17,6 +17,6 @@ mod election;
 mod locks;
 mod term;
 
-pub(crate) use election::{Job, elect};
+pub(crate) use election::{Job, Shards, elect};
 pub(crate) use locks::{Lock, Locks};
 pub(crate) use term::{Parked, Term};

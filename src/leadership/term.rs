@@ -66,6 +66,7 @@ impl Term {
             cursor: cursor.clone(),
             from_wal: false,
             error: progress.error.take(),
+            delivered: progress.delivered,
             unwritten: true,
         };
         ensure!(
@@ -98,19 +99,42 @@ impl Term {
         (progress.from_wal, progress.unwritten) = (from_wal, true);
     }
 
+    pub(crate) fn count_delivered(&self, messages: usize) {
+        self.lock.progress().delivered += messages as i64;
+    }
+
+    /// Begins or cancels a replay from `cursor`, if that is asked for. The term is then over.
+    pub(crate) async fn turn_replay(&self, cursor: &Cursor) -> Result<bool> {
+        self.checkpoint(cursor, false);
+        self.flush().await?;
+        let Lock { locks, sink, shard, .. } = &*self.lock;
+        Ok(locks
+            .client
+            .query_one("SELECT @schema@.turn_replay($1, $2, $3)", &[sink, shard, &self.number])
+            .await?
+            .get(0))
+    }
+
     /// Writes the checkpoint now.
     pub(crate) async fn flush(&self) -> Result<()> {
         self.lock.locks.flush(vec![self.lock.clone()]).await
     }
 
-    /// Copies rows of the stream to the dead letters.
-    pub(crate) async fn park(&mut self, letters: &[Parked]) -> Result<()> {
+    /// Copies rows of the stream to the dead letters. Rows of another table come as `copies`.
+    pub(crate) async fn park(
+        &mut self,
+        letters: &[Parked],
+        copies: Option<serde_json::Value>,
+    ) -> Result<()> {
         let (seqs, holds, errors, may_mend) = columns(letters);
         let Lock { locks, sink, shard, .. } = &*self.lock;
-        let sql = "SELECT @schema@.park($1, $2, $3, $4, $5, $6, $7)";
+        let sql = "SELECT @schema@.park($1, $2, $3, $4, $5, $6, $7, $8)";
         let row = locks
             .client
-            .query_one(sql, &[sink, shard, &self.number, &seqs, &holds, &errors, &may_mend])
+            .query_one(
+                sql,
+                &[sink, shard, &self.number, &seqs, &holds, &errors, &may_mend, &copies],
+            )
             .await?;
         self.parkings = row.get::<_, Option<i64>>(0).context(SUPERSEDED)?;
         Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::sync::mpsc;
 use tokio_postgres::config::{SslMode, SslNegotiation};
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Row, SimpleQueryMessage, Statement};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -41,7 +41,7 @@ pub(crate) struct Client {
     pub(crate) notifications: mpsc::Receiver<String>,
     /// Cancelled when the connection has ended.
     pub(crate) closed: CancellationToken,
-    statements: Mutex<HashMap<&'static str, Statement>>,
+    statements: Mutex<HashMap<String, Statement>>,
     driver: AbortOnDropHandle<()>,
 }
 
@@ -179,21 +179,30 @@ impl Client {
         Ok((0..row.len()).map(|at| row.get(at).unwrap_or_default().into()).collect())
     }
 
-    pub(crate) async fn prepared(&self, sql: &'static str) -> Result<Statement> {
+    /// A query by an unnamed statement, which a pooler carries too.
+    pub(crate) async fn ask(
+        &self,
+        sql: &str,
+        params: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<Row>> {
+        Ok(self.raw.query_typed(&self.schema.sql(sql), params).await?)
+    }
+
+    async fn prepared(&self, sql: &str) -> Result<Statement> {
         let statements = || self.statements.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(statement) = statements().get(sql) {
             return Ok(statement.clone());
         }
         let statement = self.raw.prepare(&self.schema.sql(sql)).await?;
-        statements().insert(sql, statement.clone());
+        statements().insert(sql.into(), statement.clone());
         Ok(statement)
     }
 
-    pub(crate) async fn query(&self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         Ok(self.raw.query(&self.prepared(sql).await?, params).await?)
     }
 
-    pub(crate) async fn query_one(&self, sql: &'static str, params: Params<'_>) -> Result<Row> {
+    pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
         Ok(self.raw.query_one(&self.prepared(sql).await?, params).await?)
     }
 

@@ -32,7 +32,13 @@ const MIGRATIONS: &[Migration] = &[
     migration!("0007_reading", oldest_relay = 1),
     migration!("0008_timers", oldest_relay = 1),
     migration!("0009_maintenance", oldest_relay = 1),
-    migration!("0010_access", oldest_relay = 1),
+    migration!("0010_capture", oldest_relay = 1),
+    migration!("0011_capture_logical", oldest_relay = 1),
+    migration!("0012_capture_setup", oldest_relay = 1),
+    migration!("0013_replay", oldest_relay = 1),
+    migration!("0014_reshard", oldest_relay = 1),
+    migration!("0015_status", oldest_relay = 1),
+    migration!("0016_access", oldest_relay = 1),
 ];
 
 /// The schema version that this relay needs.

@@ -15,8 +15,8 @@ mod target;
 mod tls;
 
 pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE};
-pub(crate) use error::{Fatal, explain, is_denied};
+pub(crate) use error::{Fatal, explain, is_busy, is_denied};
 pub(crate) use pool::Pool;
-pub(crate) use replication::Replication;
+pub(crate) use replication::{Replication, SILENCE, obstacle_to_replication};
 pub(crate) use schema::Schema;
 pub(crate) use target::Target;

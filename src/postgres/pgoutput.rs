@@ -6,18 +6,61 @@ use anyhow::{Context, Result, bail};
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
     /// Everything before `position` has been sent.
-    Keepalive { position: u64, reply: bool },
+    Keepalive {
+        position: u64,
+        reply: bool,
+    },
+    /// A transaction follows, which committed at `position`, `time` microseconds after 2000 began.
+    Begin {
+        position: u64,
+        time: i64,
+        xid: u32,
+    },
     /// A transaction's rows have all been sent, and its commit ends at `position`.
-    Commit { position: u64 },
-    /// The names of a table's columns, sent before its first row and after any change.
-    Relation { columns: Vec<&'a str> },
-    /// A row's values, in the order of the columns.
-    Insert { values: Vec<Option<&'a [u8]>> },
-    /// A begin, origin or type message.
+    Commit {
+        position: u64,
+    },
+    /// A table's columns, as names and types, sent before its first row and after any change.
+    Relation {
+        relation: u32,
+        columns: Vec<(&'a str, u32)>,
+    },
+    /// An insert has `new`, a delete `old`, and an update `new` and perhaps `old`.
+    Change {
+        relation: u32,
+        is_update: bool,
+        old: Option<Old<'a>>,
+        new: Option<Vec<Value<'a>>>,
+    },
+    Truncate {
+        relations: Vec<u32>,
+    },
+    /// What `pg_logical_emit_message` wrote.
+    Message {
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
+    /// An origin or type message.
     Other,
 }
 
-/// Decodes the body of one CopyData message. Values must be binary, as the feed asks for them.
+/// A row before its change. Unless it is `whole`, the values outside its key are null.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Old<'a> {
+    pub(crate) whole: bool,
+    pub(crate) values: Vec<Value<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Value<'a> {
+    Null,
+    /// A large value that the update left alone, and that is not in the WAL.
+    Unchanged,
+    Text(&'a [u8]),
+    Binary(&'a [u8]),
+}
+
+/// Decodes the body of one CopyData message.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Frame<'_>> {
     let mut input = Input(bytes);
     match input.byte()? {
@@ -28,15 +71,20 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Frame<'_>> {
         }
         b'w' => {
             input.take(24)?;
-            change(input)
+            logical(input)
         }
         tag => bail!("unknown replication message {tag:#04x}"),
     }
 }
 
-fn change(mut input: Input<'_>) -> Result<Frame<'_>> {
+fn logical(mut input: Input<'_>) -> Result<Frame<'_>> {
     match input.byte()? {
-        b'B' | b'O' | b'Y' => Ok(Frame::Other),
+        b'O' | b'Y' => Ok(Frame::Other),
+        b'B' => Ok(Frame::Begin {
+            position: input.u64()?,
+            time: input.u64()? as i64,
+            xid: input.u32()?,
+        }),
         b'C' => {
             input.take(9)?;
             let position = input.u64()?;
@@ -44,26 +92,38 @@ fn change(mut input: Input<'_>) -> Result<Frame<'_>> {
             Ok(Frame::Commit { position })
         }
         b'R' => {
-            input.take(4)?;
-            let (_schema, _table, _identity) = (input.text()?, input.text()?, input.byte()?);
+            let relation = input.u32()?;
+            let (_schema, _table, _identity) = (input.name()?, input.name()?, input.byte()?);
             let columns = (0..input.u16()?).map(|_| {
-                let (_flags, name, _type) = (input.byte()?, input.text()?, input.take(8)?);
-                Ok(name)
+                let (_flags, name, kind, _modifier) =
+                    (input.byte()?, input.name()?, input.u32()?, input.u32()?);
+                Ok((str::from_utf8(name)?, kind))
             });
-            Ok(Frame::Relation { columns: columns.collect::<Result<_>>()? })
+            Ok(Frame::Relation { relation, columns: columns.collect::<Result<_>>()? })
         }
-        b'I' => {
-            input.take(5)?;
-            let count = input.u16()?;
-            let mut values = Vec::with_capacity(count.into());
-            for _ in 0..count {
-                values.push(input.value()?);
-            }
-            Ok(Frame::Insert { values })
+        tag @ (b'I' | b'U' | b'D') => {
+            let relation = input.u32()?;
+            let (old, new) = match (tag, input.byte()?, input.tuple()?) {
+                (b'I' | b'U', b'N', new) => (None, Some(new)),
+                (b'U' | b'D', kind @ (b'K' | b'O'), values) => {
+                    let new = (tag == b'U').then(|| input.byte().and_then(|_| input.tuple()));
+                    (Some(Old { whole: kind == b'O', values }), new.transpose()?)
+                }
+                (_, kind, _) => bail!("unexpected kind of row {kind:#04x}"),
+            };
+            Ok(Frame::Change { relation, is_update: tag == b'U', old, new })
         }
-        tag => bail!(
-            "unexpected pgoutput message {tag:#04x}; the publication must be for inserts only"
-        ),
+        b'T' => {
+            let (count, _options) = (input.u32()?, input.byte()?);
+            Ok(Frame::Truncate {
+                relations: (0..count).map(|_| input.u32()).collect::<Result<_>>()?,
+            })
+        }
+        b'M' => {
+            input.take(9)?;
+            Ok(Frame::Message { prefix: input.name()?, content: input.counted()? })
+        }
+        tag => bail!("unknown pgoutput message {tag:#04x}"),
     }
 }
 
@@ -86,25 +146,38 @@ impl<'a> Input<'a> {
         self.array().map(u16::from_be_bytes)
     }
 
+    fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
     fn u64(&mut self) -> Result<u64> {
         self.array().map(u64::from_be_bytes)
     }
 
-    fn text(&mut self) -> Result<&'a str> {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.0)?.to_str()?;
-        self.take(text.len() + 1)?;
-        Ok(text)
+    fn name(&mut self) -> Result<&'a [u8]> {
+        let name = std::ffi::CStr::from_bytes_until_nul(self.0)?.to_bytes();
+        self.take(name.len() + 1)?;
+        Ok(name)
     }
 
-    fn value(&mut self) -> Result<Option<&'a [u8]>> {
-        match self.byte()? {
-            b'n' => Ok(None),
-            b'b' => {
-                let length = u32::from_be_bytes(self.array()?);
-                self.take(length as usize).map(Some)
-            }
-            kind => bail!("a value is of kind {kind:#04x}, not binary"),
+    fn counted(&mut self) -> Result<&'a [u8]> {
+        let length = self.u32()?;
+        self.take(length as usize)
+    }
+
+    fn tuple(&mut self) -> Result<Vec<Value<'a>>> {
+        let count = self.u16()?;
+        let mut values = Vec::with_capacity(self.0.len().min(count.into()));
+        for _ in 0..count {
+            values.push(match self.byte()? {
+                b'n' => Value::Null,
+                b'u' => Value::Unchanged,
+                b't' => Value::Text(self.counted()?),
+                b'b' => Value::Binary(self.counted()?),
+                kind => bail!("unknown kind of value {kind:#04x}"),
+            });
         }
+        Ok(values)
     }
 }
 
@@ -121,16 +194,20 @@ mod tests {
 
     proptest! {
         #[test]
-        fn an_insert_decodes_whole_or_not_at_all(row in vec(proptest::option::of(vec(any::<u8>(), 0..9)), 0..6)) {
-            let mut bytes = [&start(b'I')[..], b"\0\0\0\x01N", &(row.len() as u16).to_be_bytes()].concat();
-            for value in &row {
-                bytes.extend(match value {
-                    Some(value) => [&b"b"[..], &(value.len() as u32).to_be_bytes(), value].concat(),
-                    None => vec![b'n'],
-                });
+        fn an_update_decodes_whole_or_not_at_all(row in vec((0..4usize, vec(any::<u8>(), 0..9)), 0..6)) {
+            let mut tuple = (row.len() as u16).to_be_bytes().to_vec();
+            for (kind, value) in &row {
+                tuple.push(b"nutb"[*kind]);
+                if *kind > 1 {
+                    tuple.extend([&(value.len() as u32).to_be_bytes()[..], value].concat());
+                }
             }
-            let values = row.iter().map(Option::as_deref).collect();
-            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Insert { values });
+            let bytes = [&start(b'U')[..], b"\0\0\0\x01O", &tuple, b"N", &tuple].concat();
+            let values: Vec<_> = row.iter().map(|(kind, value)| {
+                [Value::Null, Value::Unchanged, Value::Text(value), Value::Binary(value)][*kind]
+            }).collect();
+            let old = Some(Old { whole: true, values: values.clone() });
+            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Change { relation: 1, is_update: true, old, new: Some(values) });
             prop_assert!((0..bytes.len()).all(|cut| decode(&bytes[..cut]).is_err()));
         }
 
@@ -140,15 +217,15 @@ mod tests {
             for name in &names {
                 bytes.extend([&[1], name.as_bytes(), &[0; 9]].concat());
             }
-            let columns = names.iter().map(String::as_str).collect();
-            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Relation { columns });
+            let columns = names.iter().map(|name| (name.as_str(), 0)).collect();
+            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Relation { relation: 1, columns });
             prop_assert!((0..bytes.len()).all(|cut| decode(&bytes[..cut]).is_err()));
         }
 
         #[test]
-        fn noise_yields_no_more_than_it_holds(tag in "[BCRIUDTk]", noise in vec(any::<u8>(), 0..64)) {
-            if let Ok(Frame::Insert { values }) = decode(&[start(tag.as_bytes()[0]), noise.clone()].concat()) {
-                prop_assert!(values.iter().flatten().map(|value| value.len()).sum::<usize>() <= noise.len());
+        fn noise_yields_no_more_than_it_holds(tag in "[BCRIUDTM]", noise in vec(0..3u8, 0..64)) {
+            if let Ok(Frame::Truncate { relations }) = decode(&[start(tag.as_bytes()[0]), noise.clone()].concat()) {
+                prop_assert!(4 * relations.len() <= noise.len());
             }
         }
     }

@@ -89,7 +89,7 @@ impl Pool {
         Ok(Loan { client, pool: self, _slot })
     }
 
-    pub(crate) async fn query(&self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         let loan = self.borrow().await?;
         let rows = patiently(async { Ok(loan.client.query(sql, params).await) }).await?;
         // A connection keeps a buffer as large as the largest row that it has read.
@@ -100,7 +100,7 @@ impl Pool {
         rows
     }
 
-    pub(crate) async fn query_one(&self, sql: &'static str, params: Params<'_>) -> Result<Row> {
+    pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
         self.query(sql, params).await?.pop().context("the query returned no row")
     }
 

@@ -1,5 +1,7 @@
 //! A logical replication connection, which tokio-postgres does not have.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
@@ -12,10 +14,35 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
 
-use super::Connector;
 use super::dial::{Stream, dial};
+use super::{Client, Connector, NOTICE_DEPARTURE, Pool};
 
 const READ_SIZE: usize = 64 << 10;
+
+/// After this much silence either side gives the other up. A walsender that is replaying a giant
+/// transaction answers only every half of it.
+pub(crate) const SILENCE: Duration = Duration::from_secs(20);
+
+/// Why this server or role cannot use logical replication, and what to do about it.
+pub(crate) async fn obstacle_to_replication(client: &Client) -> Result<Option<(String, String)>> {
+    let sql = "
+        SELECT current_setting('wal_level'), quote_ident(current_user), rolsuper OR rolreplication OR EXISTS (
+                   SELECT FROM pg_roles r WHERE r.rolname = 'rds_replication' AND pg_has_role(r.oid, 'member'))
+        FROM pg_roles WHERE rolname = current_user";
+    Ok(match &client.text_row(sql).await?[..] {
+        [level, ..] if level != "logical" => Some((
+            format!("wal_level is {level:?}"),
+            "run ALTER SYSTEM SET wal_level = logical and restart PostgreSQL".into(),
+        )),
+        [_, role, may] if may == "f" => Some((
+            format!("role {role} may not replicate"),
+            format!(
+                "run ALTER ROLE {role} REPLICATION (on Amazon RDS: GRANT rds_replication TO {role})"
+            ),
+        )),
+        _ => None,
+    })
+}
 
 /// A walsender session on the host that the SQL connections use.
 pub(crate) struct Replication {
@@ -25,7 +52,28 @@ pub(crate) struct Replication {
 }
 
 impl Replication {
-    pub(crate) async fn connect(connector: &Connector) -> Result<Self> {
+    /// A session on the very server that `pool` is on, which ends if this process freezes or dies.
+    pub(crate) async fn beside(pool: &Pool) -> Result<Self> {
+        let mut connection = Self::connect(&pool.connector).await?;
+        let setup = async {
+            ensure!(
+                connection.query(&pool.witness_query()).await?.as_deref() == Some("t"),
+                "the server has changed"
+            );
+            let silence = SILENCE.as_millis();
+            connection
+                .query(&format!(
+                "SET statement_timeout = 0; SET lock_timeout = 0; SET client_min_messages = warning;
+                 SET idle_session_timeout = {silence}; SET wal_sender_timeout = {silence}"
+            ))
+                .await?;
+            connection.query(NOTICE_DEPARTURE).await
+        };
+        tokio::time::timeout(SILENCE, setup).await.ok().context("the walsender is silent")??;
+        Ok(connection)
+    }
+
+    async fn connect(connector: &Connector) -> Result<Self> {
         dial(&connector.target, &connector.host, |stream| async {
             let mut connection = Self { stream, input: BytesMut::new(), output: BytesMut::new() };
             connection.log_in(connector).await?;
@@ -172,6 +220,10 @@ impl Replication {
             } else if let Some(message) = Message::parse(&mut self.input)? {
                 let Message::ErrorResponse(error) = message else { return Ok(Some(message)) };
                 bail!(text_of(error.fields())?);
+            }
+            if self.input.is_empty() && self.input.try_reclaim(16 * READ_SIZE) {
+                // Gives back the room that a large row took.
+                self.input = BytesMut::new();
             }
             if self.input.capacity() - self.input.len() < READ_SIZE / 16 {
                 self.input.reserve(READ_SIZE);

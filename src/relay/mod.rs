@@ -1,5 +1,6 @@
 //! The relay: one session with the database after another, until it is told to stop.
 
+mod centrifugo;
 mod session;
 mod shard;
 
@@ -9,12 +10,13 @@ use pgcourier_sinks::Failure;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, ConfigError, Destination};
+use crate::config::{Config, ConfigError, SinkConfig};
 use crate::delivery::SinkState;
 use crate::feed::Budget;
 use crate::metrics::Metrics;
 use crate::postgres::{Fatal, explain};
 use crate::retry::Alarm;
+use crate::telemetry::Telemetry;
 use session::Session;
 
 /// Why the relay could not go on. An outage of the database or a broker is never such a reason.
@@ -45,22 +47,31 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), R
         stopping.cancel();
         std::future::pending().await
     };
-    tokio::select! {
-        result = supervise(&config, &stopping) => result.map_err(|error| RunError::Failed(explain(&error))),
+    let failed = |error| RunError::Failed(explain(&error));
+    let telemetry = config.otlp_url.as_deref().map(Telemetry::start).transpose().map_err(failed)?;
+    let result = tokio::select! {
+        result = supervise(&config, &telemetry, &stopping) => result.map_err(failed),
         never = forward => never,
+    };
+    if let Some(telemetry) = telemetry {
+        telemetry.stop().await;
     }
+    result
 }
 
-async fn supervise(config: &Config, stop: &CancellationToken) -> anyhow::Result<()> {
-    let state = |sink| {
-        SinkState::new(sink, Budget::for_one_of(config.sinks.len()), config.source.batch_size)
-    };
-    let sinks: Vec<_> = config.sinks.iter().cloned().map(state).map(Arc::new).collect();
+async fn supervise(
+    config: &Config,
+    telemetry: &Option<Telemetry>,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
     let metrics = Arc::new(Metrics::new());
-    let _http = match &config.listen {
-        Some(address) => Some(crate::http::serve(address, metrics.clone()).await?),
-        None => None,
+    let state = |sink: &SinkConfig| {
+        let (budget, meters) =
+            (Budget::for_one_of(config.sinks.len()), metrics.of_sink(&sink.name));
+        Arc::new(SinkState::new(sink.clone(), budget, meters, telemetry.clone()))
     };
+    let sinks: Vec<_> = config.sinks.iter().map(state).collect();
+    let _http = crate::http::serve(config, metrics.clone()).await?;
     let _checks: JoinSet<()> = sinks.iter().cloned().map(check).collect();
     let (mut retry, mut first) = (Alarm::new("the database").retry(), true);
     loop {
@@ -70,8 +81,12 @@ async fn supervise(config: &Config, stop: &CancellationToken) -> anyhow::Result<
             Some(Ok(session)) => {
                 first = false;
                 retry.worked();
-                match session.run(config, &sinks, &metrics, stop).await {
-                    Ok(()) => return Ok(()),
+                metrics.connected.set(1);
+                let ended = session.run(config, &sinks, &metrics, stop).await;
+                metrics.connected.set(0);
+                match ended {
+                    Ok(()) if stop.is_cancelled() => return Ok(()),
+                    Ok(()) => continue,
                     Err(error) => error,
                 }
             }
@@ -87,11 +102,7 @@ async fn supervise(config: &Config, stop: &CancellationToken) -> anyhow::Result<
 async fn check(sink: Arc<SinkState>) {
     let mut retry = sink.alarm.retry();
     loop {
-        let checked = match &sink.config.destination {
-            Destination::AtLeastOnce(sink) => sink.check().await,
-            Destination::Once(sink) => sink.check().await,
-        };
-        match checked {
+        match sink.config.destination.check().await {
             Ok(()) => return retry.worked(),
             Err(failure) => tokio::time::sleep(retry.failed(&failure.to_string())).await,
         }

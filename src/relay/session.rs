@@ -9,16 +9,22 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::shard;
-use crate::config::{Config, Start};
+use super::{centrifugo, shard};
+use crate::config::Config;
 use crate::delivery::{Post, SinkState};
 use crate::feed::{Sources, check_logical};
-use crate::leadership::{Job, Locks, elect};
+use crate::leadership::{Job, Locks, Shards, elect};
 use crate::metrics::Metrics;
-use crate::postgres::{Connector, Pool, migrate};
-use crate::{maintenance, timers};
+use crate::postgres::{Connector, Fatal, Pool, migrate};
+use crate::store::Layout;
+use crate::{capture, maintenance, timers};
 
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+
+const FACTS: &str = "
+    SELECT id, @schema@.shard_count(), @schema@.shards_ever(), @schema@.era(), @schema@.note_whereabouts(),
+           @schema@.follows_failover()
+    FROM @schema@.installation";
 
 pub(super) struct Session {
     locks: Arc<Locks>,
@@ -26,7 +32,10 @@ pub(super) struct Session {
     /// Cancelled when a new connection finds that the server no longer has our locks.
     disowned: CancellationToken,
     installation: Uuid,
-    shards: usize,
+    layout: Layout,
+    shards: Shards,
+    /// Whether Centrifugo's table had no rows.
+    was_empty: bool,
 }
 
 impl Session {
@@ -38,42 +47,57 @@ impl Session {
             Connector::find_primary(database.target()?, &database.schema).await?;
         let setup = async {
             connector.require_own_sessions(&client).await?;
-
             match database.migrate {
                 true => migrate::apply(&client, database.shards).await?,
                 false => migrate::check(&client).await?,
             };
+            let layout = Layout::find(&client, config.table.as_deref()).await?;
             client.settle_in(config.lease).await?;
             crate::store::settings::store(&client, config).await?;
             // The lock connection, the watcher's and the walsender's are not in the pool.
             let size = database.max_connections - 2 - usize::from(config.source.logical);
-            Pool::beside(&client, connector, size, config.lease, disowned.clone()).await
+            anyhow::Ok((
+                Pool::beside(&client, connector, size, config.lease, disowned.clone()).await?,
+                layout,
+            ))
         };
-        let pool = tokio::time::timeout(SETUP_TIMEOUT, setup)
+        let (pool, layout) = tokio::time::timeout(SETUP_TIMEOUT, setup)
             .await
             .context("the database does not answer")??;
         if config.source.logical && first {
-            check_logical(&pool).await?;
+            check_logical(&pool, &layout).await?;
         }
-        let sql = "SELECT id, @schema@.shard_count(), @schema@.note_whereabouts(), @schema@.follows_failover() FROM @schema@.installation";
-        let found = pool.query_one(sql, &[]).await?;
-        if found.get(2) {
+        let found = pool.query_one(FACTS, &[]).await?;
+        if found.get(4) {
             tracing::warn!(
-                epochs_rotated = found.get::<_, bool>(3),
+                epochs_rotated = found.get::<_, bool>(5),
                 "the database has failed over or was restored"
             );
         }
-        register(&pool, config).await?;
-        let (installation, shards) = (found.get(0), found.get::<_, i32>(1) as usize);
+        let count = |column| found.get::<_, i32>(column) as usize;
+        let mut shards = Shards { in_use: count(1), ever: count(2), era: found.get(3) };
+        if let Some(table) = layout.centrifugo() {
+            shards.in_use = centrifugo::shards(&pool, table).await?;
+            shards.ever = shards.in_use;
+        }
+        register(&pool, config, &layout, shards.ever).await?;
+        let was_empty = match layout.centrifugo() {
+            Some(table) => centrifugo::audit(&pool, table, &config.sink_names(), false).await?,
+            None => false,
+        };
+        let locks = Locks::new(client, config.lease).await?;
         Ok(Self {
-            locks: Locks::new(client, config.lease).await?,
+            locks,
             pool: Arc::new(pool),
             disowned,
-            installation,
+            installation: found.get(0),
+            layout,
             shards,
+            was_empty,
         })
     }
 
+    /// Returns, with every shard drained, when `stop` is cancelled or the shards have changed.
     pub(super) async fn run(
         self,
         config: &Config,
@@ -81,30 +105,34 @@ impl Session {
         metrics: &Arc<Metrics>,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let Self { locks, pool, disowned, installation, shards } = self;
-        let sources = Arc::new(Sources::new(pool.clone(), config.source, shards));
-        let (running, metrics) = (sources.clone(), metrics.clone());
-        let background =
-            async move { tokio::join!(running.run(), timers::run(&running.pool, &metrics)) };
-        let _background = AbortOnDropHandle::new(tokio::spawn(background));
-        let names: Vec<_> = sinks.iter().map(|sink| sink.config.name.clone()).collect();
-        tracing::info!(sinks = ?names, shards, schema = config.database.schema.name(), "relaying");
-        let election = elect(&locks, &names, shards, stop, |job| match job {
-            Job::Lead { sink, lock, drain } => {
-                let post = Post {
-                    sink: sinks[sink].clone(),
-                    lock,
-                    pool: pool.clone(),
-                    installation,
-                    drain,
-                    stopped_by: 0.into(),
+        let Self { locks, pool, disowned, installation, layout, shards, was_empty } = self;
+        let sources = Arc::new(Sources::new(pool.clone(), layout, config.source, shards.ever));
+        let (names, stop) = (config.sink_names(), stop.child_token());
+        tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
+        let background = {
+            let (sources, metrics, stop) = (sources.clone(), metrics.clone(), stop.clone());
+            async move {
+                let foreign = async {
+                    if let Some(table) = sources.layout.centrifugo() {
+                        centrifugo::watch(&sources.pool, table, &names, shards.ever, was_empty)
+                            .await;
+                        stop.cancel();
+                    }
                 };
-                Box::pin(shard::lead(post, sources.clone(), config.drain_timeout))
+                tokio::join!(sources.run(), timers::run(&sources.pool, &metrics), foreign)
+            }
+        };
+        let _background = AbortOnDropHandle::new(tokio::spawn(background));
+        let election = elect(&locks, &config.sinks, shards, &stop, |job| match job {
+            Job::Lead { sink, lock, drain } => {
+                let (sink, sources) = (sinks[sink].clone(), sources.clone());
+                let post = Post { sink, lock, sources, installation, drain, stopped_by: 0.into() };
+                Box::pin(shard::lead(post, config.drain_timeout))
             }
             Job::Maintain => {
-                let pool = pool.clone();
+                let (pool, metrics) = (pool.clone(), metrics.clone());
                 Box::pin(async move {
-                    maintenance::run(&pool).await;
+                    tokio::join!(maintenance::run(&pool, &metrics), capture::run(&pool));
                     Ok(())
                 })
             }
@@ -120,17 +148,31 @@ impl Session {
 }
 
 /// Gives new sinks their cursors. Finding a start in a large stream may take a while.
-async fn register(pool: &Pool, config: &Config) -> Result<()> {
-    let loan = pool.borrow().await?;
+async fn register(pool: &Pool, config: &Config, layout: &Layout, shards: usize) -> Result<()> {
+    let source = layout.centrifugo().map(|table| table.table.as_str());
     for sink in &config.sinks {
-        let start = match sink.start {
-            Start::Earliest => None,
-            Start::Latest => Some("infinity".into()),
-            Start::At(time) => Some(time.to_string()),
+        let starts = match layout.centrifugo() {
+            Some(table) => centrifugo::starts(pool, table, shards, &sink.name, sink.start).await?,
+            None => Vec::new(),
         };
-        let sql = "SELECT @schema@.register_sink($1, $2, $3::text::timestamptz)::text";
-        loan.client.query(sql, &[&sink.name, &sink.ephemeral, &start]).await?;
+        let sql = "SELECT @schema@.register_sink($1, $2, $3::text::timestamptz, $4, $5)";
+        let loan = pool.borrow().await?;
+        let row = loan
+            .client
+            .query_one(sql, &[&sink.name, &sink.ephemeral, &sink.start.as_sql(), &source, &starts])
+            .await?;
+        loan.hand_back();
+        let stored: Option<&str> = row.get(0);
+        if stored != source {
+            bail!(Fatal::new(
+                format!(
+                    "sink {} has its cursor in {}",
+                    sink.name,
+                    stored.unwrap_or("pgcourier's own stream")
+                ),
+                format!("give this one another name, or run pgcourier sinks remove {}", sink.name)
+            ));
+        }
     }
-    loan.hand_back();
     Ok(())
 }

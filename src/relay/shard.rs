@@ -1,6 +1,5 @@
 //! Leading one shard of one sink: read, deliver, checkpoint.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::delivery::{Delivery, Post};
-use crate::feed::{Batch, Feed, Sources};
+use crate::feed::{Batch, Feed};
 use crate::postgres::explain;
 use crate::retry::Retry;
 
@@ -17,18 +16,19 @@ const IDLE_CHECK: Duration = Duration::from_secs(2);
 
 /// Delivers until the shard is drained. Any fault begins a new term, which starts again from what
 /// is stored; only a sink that is closed for good is an error.
-pub(super) async fn lead(post: Post, sources: Arc<Sources>, drain_timeout: Duration) -> Result<()> {
+pub(super) async fn lead(post: Post, drain_timeout: Duration) -> Result<()> {
     let terms = async {
         let mut retry = post.sink.alarm.retry();
         while !post.drain.is_cancelled() {
-            match serve_term(&post, &sources, &mut retry).await {
-                Ok(()) => break,
+            match serve_term(&post, &mut retry).await {
+                Ok(()) => {}
                 Err(error) if matches!(error.downcast_ref(), Some(Failure::Closed(_))) => {
                     return Err(error);
                 }
                 Err(error) => {
                     let cause = explain(&error);
                     post.lock.report(Some(&cause));
+                    post.sink.meters.retries.inc();
                     post.drain.run_until_cancelled(tokio::time::sleep(retry.failed(&cause))).await;
                 }
             }
@@ -51,23 +51,33 @@ pub(super) async fn lead(post: Post, sources: Arc<Sources>, drain_timeout: Durat
     }
 }
 
-async fn serve_term(post: &Post, sources: &Arc<Sources>, retry: &mut Retry) -> Result<()> {
+/// Returns when the shard is drained, or a replay has moved its cursor.
+async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
     let Some(delivery) = post.drain.run_until_cancelled(Delivery::begin(post, retry)).await else {
         return Ok(());
     };
     let mut delivery = delivery?;
     let feed = Feed::new(
-        sources.clone(),
+        post.sources.clone(),
         post.sink.budget.clone(),
+        Some(post.lock.sink.clone()),
         post.lock.shard,
         delivery.cursor.clone(),
     );
     let (mut batches, _reader) = read_ahead(feed);
     let superseded = delivery.term.superseded();
     let work = async {
+        let mut _leading = post.sink.meters.leading(false);
         while !post.drain.is_cancelled() {
             tokio::select! {
-                batch = batches.recv() => delivery.deliver(batch.context("the feed ended")??).await?,
+                batch = batches.recv() => {
+                    let batch = batch.context("the feed ended")??;
+                    _leading = post.sink.meters.leading(batch.from_wal);
+                    delivery.deliver(batch).await?;
+                }
+                () = post.lock.replay_asked.notified() => if delivery.term.turn_replay(&delivery.cursor).await? {
+                    break;
+                },
                 () = post.lock.letters_due.notified() => delivery.release().await?,
                 () = tokio::time::sleep(IDLE_CHECK) => delivery.verify().await?,
                 () = post.drain.cancelled() => {}

@@ -91,7 +91,7 @@ impl Letters<'_> {
             .await?;
         let letters = found
             .into_iter()
-            .map(|found| Ok((row::from_sql(&found)?.0, found.get(row::COLUMNS.len()))));
+            .map(|found| Ok((row::decode(row::values(&found))?.0, found.get(row::COLUMNS.len()))));
         let mut letters = letters.collect::<Result<Vec<(Message, bool)>>>()?;
         letters.sort_by_key(|(message, _)| message.seq);
         Ok(letters)

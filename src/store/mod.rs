@@ -1,9 +1,16 @@
 //! The queries on the stream and the dead letters, and the rows that they return.
 
+pub(crate) mod centrifugo;
+mod layout;
 pub(crate) mod letters;
+pub(crate) mod replay;
 pub(crate) mod row;
 pub(crate) mod settings;
+pub(crate) mod status;
 pub(crate) mod stream;
+pub(crate) mod triage;
+
+pub(crate) use layout::Layout;
 
 /// A shard's number, as the database has it.
 pub(crate) type Shard = i16;

@@ -57,11 +57,34 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     Ok((message, size + OVERHEAD))
 }
 
-pub(super) fn from_sql(row: &Row) -> Result<(Message, usize)> {
-    decode(|column| row.get::<_, Option<Binary<'_>>>(column).map(|binary| binary.0))
+/// A query's row as [`decode`] takes it.
+pub(crate) fn values<'a>(row: &'a Row) -> impl Fn(usize) -> Option<&'a [u8]> {
+    |column| row.get::<_, Option<Binary<'_>>>(column).map(|binary| binary.0)
 }
 
-fn typed<'a, T: FromSql<'a>>(value: Option<&'a [u8]>, kind: &Type) -> Result<T> {
+/// A message as the `copies` of `park` take it.
+pub(crate) fn copy_of(message: &Message) -> serde_json::Value {
+    let mut copy = serde_json::json!({
+        "id": message.id, "channel": message.channel, "channel_offset": message.offset, "epoch": message.epoch,
+        "key": message.key, "type": message.kind, "headers": message.headers, "removed": message.removed,
+        "created_at": message.time,
+    });
+    let mut size = copy.to_string().len();
+    for (name, payload) in [("payload", &message.payload), ("previous", &message.previous)] {
+        size += payload.as_ref().map_or(0, |payload| payload.bytes().len());
+        match payload {
+            Some(Payload::Json(text)) => copy[name] = String::from_utf8_lossy(text).into(),
+            Some(Payload::Binary(bytes)) => {
+                copy[format!("{name}_bytes")] = format!("\\x{bytes:x}").into()
+            }
+            None => {}
+        }
+    }
+    copy["size"] = size.into();
+    copy
+}
+
+pub(super) fn typed<'a, T: FromSql<'a>>(value: Option<&'a [u8]>, kind: &Type) -> Result<T> {
     T::from_sql_nullable(kind, value).map_err(|error| anyhow!("a row has a bad {kind}: {error}"))
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use pgcourier_sinks::Message;
 use uuid::Uuid;
 
-use super::{Shard, row};
+use super::{Layout, Shard, row};
 use crate::cursor::{Cursor, Holder, Seq};
 use crate::postgres::Pool;
 
@@ -33,6 +33,7 @@ const READ: &str = "
     WHERE total - size - $6 < $5::integer";
 
 /// The result of one read.
+#[derive(Clone)]
 pub(crate) struct Page {
     pub(crate) messages: Vec<Message>,
     /// Their weight in a memory budget.
@@ -47,6 +48,7 @@ pub(crate) struct Page {
 /// durable when this returns.
 pub(crate) async fn read(
     pool: &Pool,
+    layout: &Layout,
     shard: Shard,
     cursor: &Cursor,
     rows: usize,
@@ -54,15 +56,16 @@ pub(crate) async fn read(
 ) -> Result<Page> {
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.owed().unzip();
     let (limit, budget, overhead) = (rows as i64, i32::try_from(bytes)?, row::OVERHEAD as i32);
-    let found = pool.query(READ, &[&shard, &firsts, &pasts, &limit, &budget, &overhead]).await?;
-    if found.iter().any(|row| row.get::<_, bool>(row::COLUMNS.len())) {
+    let sql = layout.centrifugo().map_or(READ, |table| &table.read);
+    let found = pool.query(sql, &[&shard, &firsts, &pasts, &limit, &budget, &overhead]).await?;
+    if found.iter().any(|row| row.get::<_, bool>(layout.columns().len())) {
         // A durable commit of ours flushes the WAL past every commit that we have seen.
         pool.query("UPDATE @schema@.installation SET flushed_at = now()", &[]).await?;
     }
     let mut page =
         Page { messages: Vec::with_capacity(found.len()), bytes: 0, reached: 0, oversized: None };
     for row in found {
-        let (message, weight) = row::from_sql(&row)?;
+        let (message, weight) = layout.decode(row::values(&row))?;
         ensure!(message.seq > page.reached, "the stream was not read in order");
         if weight - row::OVERHEAD > bytes {
             return Ok(Page { oversized: Some(weight), ..page });
@@ -78,9 +81,20 @@ pub(crate) async fn read(
 }
 
 /// The transactions that may still add rows to the shard.
-pub(crate) async fn holders(pool: &Pool, shard: Shard) -> Result<BTreeSet<Holder>> {
-    let rows =
-        pool.query("SELECT * FROM @schema@.sequence_holders($1::smallint)", &[&shard]).await?;
+pub(crate) async fn holders(
+    pool: &Pool,
+    layout: &Layout,
+    shard: Shard,
+) -> Result<BTreeSet<Holder>> {
+    let writers = "SELECT virtualtransaction, pid IS NULL FROM pg_locks
+                   WHERE locktype = 'relation' AND mode = 'RowExclusiveLock' AND relation = $1::text::regclass
+                     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    let rows = match layout.centrifugo() {
+        Some(table) => pool.query(writers, &[&table.table]).await?,
+        None => {
+            pool.query("SELECT * FROM @schema@.sequence_holders($1::smallint)", &[&shard]).await?
+        }
+    };
     Ok(rows.iter().map(|row| Holder { transaction: row.get(0), prepared: row.get(1) }).collect())
 }
 
@@ -102,9 +116,13 @@ pub(crate) async fn fills_a_hole(
 }
 
 /// The `id` of the row at `seq`.
-pub(crate) async fn id_at(pool: &Pool, shard: Shard, seq: Seq) -> Result<Option<Uuid>> {
-    let rows = pool
-        .query("SELECT id FROM @schema@.stream WHERE shard = $1 AND seq = $2", &[&shard, &seq])
-        .await?;
-    Ok(rows.first().map(|row| row.get(0)))
+pub(crate) async fn id_at(
+    pool: &Pool,
+    layout: &Layout,
+    shard: Shard,
+    seq: Seq,
+) -> Result<Option<Uuid>> {
+    let page =
+        read(pool, layout, shard, &Cursor::new(seq - 1, None, []), 1, i32::MAX as usize).await?;
+    Ok(page.messages.first().filter(|message| message.seq == seq).map(|message| message.id))
 }

@@ -145,6 +145,52 @@ impl Db {
         Process::spawn(pgcourier().args(arguments).env("DATABASE_URL", &self.url))
     }
 
+    /// Runs a command, given as words between spaces, that must work. Returns what it printed.
+    pub async fn run(&self, command: &str) -> String {
+        self.command(&Vec::from_iter(command.split(' '))).ends_with(0).await.output()
+    }
+
+    /// Runs a command that must fail with status 1, and returns its error.
+    pub async fn refusal(&self, command: &str) -> String {
+        self.command(&Vec::from_iter(command.split(' '))).ends_with(1).await.log()
+    }
+
+    pub async fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.run("status --json").await).unwrap()
+    }
+
+    /// Waits until `status` prints `text`, and returns all that it printed.
+    pub async fn status_says(&self, text: &str) -> String {
+        let mut status = String::new();
+        eventually(text, async || {
+            status = self.run("status").await;
+            status.contains(text)
+        })
+        .await;
+        status
+    }
+
+    /// Waits until a relay has read the capture slot, if there is one, up to here.
+    pub async fn slot_is_read(&self) {
+        self.exec("SELECT pg_logical_emit_message(true, 'mark', '')").await;
+        let end: String = self.value("SELECT pg_current_wal_flush_lsn()::text").await;
+        self.until(&format!("SELECT coalesce(bool_and(confirmed_flush_lsn >= '{end}'), true) FROM courier.capture_slot_state")).await;
+    }
+
+    /// The payloads in the stream that were captured from tables, in the order of their changes.
+    pub async fn captured(&self) -> Vec<(String, serde_json::Value)> {
+        self.slot_is_read().await;
+        let sql =
+            "SELECT channel, payload FROM courier.stream ORDER BY payload #> '{source,position}'";
+        self.client
+            .query(sql, &[])
+            .await
+            .unwrap()
+            .iter()
+            .map(|row| (row.get(0), row.get(1)))
+            .collect()
+    }
+
     /// Starts a relay with this configuration. All relays of a `Db` share their standard output.
     pub fn relay(&self, config: &str) -> Process {
         let mut command = pgcourier();

@@ -1,8 +1,10 @@
 //! What the tests are built from. Servers are real; a test whose server is missing fails.
 
 mod broker;
+mod browser;
 mod cluster;
 mod database;
+mod listener;
 mod process;
 mod proxy;
 mod seen;
@@ -12,8 +14,10 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Kind};
+pub use browser::Browser;
 pub use cluster::{Cluster, pg_command};
 pub use database::{Db, Mode, pgcourier};
+pub use listener::{Listener, http_client};
 pub use process::Process;
 pub use proxy::{Fault, Proxy};
 pub use seen::{Seen, assert_in_order, first_deliveries};
@@ -50,6 +54,11 @@ pub fn port_of(server: &str) -> u16 {
 /// A file of the private authority: `ca`, `other-ca`, `server` or `client`, `.crt` or `.key`.
 pub fn tls_file(name: &str) -> String {
     format!("{}/tls/{name}", setting("DIR"))
+}
+
+/// A file in `config/`.
+pub fn example(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 /// A loopback port that is free, and that the kernel will not hand to a client meanwhile.
@@ -91,6 +100,24 @@ macro_rules! in_both_modes {
     )+};
 }
 pub(crate) use in_both_modes;
+
+/// Makes `name::trigger` and `name::logical` of each `async fn name(via: &str)`.
+macro_rules! by_both_routes {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn trigger() {
+                super::$test("trigger").await;
+            }
+
+            #[tokio::test]
+            async fn logical() {
+                super::$test("logical").await;
+            }
+        }
+    )+};
+}
+pub(crate) use by_both_routes;
 
 /// Makes a test of `async fn name(kind: Kind)` for each kind of sink that is listed.
 macro_rules! on_sinks {

@@ -51,7 +51,13 @@ impl Seen {
     pub fn in_file(path: &Path) -> Vec<Self> {
         let text = std::fs::read_to_string(path).unwrap_or_default();
         let lines = text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
-        let whole = lines.map(|line| &line[line.rfind("{\"id\":\"").unwrap_or(0)..]);
+        let is_start = |line: &str, at: usize| {
+            line.get(at + 43..).is_some_and(|rest| rest.starts_with("\",\"channel\""))
+        };
+        let start = |line: &str| {
+            line.rmatch_indices("{\"id\":\"").map(|(at, _)| at).find(|at| is_start(line, *at))
+        };
+        let whole = lines.map(|line| &line[start(line).unwrap_or(0)..]);
         whole.map(|line| Self::new("", BTreeMap::new(), Some(line.as_bytes()))).collect()
     }
 

@@ -16,7 +16,9 @@ DECLARE
             'SELECT ON ALL SEQUENCES IN SCHEMA @schema@',
             'SELECT ON ALL TABLES IN SCHEMA @schema@',
             'INSERT, UPDATE, DELETE ON @schema@.sinks, @schema@.cursors, @schema@.dead_letters',
+            'INSERT, UPDATE, DELETE ON @schema@.relays, @schema@.replays',
             'INSERT, DELETE ON @schema@.releases',
+            'UPDATE (last_error) ON @schema@.capture_slot',
             'UPDATE, DELETE ON @schema@.channels, @schema@.idempotency_keys',
             'UPDATE (flushed_at) ON @schema@.installation']
     END;

@@ -1,0 +1,58 @@
+# Prometheus alert rules. Each is answered in docs/runbook.md.
+groups:
+  - name: pgcourier
+    rules:
+      - alert: PgcourierLagging
+        expr: max by (job, sink) (pgcourier_oldest_age_seconds) > 60 unless max by (job, sink) (pgcourier_sink_paused) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "Sink {{ $labels.sink }} is over a minute behind; run pgcourier status" }
+      - alert: PgcourierShardsUnled
+        expr: max by (job, sink) (pgcourier_shards_unled) > 0 unless max by (job, sink) (pgcourier_sink_paused) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "No relay leads some shards of {{ $labels.sink }}" }
+      - alert: PgcourierSinkFailing
+        expr: max by (job, sink) (pgcourier_shards_failing) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "Sink {{ $labels.sink }} is failing; run pgcourier doctor" }
+      - alert: PgcourierChannelsHeld
+        expr: max by (job, sink) (pgcourier_held_channels) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Channels of {{ $labels.sink }} wait behind a rejected message; run pgcourier dead-letters list" }
+      - alert: PgcourierSinkLeftPaused
+        expr: max by (job, sink) (pgcourier_sink_paused) == 1
+        for: 12h
+        labels: { severity: warning }
+        annotations: { summary: "Sink {{ $labels.sink }} is still paused, and its rows pile up" }
+      - alert: PgcourierNoDatabase
+        expr: pgcourier_connected == 0 or pgcourier_database_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "Relay {{ $labels.instance }} cannot use the database" }
+      - alert: PgcourierAbsent
+        expr: absent(pgcourier_connected)
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "No relay is being scraped" }
+      - alert: PgcourierRowsLost
+        expr: increase(pgcourier_retention_losses_total[1h]) > 0 or time() - pgcourier_overtaken_timestamp_seconds < 3600
+        labels: { severity: critical }
+        annotations: { summary: "Retention dropped rows that a sink had not been sent" }
+      - alert: PgcourierMaintenanceStalled
+        expr: time() - max by (job) (pgcourier_maintenance_timestamp_seconds) > 3600
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Partitions and retention have not been maintained for an hour" }
+      - alert: PgcourierTimersLate
+        expr: pgcourier_expiry_lag_seconds > 30 or pgcourier_schedule_lag_seconds > 30
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Expiry or scheduled publications are late" }
+      - alert: PgcourierCaptureFailing
+        expr: max by (job) (pgcourier_captures_failing) > 0 or max by (job) (pgcourier_capture_retained_bytes) > 4e9
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "A capture is failing or retains WAL; run pgcourier capture list" }

@@ -1,0 +1,73 @@
+-- Sending delivered rows again.
+--
+-- A command only asks. The shard's leader, between two batches, makes the rows owed again by adding
+-- them to its cursor's holes, and so they are ordered, checkpointed and retained like any others.
+
+CREATE TABLE @schema@.replays (
+    sink    text COLLATE "C" NOT NULL,
+    shard   smallint NOT NULL,
+    state   text NOT NULL DEFAULT 'asked' CHECK (state IN ('asked', 'begun', 'cancelled')),
+    -- Once begun, only values of seq that the cursor had covered.
+    span    int8multirange NOT NULL,
+    -- The rows of the span that are meant.
+    since   timestamptz,
+    until   timestamptz,
+    pattern text,
+    PRIMARY KEY (sink, shard),
+    FOREIGN KEY (sink, shard) REFERENCES @schema@.cursors ON DELETE CASCADE
+);
+
+-- A sink's rows as `shard`, `seq` and `created_at`, for use in FROM.
+CREATE FUNCTION @schema@.source_rows(source text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN source IS NULL THEN '@schema@.stream'
+                WHEN to_regclass(source) IS NULL THEN '(SELECT * FROM @schema@.stream WHERE false)'
+                ELSE format('(SELECT shard_id AS shard, id AS seq, created_at FROM %s)', to_regclass(source)) END
+$$;
+
+-- Asks for the rows published from `p_since` and before `p_until`; either may be null.
+CREATE FUNCTION @schema@.ask_replay(p_sink text, p_since timestamptz, p_until timestamptz, p_pattern text)
+RETURNS void LANGUAGE plpgsql SET jit = off AS $$
+BEGIN
+    DELETE FROM @schema@.replays r USING @schema@.cursors c
+    WHERE (r.sink, r.shard) = (c.sink, c.shard) AND r.sink = p_sink AND r.state = 'begun' AND NOT r.span && c.holes;
+    IF EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink) THEN
+        PERFORM @schema@.refuse(format(
+            E'an earlier replay to %s is not finished\nhint: wait for it, or run pgcourier replay %1$s --cancel', p_sink));
+    END IF;
+    EXECUTE format(
+        'INSERT INTO @schema@.replays (sink, shard, span, since, until, pattern)
+         SELECT $1, shard, int8multirange(int8range(min(seq), max(seq) + 1)), $2, $3, $4 FROM %s AS s
+         WHERE created_at >= coalesce($2, ''-infinity'') AND created_at < coalesce($3, ''infinity'')
+           AND shard IN (SELECT shard FROM @schema@.cursors WHERE sink = $1)
+         GROUP BY shard', @schema@.source_rows((SELECT source FROM @schema@.sinks WHERE name = p_sink)))
+    USING p_sink, p_since, p_until, p_pattern;
+END $$;
+
+-- Acts on a request, if there is one. The new term keeps an older checkpoint from undoing that.
+CREATE FUNCTION @schema@.turn_replay(p_sink text, p_shard smallint, p_term bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    c @schema@.cursors;
+    r @schema@.replays;
+BEGIN
+    SELECT * INTO c FROM @schema@.cursors WHERE (sink, shard, term) = (p_sink, p_shard, p_term) FOR NO KEY UPDATE;
+    SELECT * INTO r FROM @schema@.replays WHERE (sink, shard) = (c.sink, c.shard) AND state <> 'begun' FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF r.state = 'asked' THEN
+        r.span := r.span * int8multirange(int8range(0, c.highest + 1)) - c.holes;
+        c.holes := c.holes + r.span;
+        UPDATE @schema@.replays SET state = 'begun', span = r.span WHERE (sink, shard) = (p_sink, p_shard);
+    ELSE
+        c.holes := c.holes - r.span;
+        DELETE FROM @schema@.replays WHERE (sink, shard) = (p_sink, p_shard);
+    END IF;
+    UPDATE @schema@.cursors SET holes = c.holes, term = term + 1, generation = generation + 1
+    WHERE (sink, shard) = (p_sink, p_shard);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION @schema@.cancel_replay(p_sink text) RETURNS void LANGUAGE sql AS $$
+    DELETE FROM @schema@.replays WHERE sink = p_sink AND state = 'asked';
+    UPDATE @schema@.replays SET state = 'cancelled' WHERE sink = p_sink;
+$$;

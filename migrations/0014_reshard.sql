@@ -1,0 +1,58 @@
+-- Changing the number of shards.
+--
+-- A channel then has rows in two shards, with two leaders. So a reshard begins an *era*: every
+-- sequence jumps to the next multiple of 2^48, and a sink is sent nothing of an era while it is owed
+-- anything of an earlier one. That keeps the order for a sink that is behind, added later or
+-- replayed, and writers wait only for the switch. Shards that go out of use keep their cursors.
+
+CREATE FUNCTION @schema@.era() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 0';
+
+-- Held letters count, since the leader of a channel's new shard cannot release them.
+CREATE FUNCTION @schema@.owes_before(p_sink text, era integer) RETURNS boolean
+LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
+    SELECT EXISTS (
+            SELECT FROM @schema@.cursors c,
+                 unnest((c.holes + int8multirange(int8range(c.highest + 1, NULL)))
+                        * int8multirange(int8range(0, era::bigint << 48))) AS owed,
+                 LATERAL (SELECT FROM @schema@.stream s
+                          WHERE s.shard = c.shard AND s.seq >= lower(owed) AND s.seq < upper(owed)
+                          ORDER BY s.seq LIMIT 1) AS one
+            WHERE c.sink = p_sink)
+        OR EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink AND state = 'asked' AND lower(span) < era::bigint << 48)
+        OR EXISTS (SELECT FROM @schema@.dead_letters WHERE sink = p_sink AND holds AND seq < era::bigint << 48)
+$$;
+
+CREATE FUNCTION @schema@.reshard(count integer) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    era    integer;
+    reader text;
+BEGIN
+    IF count NOT BETWEEN 1 AND 256 THEN
+        PERFORM @schema@.refuse('count must be 1 to 256');
+    END IF;
+    -- Keeps out another reshard, and sinks that are being added.
+    LOCK TABLE @schema@.sinks IN SHARE ROW EXCLUSIVE MODE;
+    era := @schema@.era() + 1;
+    FOR shard IN @schema@.shards_ever() .. count - 1 LOOP
+        EXECUTE format('CREATE SEQUENCE @schema@.stream_seq_%s CACHE 1', shard);
+        FOR reader IN
+            SELECT DISTINCT grantee::regrole::text FROM pg_class, aclexplode(relacl)
+            WHERE oid = @schema@.sequence_of(0) AND grantee NOT IN (0, relowner)
+        LOOP
+            EXECUTE format('GRANT SELECT ON @schema@.stream_seq_%s TO %s', shard, reader);
+        END LOOP;
+        INSERT INTO @schema@.cursors (sink, shard, highest, holes)
+        SELECT name, shard, 0, '{}' FROM @schema@.sinks WHERE source IS NULL;
+    END LOOP;
+
+    SET LOCAL lock_timeout = '40ms';
+    LOCK TABLE ONLY @schema@.stream IN EXCLUSIVE MODE;
+    FOR shard IN 0 .. count - 1 LOOP
+        -- Unlike setval, RESTART is undone with its transaction.
+        EXECUTE format('ALTER SEQUENCE @schema@.stream_seq_%s RESTART %s', shard, era::bigint << 48);
+        PERFORM nextval(@schema@.sequence_of(shard));
+    END LOOP;
+    EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.shard_count() RETURNS integer LANGUAGE sql STABLE AS %L', 'SELECT ' || count);
+    EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.era() RETURNS integer LANGUAGE sql STABLE AS %L', 'SELECT ' || era);
+END $$;

@@ -1,0 +1,310 @@
+//! `pgcourier capture`. The steps are the functions of `migrations/0012_capture_setup.sql`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use tokio_postgres::types::{Json, ToSql, Type};
+
+use super::output::{Form, print, print_json, print_problems, print_table};
+use crate::Config;
+use crate::capture::COULD_BE_SYNCHRONOUS;
+use crate::postgres::{Client, Connector, Fatal, is_busy, migrate, obstacle_to_replication};
+use crate::store::status::{self, Capture};
+
+const ROLES: [&str; 5] = ["id", "aggregatetype", "aggregateid", "type", "payload"];
+/// How long a step is tried that needs a moment without writers.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(clap::Subcommand)]
+pub(super) enum Action {
+    /// Capture a table, or backfill one that is captured
+    Add(Add),
+    /// List the captured tables
+    List(Form),
+    /// Stop capturing a table, and remove its trigger or slot
+    Remove {
+        table: String,
+        #[command(flatten)]
+        locking: Locking,
+    },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Add {
+    /// As in SQL: orders, sales.orders, '"Order"'
+    table: String,
+    /// Its inserts are events, in Debezium's layout
+    #[arg(long)]
+    outbox: bool,
+    /// The outbox's column for id, aggregatetype, aggregateid, type or payload; may be repeated
+    #[arg(long, value_name = "ROLE=NAME", requires = "outbox", value_parser = role)]
+    column: Vec<(String, String)>,
+    /// Columns to leave out
+    #[arg(long, value_name = "COLUMN,…", value_delimiter = ',', conflicts_with = "outbox")]
+    exclude: Vec<String>,
+    /// How changes are found [default: trigger]
+    #[arg(long, value_parser = ["trigger", "logical"])]
+    via: Option<String>,
+    /// Publish the existing rows too, or go on doing that
+    #[arg(long)]
+    backfill: bool,
+    #[command(flatten)]
+    locking: Locking,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub(super) struct Locking {
+    /// The longest that each try at the table's lock may hold up its writers
+    #[arg(long, default_value = "40ms", value_name = "DURATION")]
+    lock_timeout: humantime::Duration,
+}
+
+fn role(text: &str) -> Result<(String, String), String> {
+    let pair = super::publish::pair(text).ok().filter(|(role, _)| ROLES.contains(&role.as_str()));
+    pair.ok_or_else(|| format!("write ROLE=NAME, with one of the roles {}", ROLES.join(", ")))
+}
+
+pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
+    let (connector, client) =
+        Connector::find_primary(config.database.target()?, &config.database.schema).await?;
+    match action {
+        Action::Add(_) if config.database.migrate => {
+            migrate::apply(&client, config.database.shards).await?
+        }
+        _ => migrate::check(&client).await?,
+    };
+    let take_turn = async || {
+        connector.require_own_sessions(&client).await?;
+        client.batch("SET statement_timeout = 0; SET lock_timeout = 0; SET default_transaction_isolation = 'read committed';
+                      SELECT pg_advisory_lock(@schema@.lock_key('capture'))").await
+    };
+    match action {
+        Action::List(form) => list(&client, form).await,
+        Action::Add(options) => {
+            take_turn().await?;
+            let name = add(&client, &options).await?;
+            client.batch("SELECT pg_advisory_unlock_all()").await?;
+            if options.backfill { super::backfill::run(&client, &name).await } else { Ok(()) }
+        }
+        Action::Remove { table, locking } => {
+            take_turn().await?;
+            remove(&client, &table, locking).await
+        }
+    }
+}
+
+async fn list(client: &Client, form: Form) -> Result<()> {
+    let captures = status::load(client).await?.captures;
+    match form.json {
+        true => print_json(&captures),
+        false if captures.is_empty() => print("no table is captured"),
+        false => print_list(&captures).and_then(|()| {
+            print_problems(&Vec::from_iter(captures.iter().filter_map(Capture::problem)))
+        }),
+    }
+}
+
+pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
+    let rows = captures.iter().map(|capture| {
+        let retained = capture.retained_bytes.map(|bytes| format!("{} MB", bytes >> 20));
+        [
+            &capture.name,
+            &capture.kind,
+            &capture.via,
+            &capture.state,
+            &capture.slot.clone().unwrap_or_default(),
+            &retained.unwrap_or_default(),
+        ]
+        .map(String::clone)
+    });
+    print_table(["capture", "kind", "via", "state", "slot", "retained WAL"], rows)
+}
+
+/// Returns the capture's name.
+async fn add(client: &Client, options: &Add) -> Result<String> {
+    let table = (&options.table as _, Type::TEXT);
+    let sql = "SELECT to_regclass($1) IS NOT NULL, c.name, c.via, c.spec
+               FROM (SELECT) AS one LEFT JOIN @schema@.captures c ON c.relation = to_regclass($1)";
+    let found = client.ask(sql, std::slice::from_ref(&table)).await?.swap_remove(0);
+    ensure!(
+        found.get::<_, bool>(0),
+        "there is no table {}\nhint: name it as in SQL, with its schema, and double quotes if it has capitals",
+        options.table
+    );
+    let existing = found
+        .get::<_, Option<String>>(1)
+        .map(|name| (name, found.get::<_, String>(2), found.get::<_, Value>(3)));
+    let via = options
+        .via
+        .as_deref()
+        .or(existing.as_ref().map(|(_, via, _)| via.as_str()))
+        .unwrap_or("trigger");
+    let logical = via == "logical";
+    let describe = async || {
+        let outbox = options.outbox.then(|| Json(BTreeMap::from_iter(options.column.clone())));
+        let params = [
+            table.clone(),
+            (&logical as _, Type::BOOL),
+            (&outbox as _, Type::JSONB),
+            (&options.exclude as _, Type::TEXT_ARRAY),
+        ];
+        anyhow::Ok(
+            client.ask("SELECT @schema@.capture_spec($1::regclass, $2, $3, $4)", &params).await?[0]
+                .get::<_, Value>(0),
+        )
+    };
+    if let Some((name, was_via, was)) = &existing {
+        // Options that are left out stay as they are.
+        let restated = !options.column.is_empty() || !options.exclude.is_empty();
+        let names = |spec: &Value| {
+            (
+                spec["outbox"].clone(),
+                spec["exclude"].as_object().map(|hidden| Vec::from_iter(hidden.keys().cloned())),
+            )
+        };
+        ensure!(
+            via == was_via
+                && (!options.outbox || was.get("outbox").is_some())
+                && (!restated || names(&describe().await?) == names(was)),
+            "{name} is captured in another way already\nhint: run pgcourier capture remove first"
+        );
+        if logical {
+            ensure_slot(client).await?;
+        }
+        return print(format_args!("{name} is captured via {via}")).map(|()| name.clone());
+    }
+    let spec = describe().await?;
+    let name = spec["name"].as_str().unwrap_or_default();
+    let clash =
+        client.ask("SELECT FROM @schema@.captures WHERE name = $1", &[(&name, Type::TEXT)]).await?;
+    ensure!(
+        clash.is_empty(),
+        "an earlier table was captured as {name}\nhint: run pgcourier capture remove {name} first"
+    );
+    let added = async {
+        if logical {
+            ensure_slot(client).await?;
+        }
+        let params = [table.clone(), (&via as _, Type::TEXT), (&spec as _, Type::JSONB)];
+        between_writers(
+            client,
+            options.locking,
+            "SELECT @schema@.add_capture($1::regclass, $2, $3)::text",
+            &params,
+        )
+        .await
+    };
+    if let Err(error) = added.await {
+        retire_slot(client).await?;
+        return Err(error);
+    }
+    let caveat = if logical { "; its slot retains WAL while no relay runs" } else { "" };
+    print(format_args!("capturing {name} via {via}{caveat}")).map(|()| name.into())
+}
+
+async fn ensure_slot(client: &Client) -> Result<()> {
+    let synchronous = client.text_row(&format!("SELECT {COULD_BE_SYNCHRONOUS}")).await? == ["t"];
+    let synchronous = synchronous.then(|| {
+        (
+            "synchronous_standby_names could take the relay for a standby".into(),
+            "name the standbys there".into(),
+        )
+    });
+    if let Some((problem, fix)) = obstacle_to_replication(client).await?.or(synchronous) {
+        bail!(Fatal::new(
+            format!("cannot use --via logical: {problem}"),
+            format!("{fix}, or use --via trigger")
+        ));
+    }
+    let slot = &client.text_row("SELECT @schema@.plan_capture_slot()").await?[0];
+    if !slot.is_empty() {
+        eprintln!("creating the replication slot {slot}, which waits for running transactions");
+        client.batch(crate::postgres::NOTICE_DEPARTURE).await?;
+        client
+            .batch(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"))
+            .await?;
+    }
+    Ok(())
+}
+
+async fn retire_slot(client: &Client) -> Result<()> {
+    // The relay lets go of the slot within a second of the last capture's removal.
+    let dropped = patiently(|| client.batch("SELECT @schema@.retire_capture_slot()")).await;
+    dropped.context("cannot drop the replication slot; run pgcourier capture remove again")
+}
+
+async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
+    let sql = "SELECT name, via = 'logical' FROM @schema@.captures
+               WHERE CASE WHEN EXISTS (SELECT FROM @schema@.captures WHERE name = $1) THEN name = $1 ELSE relation = to_regclass($1) END";
+    let Some(found) = client.ask(sql, &[(&table, Type::TEXT)]).await?.pop() else {
+        retire_slot(client).await?;
+        bail!("{table} is not captured\nhint: see pgcourier capture list");
+    };
+    let name: &str = found.get(0);
+    if found.get(1) && !slot_drains(client).await? {
+        eprintln!(
+            "no relay has read the slot to its end; the changes of {name} that are still in it are not published"
+        );
+    }
+    between_writers(
+        client,
+        locking,
+        "SELECT @schema@.remove_capture($1)::text",
+        &[(&name, Type::TEXT)],
+    )
+    .await?;
+    retire_slot(client).await?;
+    print(format_args!("no longer capturing {name}"))
+}
+
+/// Gives a running relay the time to append what has committed so far.
+async fn slot_drains(client: &Client) -> Result<bool> {
+    let (end, start) =
+        (client.text_row("SELECT pg_current_wal_flush_lsn()").await?.remove(0), Instant::now());
+    let sql = format!(
+        "SELECT bool_or(confirmed_flush_lsn >= '{end}'),
+                bool_or(NOT lost) AND @schema@.lock_key('maintenance') IN (SELECT key FROM @schema@.advisory_locks)
+         FROM @schema@.capture_slot_state"
+    );
+    loop {
+        let row = client.text_row(&sql).await?;
+        if row[0] == "t" || row[1] != "t" || start.elapsed() > PATIENCE {
+            return Ok(row[0] == "t");
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn between_writers(
+    client: &Client,
+    locking: Locking,
+    sql: &str,
+    params: &[(&(dyn ToSql + Sync), Type)],
+) -> Result<()> {
+    client
+        .batch(&format!("SET lock_timeout = {}", locking.lock_timeout.as_millis().max(1)))
+        .await?;
+    let result = patiently(async || client.ask(sql, params).await.map(drop)).await;
+    client.batch("SET lock_timeout = 0").await?;
+    match result {
+        Err(error) if is_busy(&error) => bail!(Fatal::new(
+            "gave up, and changed nothing: other transactions keep the table locked",
+            "try again when they have ended, or raise --lock-timeout"
+        )),
+        result => result,
+    }
+}
+
+async fn patiently<F: Future<Output = Result<()>>>(step: impl Fn() -> F) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        match step().await {
+            Err(error) if is_busy(&error) && start.elapsed() < PATIENCE => {
+                tokio::time::sleep(Duration::from_millis(250)).await
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! `pgcourier doctor`. It changes nothing, in the database or a broker.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use super::output::{Form, plain, print, print_json};
+use crate::config::SinkConfig;
+use crate::postgres::{Client, Connector, Fatal, explain, migrate, obstacle_to_replication};
+use crate::store::{Layout, status};
+use crate::{Config, Loader};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// A sink to check beside the file's, as for run
+    #[arg(long, value_name = "URL")]
+    sink: Vec<String>,
+    #[command(flatten)]
+    form: Form,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    /// `ok`, `warn` or `fail`.
+    result: &'static str,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    /// Returns whether it passed. An error's own hint wins over `fix`.
+    fn add(&mut self, check: &str, result: Result<String>, fix: &str) -> bool {
+        let (result, detail, fix) = match result.map_err(|error| explain(&error)) {
+            Ok(detail) => ("ok", detail, None),
+            Err(text) => {
+                let (detail, fix) = text.split_once("\nhint: ").unwrap_or((&text, fix));
+                ("fail", detail.into(), Some(fix.into()))
+            }
+        };
+        self.0.push(Finding { check: check.into(), result, detail, fix });
+        result == "ok"
+    }
+
+    fn warn(&mut self, check: &str, status::Problem { problem, fix }: status::Problem) {
+        self.0.push(Finding {
+            check: check.into(),
+            result: "warn",
+            detail: problem,
+            fix: Some(fix),
+        });
+    }
+}
+
+pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
+    let (config, mut found) =
+        (options.sink.into_iter().fold(loader, Loader::sink_url).load()?, Findings::default());
+    let (checked, sinks) = tokio::join!(
+        database(&config, &mut found),
+        futures_util::future::join_all(config.sinks.iter().map(reach))
+    );
+    checked?;
+    for (sink, result) in config.sinks.iter().zip(sinks) {
+        found.add(
+            &format!("sink {}", sink.name),
+            result,
+            "check that the broker runs, and the sink's address, credentials and TLS files",
+        );
+    }
+    if options.form.json {
+        print_json(&found.0)?;
+    } else {
+        for Finding { check, result, detail, fix } in &found.0 {
+            print(format_args!("{result:<5} {}: {}", plain(check), plain(detail)))?;
+            fix.iter().try_for_each(|fix| print(format_args!("      fix: {}", plain(fix))))?;
+        }
+    }
+    let failures = found.0.iter().filter(|finding| finding.result == "fail").count();
+    ensure!(failures == 0, "{failures} check(s) failed");
+    Ok(())
+}
+
+async fn reach(sink: &SinkConfig) -> Result<String> {
+    match tokio::time::timeout(PATIENCE, sink.destination.check()).await {
+        Ok(checked) => Ok(checked.map(|()| "reachable".into())?),
+        Err(_) => bail!("no answer in {PATIENCE:?}"),
+    }
+}
+
+/// Stops at the first failure that later checks depend on.
+async fn database(config: &Config, found: &mut Findings) -> Result<()> {
+    let (connector, client) =
+        match Connector::find_primary(config.database.target()?, &config.database.schema).await {
+            Ok(connected) => connected,
+            Err(error) => {
+                found.add(
+                    "connection",
+                    Err(error),
+                    "check the address and the password; what psql takes works here",
+                );
+                return Ok(());
+            }
+        };
+    let who = client.text_row("SELECT format('PostgreSQL %s, database %I, as %I', current_setting('server_version'), current_database(), current_user)");
+    found.add("connection", who.await.map(|mut row| row.remove(0)), "");
+    let direct = connector
+        .require_own_sessions(&client)
+        .await
+        .map(|()| "sessions are the relay's own".into());
+    found.add("pooler", direct, "leave room for the relay in max_connections");
+    found.add("wal_level", replication(config, &client).await, "");
+    if let Some(name) = &config.table {
+        let readable = async {
+            let layout = Layout::find(&client, Some(name)).await?;
+            let count =
+                layout.centrifugo().map(|table| table.count_shards.as_str()).unwrap_or_default();
+            Ok(format!("{} shards", client.text_row(count).await?[0]))
+        };
+        found.add(
+            name,
+            readable.await,
+            "start Centrifugo, and GRANT SELECT on its table and its shard_lock to this role",
+        );
+    }
+    if config.database.migrate && matches!(migrate::installed(&client).await, Ok(0)) {
+        found.add("privileges", may_install(&client).await, "");
+        found.warn(
+            "schema",
+            status::Problem::new(
+                "not installed yet",
+                "pgcourier run or pgcourier migrate installs it",
+            ),
+        );
+        return Ok(());
+    }
+    let grant = client
+        .schema
+        .sql("have the schema's owner run: SELECT @schema@.grant_access('<this role>', 'relay')");
+    if found.add(
+        "schema",
+        migrate::check(&client).await.map(|version| format!("version {version}")),
+        &grant,
+    ) && found.add("privileges", may_relay(&client).await, &grant)
+    {
+        partitions(&client, found).await?;
+        let status = status::load(&client).await?;
+        for capture in &status.captures {
+            let (check, problem) = (format!("capture {}", capture.name), capture.problem());
+            match problem {
+                Some(problem) if capture.state == "backfilling" => found.warn(&check, problem),
+                Some(problem) => {
+                    _ = found.add(&check, Err(anyhow::anyhow!(problem.problem)), &problem.fix)
+                }
+                None => _ = found.add(&check, Ok(format!("via {}", capture.via)), ""),
+            }
+        }
+        let others =
+            status.problems.into_iter().filter(|problem| !problem.problem.starts_with("capture "));
+        others.for_each(|problem| found.warn("delivery", problem));
+    }
+    Ok(())
+}
+
+async fn replication(config: &Config, client: &Client) -> Result<String> {
+    let sql = "SELECT current_setting('wal_level'), current_setting('max_replication_slots')::integer - count(*) FROM pg_replication_slots";
+    let row = client.text_row(sql).await?;
+    if !config.source.logical {
+        return Ok(format!("{}; polling works with any", row[0]));
+    }
+    let no_slot = (row[1] == "0")
+        .then(|| ("no replication slot is free".into(), "raise max_replication_slots".into()));
+    match obstacle_to_replication(client).await?.or(no_slot) {
+        Some((problem, fix)) => {
+            bail!(Fatal::new(problem, format!("{fix}, or use mode = \"polling\"")))
+        }
+        None => Ok(format!("logical, with {} free slot(s)", row[1])),
+    }
+}
+
+async fn may_install(client: &Client) -> Result<String> {
+    let sql = "SELECT coalesce(has_schema_privilege(to_regnamespace('@schema@'), 'CREATE'), has_database_privilege(current_database(), 'CREATE')),
+                      quote_ident(current_user)";
+    let row = client.text_row(sql).await?;
+    let fix = client.schema.sql(&format!(
+        "have an administrator run: CREATE SCHEMA @schema@ AUTHORIZATION {}",
+        row[1]
+    ));
+    ensure!(row[0] == "t", Fatal::new("this role may not install the schema", fix));
+    Ok("may install the schema".into())
+}
+
+async fn may_relay(client: &Client) -> Result<String> {
+    let sql = "SELECT has_table_privilege('@schema@.stream', 'SELECT') AND has_table_privilege('@schema@.cursors', 'UPDATE')
+                      AND has_function_privilege('@schema@.begin_term'::regproc, 'EXECUTE')";
+    ensure!(client.text_row(sql).await? == ["t"], "this role may not relay");
+    Ok("may relay".into())
+}
+
+async fn partitions(client: &Client, found: &mut Findings) -> Result<()> {
+    let sql = "SELECT coalesce(max(ends) > now() + interval '1 day', false), count(*), to_char(max(ends) AT TIME ZONE 'UTC', 'YYYY-MM-DD')
+               FROM @schema@.partitions";
+    let row = client.text_row(sql).await?;
+    if row[0] == "t" {
+        found.add("partitions", Ok(format!("{}, until {}", row[1], row[2])), "");
+    } else {
+        let fix = "run a relay, which makes them; if one runs, end the long transaction that its log names";
+        found.warn(
+            "partitions",
+            status::Problem::new("none for tomorrow, so rows go to the DEFAULT partition", fix),
+        );
+    }
+    Ok(())
+}

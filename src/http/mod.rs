@@ -1,0 +1,121 @@
+//! The listener of `[http]`: probes, metrics, the API and the console.
+//!
+//! It has connections of its own to the database, made when first needed, so nothing that a client
+//! does can take one from the relay.
+
+mod channels;
+mod console;
+mod events;
+mod guard;
+mod letters;
+mod refusal;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use refusal::Refusal;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Config;
+use crate::channels::Connections;
+use crate::metrics::Metrics;
+
+/// Well below the usual limit of 1,024 descriptors, which the relay needs too.
+const MOST_CONNECTIONS: usize = 512;
+const MOST_SUBSCRIBERS: usize = 256;
+const MOST_READS: usize = 32;
+/// For a request's head, and between the requests of a connection.
+const IDLE: Duration = Duration::from_secs(10);
+/// A client that takes no byte for this long is cut off.
+const STALLED: Duration = Duration::from_secs(20);
+
+struct Api {
+    metrics: Arc<Metrics>,
+    token: Option<String>,
+    on_loopback: bool,
+    /// For the status and the dead letters, which no read of a channel may delay.
+    operations: Connections,
+    channels: Connections,
+    status: Mutex<status::Cache>,
+    subscribers: Arc<Semaphore>,
+    reads: Arc<Semaphore>,
+    /// For rows that are larger than a page.
+    large_rows: Arc<Semaphore>,
+}
+
+/// Serves, if `config` says where, until the handle is dropped.
+pub(crate) async fn serve(
+    config: &Config,
+    metrics: Arc<Metrics>,
+) -> Result<Option<AbortOnDropHandle<()>>> {
+    let Some(address) = &config.listen else { return Ok(None) };
+    let listener =
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let address = listener.local_addr()?;
+    let api = Arc::new(Api {
+        metrics,
+        token: config.token.clone(),
+        on_loopback: address.ip().is_loopback(),
+        operations: Connections::configured(config)?,
+        channels: Connections::configured(config)?,
+        status: Mutex::default(),
+        subscribers: Arc::new(Semaphore::new(MOST_SUBSCRIBERS)),
+        reads: Arc::new(Semaphore::new(MOST_READS)),
+        large_rows: Arc::new(Semaphore::new(2)),
+    });
+    tracing::info!(%address, "listening");
+    let routes = Router::new()
+        // A sidecar's probe can take its application down, so these depend on nothing.
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(async || "ok\n"))
+        .route("/metrics", get(status::metrics))
+        .route("/", get(async || console::page()))
+        .route("/v1/status", get(status::status))
+        .route("/v1/channels/{channel}/history", get(channels::history))
+        .route("/v1/channels/{channel}/state", get(channels::state))
+        .route("/v1/channels/{channel}/events", get(events::events))
+        .route("/v1/dead-letters", get(letters::list))
+        .route("/v1/dead-letters/{id}/retry", post(letters::retry))
+        .route("/v1/dead-letters/{id}/discard", post(letters::discard))
+        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .layer(axum::middleware::from_fn_with_state(api.clone(), guard::guard))
+        .with_state(api);
+    Ok(Some(AbortOnDropHandle::new(tokio::spawn(accept(listener, routes)))))
+}
+
+async fn accept(listener: TcpListener, routes: Router) {
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((mut socket, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        if connections.len() < MOST_CONNECTIONS {
+            connections.spawn(converse(socket, routes.clone()));
+        } else {
+            let refusal = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\r\ntoo many connections\n";
+            let _ = socket.write_all(refusal.as_bytes()).await;
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, routes: Router) {
+    let _ = socket.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(STALLED));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
+    let _ = server.serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes)).await;
+}

@@ -1,0 +1,96 @@
+//! `/v1/status` and `/metrics`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::Registry;
+
+use super::refusal::json;
+use super::{Api, Refusal};
+use crate::metrics::{self, Labels, Measure, label};
+use crate::store::status::{self, Sink, Status};
+
+/// However many ask, the database is asked at most this often.
+const FRESH: Duration = Duration::from_millis(500);
+/// Less than Prometheus waits for a scrape.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+pub(super) type Cache = Option<(Instant, Result<Arc<Status>, Refusal>)>;
+
+async fn current(api: &Api) -> Result<Arc<Status>, Refusal> {
+    let mut cache = api.status.lock().await;
+    if let Some((_, status)) = cache.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
+        return status.clone();
+    }
+    let load = async { Ok(Arc::new(status::load(&*api.operations.primary().await?).await?)) };
+    let status = tokio::time::timeout(PATIENCE, load)
+        .await
+        .unwrap_or_else(|_| Err(Refusal::busy("the database does not answer")));
+    cache.insert((Instant::now(), status)).1.clone()
+}
+
+pub(super) async fn status(State(api): State<Arc<Api>>) -> Result<Response, Refusal> {
+    Ok(json(serde_json::to_string(&*current(&api).await?).map_err(anyhow::Error::from)?))
+}
+
+pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
+    let (status, mut registry, mut text) =
+        (current(&api).await, Registry::with_prefix("pgcourier"), String::new());
+    metrics::add::<Measure>(&mut registry, "database_up", "Whether the database gave its status")
+        .set(status.is_ok().into());
+    if let Ok(status) = status {
+        measure(&status, &mut registry);
+    }
+    api.metrics.write(&mut text);
+    metrics::write(&registry, &mut text);
+    (
+        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        text + "# EOF\n",
+    )
+        .into_response()
+}
+
+/// These are of the whole installation, so every relay reports the same.
+fn measure(status: &Status, registry: &mut Registry) {
+    let mut per_sink = |name, help, value: fn(&Sink) -> f64| {
+        let family: Family<Labels, Measure> = metrics::add(registry, name, help);
+        for sink in &status.sinks {
+            family.get_or_create(&vec![label("sink", &sink.name)]).set(value(sink));
+        }
+    };
+    per_sink("backlog", "Rows that the sink has yet to go through", |sink| sink.backlog as f64);
+    per_sink("oldest_age_seconds", "The age of the oldest of those", |sink| sink.oldest_seconds);
+    per_sink("held_channels", "Channels that wait behind a rejected message", |sink| {
+        sink.held_channels as f64
+    });
+    per_sink("dead_letters", "Messages that are parked", |sink| sink.dead_letters as f64);
+    per_sink("sink_paused", "Whether the sink is paused", |sink| sink.paused.into());
+    per_sink("shards_unled", "Shards with no leader", |sink| {
+        sink.shards.iter().filter(|shard| shard.leader.is_none()).count() as f64
+    });
+    per_sink("shards_failing", "Shards with an error", |sink| {
+        sink.shards.iter().filter(|shard| shard.last_error.is_some()).count() as f64
+    });
+    per_sink(
+        "overtaken_timestamp_seconds",
+        "When Centrifugo's retention last overtook the sink",
+        |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),
+    );
+    let broken = status
+        .captures
+        .iter()
+        .filter(|capture| capture.state != "backfilling" && capture.problem().is_some());
+    let retained = status.captures.iter().filter_map(|capture| capture.retained_bytes).max();
+    metrics::add::<Measure>(registry, "captures_failing", "Captures that need attention")
+        .set(broken.count() as f64);
+    metrics::add::<Measure>(
+        registry,
+        "capture_retained_bytes",
+        "WAL that the capture slot retains",
+    )
+    .set(retained.unwrap_or(0) as f64);
+}

@@ -1,0 +1,260 @@
+//! The installation's state, from `migrations/0015_status.sql`, and what to do about it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::postgres::Client;
+
+/// A backlog this old is worth a word.
+const LATE_SECONDS: f64 = 30.0;
+
+/// Printed by `status --json` and served at `/v1/status`, so fields may be added but never changed.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Status {
+    pub(crate) time: Timestamp,
+    pub(crate) shards: u16,
+    pub(crate) sinks: Vec<Sink>,
+    pub(crate) open_transactions: Vec<OpenTransaction>,
+    pub(crate) captures: Vec<Capture>,
+    #[serde(default)]
+    pub(crate) problems: Vec<Problem>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Sink {
+    pub(crate) name: String,
+    pub(crate) source: Option<String>,
+    pub(crate) paused: bool,
+    pub(crate) relays: Vec<String>,
+    pub(crate) delivered: i64,
+    pub(crate) backlog: i64,
+    pub(crate) oldest_seconds: f64,
+    pub(crate) held_channels: i64,
+    pub(crate) first_held: Vec<String>,
+    pub(crate) dead_letters: i64,
+    pub(crate) replay_left: i64,
+    pub(crate) pins_retention: bool,
+    pub(crate) overtaken_at: Option<Timestamp>,
+    pub(crate) differing_settings: Vec<String>,
+    pub(crate) shards: Vec<Shard>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Shard {
+    pub(crate) shard: u16,
+    pub(crate) leader: Option<String>,
+    pub(crate) feed: Option<String>,
+    pub(crate) backlog: i64,
+    pub(crate) oldest_seconds: f64,
+    pub(crate) holes: i64,
+    pub(crate) held_channels: i64,
+    pub(crate) dead_letters: i64,
+    pub(crate) last_error: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct OpenTransaction {
+    pid: Option<i32>,
+    prepared_as: Option<String>,
+    role: Option<String>,
+    application: Option<String>,
+    seconds: Option<f64>,
+    shards: Vec<u16>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Capture {
+    pub(crate) name: String,
+    relation: String,
+    pub(crate) kind: String,
+    pub(crate) via: String,
+    pub(crate) state: String,
+    pub(crate) backfilled: i64,
+    pub(crate) slot: Option<String>,
+    pub(crate) retained_bytes: Option<i64>,
+    pub(crate) last_error: Option<String>,
+}
+
+/// Something that needs attention, and what to type.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Problem {
+    pub(crate) problem: String,
+    pub(crate) fix: String,
+}
+
+impl Problem {
+    pub(crate) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { problem: problem.into(), fix: fix.into() }
+    }
+}
+
+pub(crate) async fn load(client: &Client) -> Result<Status> {
+    let mut status: Status =
+        serde_json::from_str(&client.text_row("SELECT @schema@.status()").await?[0])?;
+    let sinks = status.sinks.iter().flat_map(|sink| sink.problems(status.time));
+    let captures = status.captures.iter().filter_map(Capture::problem);
+    status.problems = sinks
+        .chain(captures)
+        .chain(status.open_transactions.iter().map(OpenTransaction::problem))
+        .collect();
+    Ok(status)
+}
+
+/// An age in its two largest units.
+pub(crate) fn age(seconds: f64) -> String {
+    if seconds < 10.0 {
+        return format!("{seconds:.1}s");
+    }
+    let text = humantime::format_duration(Duration::from_secs(seconds as u64)).to_string();
+    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// `text` as one word of a shell command.
+fn word(text: &str) -> String {
+    match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+impl Sink {
+    fn problems(&self, now: Timestamp) -> Vec<Problem> {
+        let (name, mut found) = (word(&self.name), Vec::new());
+        let mut note = |problem: String, fix: String| {
+            found.push(Problem::new(format!("sink {name} {problem}"), fix))
+        };
+        let waiting = format!("{} wait, the oldest for {}", self.backlog, age(self.oldest_seconds));
+        let errors: BTreeSet<_> =
+            self.shards.iter().filter_map(|shard| shard.last_error.as_ref()).collect();
+        if self.paused {
+            note(format!("is paused; {waiting}"), format!("pgcourier sinks resume {name}"));
+        } else if self.relays.is_empty() {
+            note(
+                format!("has no relay; {waiting}"),
+                format!("start one, or if the sink is retired: pgcourier sinks remove {name}"),
+            );
+        } else if let Some(error) = errors.first() {
+            note(
+                format!("is failing: {error}"),
+                "mend that, and delivery resumes by itself; pgcourier doctor tests it".into(),
+            );
+        } else if self.oldest_seconds > LATE_SECONDS && self.replay_left == 0 {
+            note(
+                format!("is behind; {waiting}"),
+                "if that keeps growing, see \"Lag\" in the runbook".into(),
+            );
+        }
+        if self.held_channels > 0 {
+            note(
+                format!(
+                    "holds {} channel(s) behind rejected messages, such as {:?}",
+                    self.held_channels, self.first_held
+                ),
+                format!("pgcourier dead-letters list --sink {name}, then retry or discard"),
+            );
+        }
+        if self.replay_left > 0 {
+            note(
+                format!("is replaying, with about {} rows to go", self.replay_left),
+                format!("wait, or: pgcourier replay {name} --cancel"),
+            );
+        }
+        if self.pins_retention {
+            note(
+                "pins retention: rows past retention.keep are kept for it".into(),
+                format!("let it catch up, or: pgcourier sinks remove {name}"),
+            );
+        }
+        if let Some(at) =
+            self.overtaken_at.filter(|at| now.duration_since(*at) < SignedDuration::from_hours(24))
+        {
+            note(
+                format!("was overtaken by Centrifugo's retention at {at:.0}; rows may be lost"),
+                "raise its partition_retention_days, and have consumers reload".into(),
+            );
+        }
+        if !self.differing_settings.is_empty() {
+            note(
+                format!(
+                    "is set up differently on its relays ({}): {}",
+                    self.relays.join(", "),
+                    self.differing_settings.join(", ")
+                ),
+                "give them all the same configuration".into(),
+            );
+        }
+        found
+    }
+}
+
+impl Capture {
+    pub(crate) fn problem(&self) -> Option<Problem> {
+        let table = word(&self.relation);
+        let outbox = if self.kind == "outbox" { " --outbox" } else { "" };
+        let backfill =
+            format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
+        let remove = format!("pgcourier capture remove {}", word(&self.name));
+        let (problem, fix) = match (self.state.as_str(), &self.last_error) {
+            ("lost", _) => {
+                ("has lost its replication slot, and is missing changes".into(), backfill)
+            }
+            ("gap", _) => ("missed changes while its slot was lost".into(), backfill),
+            ("dropped", _) => ("is of a table that was dropped".into(), remove),
+            ("detached", _) => (
+                "has lost its trigger or publication, and is missing changes".into(),
+                format!("{remove}, then {backfill}"),
+            ),
+            (_, Some(error)) => {
+                (format!("is failing: {error}"), "mend that, and it resumes by itself".into())
+            }
+            ("backfilling", _) => (
+                format!("has backfilled {} rows so far", self.backfilled),
+                format!("if that has stopped: {backfill}"),
+            ),
+            ("unread", _) => (
+                format!(
+                    "is read by no relay, and its slot retains {} MB of WAL",
+                    self.retained_bytes.unwrap_or(0) >> 20
+                ),
+                format!("start a relay, or: {remove}"),
+            ),
+            _ => return None,
+        };
+        Some(Problem::new(format!("capture {} {problem}", self.name), fix))
+    }
+}
+
+impl OpenTransaction {
+    fn problem(&self) -> Problem {
+        let since =
+            self.seconds.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
+        let who = [&self.role, &self.application]
+            .map(|name| name.as_deref().unwrap_or_default())
+            .join(" ");
+        let (which, end) = match (self.pid, &self.prepared_as) {
+            (Some(pid), _) => (
+                format!("the transaction of backend {pid}"),
+                format!("SELECT pg_terminate_backend({pid})"),
+            ),
+            (None, name) => {
+                let name = name.as_deref().unwrap_or_default().replace('\'', "''");
+                (
+                    format!("prepared transaction '{name}'"),
+                    format!("COMMIT PREPARED '{name}', or roll it back"),
+                )
+            }
+        };
+        Problem::new(
+            format!(
+                "{which} ({}) has published and stays open{since}, holding a hole open in shard(s) {:?}",
+                who.trim(),
+                self.shards
+            ),
+            format!("only its own channels wait for it; to end it: {end}"),
+        )
+    }
+}

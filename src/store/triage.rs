@@ -1,0 +1,100 @@
+//! Dead letters as an operator sees them. Retrying and discarding only mark rows; each shard's
+//! leader acts on the marks.
+
+use anyhow::{Result, bail, ensure};
+use tokio_postgres::Row;
+use tokio_postgres::types::Type;
+
+use crate::postgres::Client;
+
+const CHOSEN: &str = "($1 IS NULL OR d.sink = $1) AND ($2 IS NULL OR d.channel = $2)
+    AND ($3 IS NULL OR d.letter::text = $3 OR d.id::text = lower($3))";
+
+const AMBIGUOUS: &str = "that message is parked more than once; add --sink, or use the letter's id";
+
+const SUMMARY: &str = "
+    d.letter AS id, d.sink, d.channel, d.channel_offset AS offset, d.id AS message_id,
+    CASE WHEN d.discarded THEN 'discarding' WHEN d.error IS NULL THEN 'waiting'
+         WHEN d.holds THEN 'held' ELSE 'skipped' END AS state,
+    (SELECT count(*) FROM @schema@.dead_letters w
+     WHERE d.holds AND w.holds AND w.sink = d.sink AND w.channel = d.channel AND w.seq > d.seq) AS waiting,
+    d.error, d.attempts, d.parked_at, d.attempted_at, d.retry_at";
+
+const CONTENT: &str =
+    "d.epoch, d.key, d.type, d.headers, d.removed, d.created_at, d.payload AS data,
+    translate(encode(d.payload_bytes, 'base64'), E'\\n', '') AS data_base64, d.previous,
+    translate(encode(d.previous_bytes, 'base64'), E'\\n', '') AS previous_base64";
+
+/// The letter that was named is not there, or cannot be acted on.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct NoSuchLetter(String);
+
+/// The letters of one sink or all, on one channel or all.
+pub(crate) struct Triage<'a> {
+    pub(crate) client: &'a Client,
+    pub(crate) sink: Option<String>,
+    pub(crate) channel: Option<String>,
+}
+
+impl Triage<'_> {
+    async fn query(&self, sql: &str, id: Option<&str>) -> Result<Vec<Row>> {
+        self.client
+            .ask(sql, &[(&self.sink, Type::TEXT), (&self.channel, Type::TEXT), (&id, Type::TEXT)])
+            .await
+    }
+
+    /// The first `limit` rejected messages, each as a JSON object, and whether there are more.
+    pub(crate) async fn list(&self, limit: usize) -> Result<(Vec<String>, bool)> {
+        let sql = format!(
+            "SELECT row_to_json(l)::text FROM (SELECT {SUMMARY} FROM @schema@.dead_letters d
+             WHERE {CHOSEN} AND d.error IS NOT NULL ORDER BY d.letter LIMIT {limit} + 1) AS l"
+        );
+        let rows = self.query(&sql, None).await?;
+        Ok((rows.iter().take(limit).map(|row| row.get(0)).collect(), rows.len() > limit))
+    }
+
+    /// One letter whole, as JSON.
+    pub(crate) async fn show(&self, id: &str) -> Result<String> {
+        let sql = format!(
+            "SELECT row_to_json(l, true)::text
+             FROM (SELECT {SUMMARY}, {CONTENT} FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2) AS l"
+        );
+        let rows = self.query(&sql, Some(id)).await?;
+        ensure!(rows.len() < 2, NoSuchLetter(AMBIGUOUS.into()));
+        Ok(rows.first().ok_or_else(|| unknown(id))?.get(0))
+    }
+
+    /// Marks the letter `id`, or else every rejected one, for a retry or to be discarded. Returns how many.
+    pub(crate) async fn mark(&self, id: Option<&str>, discard: bool) -> Result<i64> {
+        if id.is_some() {
+            let matches = self
+                .query(&format!("SELECT FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2"), id)
+                .await?;
+            ensure!(matches.len() < 2, NoSuchLetter(AMBIGUOUS.into()));
+        }
+        let sql = format!(
+            "WITH marked AS (
+                 UPDATE @schema@.dead_letters d SET retry_at = now(), discarded = {discard}
+                 WHERE {CHOSEN} AND d.error IS NOT NULL AND NOT d.discarded RETURNING 1)
+             SELECT (SELECT count(*) FROM marked),
+                    (SELECT bool_or(d.discarded) FROM @schema@.dead_letters d WHERE $3 IS NOT NULL AND {CHOSEN})"
+        );
+        let rows = self.query(&sql, id).await?;
+        let count: i64 = rows[0].get(0);
+        match (id.filter(|_| count == 0), rows[0].get(1)) {
+            (Some(id), None) => bail!(unknown(id)),
+            (Some(id), Some(true)) => {
+                bail!(NoSuchLetter(format!("letter {id:?} is being discarded")))
+            }
+            (Some(id), Some(false)) => bail!(NoSuchLetter(format!(
+                "letter {id:?} was not rejected; it waits behind one that dead-letters list shows"
+            ))),
+            (None, _) => Ok(count),
+        }
+    }
+}
+
+fn unknown(id: &str) -> NoSuchLetter {
+    NoSuchLetter(format!("there is no dead letter {id:?}; see pgcourier dead-letters list"))
+}

@@ -1,0 +1,71 @@
+//! Changing the number of shards under load.
+
+use std::cell::Cell;
+
+use futures_util::future::join_all;
+
+use crate::support::{Broker, Db, Kind, Mode, assert_in_order, in_both_modes};
+
+in_both_modes!(resharding_under_load_loses_and_reorders_nothing);
+
+async fn resharding_under_load_loses_and_reorders_nothing(mode: Mode) {
+    let db = Db::alone("").await;
+    let (once, late) =
+        (Broker::new(Kind::RedisStreams, &db).await, Broker::new(Kind::RedisPubSub, &db).await);
+    let config = mode.to_stdout() + &once.sink("once");
+    let (_relays, done) = ([db.relay(&config), db.relay(&config)], Cell::new(false));
+    let write = async |isolation| {
+        let client = db.connect().await;
+        while !done.get() {
+            let channel = format!("{isolation}:{}", fastrand::u8(..20));
+            let sql = format!(
+                "BEGIN ISOLATION LEVEL {isolation}; SELECT pg_sleep(0.004); SELECT courier.publish('{channel}', '1'); COMMIT"
+            );
+            client.batch_execute(&sql).await.unwrap();
+        }
+    };
+    let reshard = async {
+        for count in [13, 3, 8] {
+            db.until(&format!("SELECT count(*) = 2 * courier.shards_ever() FROM courier.cursors WHERE feed = '{}'", mode.name())).await;
+            db.run(&format!("reshard {count}")).await;
+            db.until("SELECT count(*) > 200 FROM courier.stream WHERE seq >> 48 = courier.era()")
+                .await;
+        }
+        done.set(true);
+    };
+    tokio::join!(join_all(["READ COMMITTED", "REPEATABLE READ"].map(write)), reshard);
+    let misplaced = "SELECT count(*) FROM courier.stream WHERE seq >> 48 = 3 AND shard <> courier.shard_of(channel)";
+    assert_eq!(db.value::<i64>(misplaced).await, 0);
+    // A sink that starts now has four eras to go through.
+    let _third = db.relay(&late.sink("late"));
+    let total = db.value::<i64>("SELECT count(*) FROM courier.stream").await as usize;
+    for seen in [db.sees(total).await, once.sees(total).await, late.sees(total).await] {
+        assert_in_order(&seen);
+        assert_eq!(seen.len(), total);
+    }
+    db.drained().await;
+    db.run("replay out --from earliest").await;
+    let seen = db.seen();
+    assert_eq!(seen.len(), 2 * total);
+    assert_in_order(&seen[total..]);
+    assert_eq!(db.status().await["sinks"][0]["shards"].as_array().unwrap().len(), 8);
+}
+
+#[tokio::test]
+async fn reshard_gives_up_cleanly() {
+    let db = Db::new().await;
+    let slow = db.begin("SELECT courier.publish('slow', '1')").await;
+    assert!(db.refusal("reshard 16 --timeout 1s").await.contains("stays open"));
+    slow.batch_execute("COMMIT; SELECT courier.register_sink('away', false, NULL, NULL, NULL)")
+        .await
+        .unwrap();
+    db.exec("UPDATE courier.stream SET created_at = created_at - interval '5 seconds'").await;
+    assert!(db.refusal("reshard 16 --timeout 0s").await.contains("sink away has not drained"));
+    assert!(
+        db.value::<bool>(
+            "SELECT (courier.shard_count(), courier.shards_ever(), courier.era()) = (8, 8, 0)"
+        )
+        .await
+    );
+    db.command(&["reshard", "257"]).ends_with(2).await;
+}
