@@ -1,7 +1,7 @@
 FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release
+RUN cargo build --locked --release --package pgcourier
 
 FROM debian:bookworm-slim
 RUN apt-get update \

@@ -1,9 +1,9 @@
-# Prometheus alert rules. Each is answered in docs/runbook.md.
+# Prometheus alert rules. See docs/runbook.md.
 groups:
   - name: pgcourier
     rules:
       - alert: PgcourierLagging
-        expr: max by (job, sink) (pgcourier_oldest_age_seconds) > 60 unless max by (job, sink) (pgcourier_sink_paused) == 1
+        expr: max by (job, sink) (pgcourier_oldest_age_seconds) > 60 unless max by (job, sink) (pgcourier_sink_paused + pgcourier_replay_left) > 0
         for: 2m
         labels: { severity: critical }
         annotations: { summary: "Sink {{ $labels.sink }} is over a minute behind; run pgcourier status" }
@@ -22,6 +22,11 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "Channels of {{ $labels.sink }} wait behind a rejected message; run pgcourier dead-letters list" }
+      - alert: PgcourierMessagesParked
+        expr: sum by (job, sink) (increase(pgcourier_parked_total[15m])) > 0 and max by (job, sink) (pgcourier_dead_letters) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Sink {{ $labels.sink }} has rejected messages; run pgcourier dead-letters list" }
       - alert: PgcourierSinkLeftPaused
         expr: max by (job, sink) (pgcourier_sink_paused) == 1
         for: 12h

@@ -115,11 +115,11 @@ function sample({ name, delivered, oldest_seconds: lag }, time) {
 function drawShard(shard, paused) {
   const failing = shard.last_error || (!shard.leader && !paused);
   const late = paused || shard.held_channels > 0 || shard.oldest_seconds > 5;
-  const state = shard.held_channels ? `${shard.held_channels} held` : shard.backlog ? `${compact(shard.backlog)} wait` : "";
+  const state = shard.held_channels ? `${shard.held_channels} held` : shard.backlog ? `${compact(shard.backlog)} due` : "";
   const cell = element(
     "div",
     `shard ${failing ? "bad" : late ? "late" : "good"}`,
-    element("b", "", `${shard.shard} `),
+    element("b", "", `#${shard.shard}`),
     shard.last_error ? "failing" : state || (shard.feed ?? ""),
     element("small", "", shard.leader ?? (paused ? "paused" : "no leader")),
   );
@@ -129,7 +129,7 @@ function drawShard(shard, paused) {
 
 /** @param {Sink} sink @param {number} index @returns {HTMLElement} */
 function drawSink(sink, index) {
-  const totals = element("small", "", `${compact(sink.delivered)} delivered, ${compact(sink.backlog)} wait`);
+  const totals = element("small", "", `${compact(sink.delivered)} delivered, ${compact(sink.backlog)} due`);
   const shards = element("div", "shards", ...sink.shards.map((shard) => drawShard(shard, sink.paused)));
   const row = element("div", "sink", element("div", "", element("h3", "", sink.name), totals), shards);
   row.style.setProperty("--hue", hue(index));

@@ -80,6 +80,8 @@ END $$;
 CREATE FUNCTION @schema@.shard_count() RETURNS integer LANGUAGE sql STABLE AS 'SELECT @shards@';
 CREATE FUNCTION @schema@.max_payload() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 16777216';
 CREATE FUNCTION @schema@.follows_failover() RETURNS boolean LANGUAGE sql STABLE AS 'SELECT true';
+-- How many reshards there have been.
+CREATE FUNCTION @schema@.era() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 0';
 CREATE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql
     AS 'SELECT clock_timestamp()';
 

@@ -52,6 +52,12 @@ CREATE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANG
     SELECT now() + make_interval(secs => least(60, 2 ^ least(attempts - 1, 6)))
 $$;
 
+-- After a reshard a channel's letters can lie in two shards. Their leaders then take turns, or one
+-- could park a message behind a letter that the other has just released as the last.
+CREATE FUNCTION @schema@.take_turn_at_letters(p_sink text) RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock(@schema@.lock_key('letters ' || p_sink)) WHERE @schema@.era() > 0
+$$;
+
 -- Copies rows of the stream here, or else `copies`, a JSON array of a Centrifugo table's rows.
 -- Returns the cursor's new `parkings`, or null for an old term.
 CREATE FUNCTION @schema@.park(
@@ -61,12 +67,14 @@ CREATE FUNCTION @schema@.park(
 DECLARE
     counted bigint;
     copied  bigint;
+    names   text[];
 BEGIN
     UPDATE @schema@.cursors SET parkings = parkings + 1
     WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING parkings INTO counted;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
+    PERFORM @schema@.take_turn_at_letters(p_sink);
     WITH originals AS (
         SELECT s.*, u.holds, u.error, u.mends
         FROM unnest(seqs, p_holds, errors, may_mend) WITH ORDINALITY AS u (seq, holds, error, mends, place),
@@ -93,10 +101,16 @@ BEGIN
         FROM originals
         ON CONFLICT (sink, shard, seq) DO NOTHING
     )
-    SELECT count(*) INTO copied FROM originals;
+    SELECT count(*), array_agg(DISTINCT channel) INTO copied, names FROM originals;
     IF copied < cardinality(seqs) THEN
         RAISE EXCEPTION 'a message to be parked is not in the stream';
     END IF;
+    UPDATE @schema@.dead_letters SET retry_at = now()
+    WHERE @schema@.era() > 0 AND letter = ANY (ARRAY(
+        SELECT first.letter FROM unnest(names) AS m (channel), LATERAL (
+            SELECT letter, error FROM @schema@.dead_letters
+            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
+        ) AS first WHERE first.error IS NULL));
     RETURN counted;
 END $$;
 
@@ -119,6 +133,7 @@ BEGIN
         WHERE sink = p_sink AND shard = p_shard AND release <= counted - 1000;
         INSERT INTO @schema@.releases (sink, shard, release, seqs) VALUES (p_sink, p_shard, counted, gone);
     END IF;
+    PERFORM @schema@.take_turn_at_letters(p_sink);
     WITH deleted AS (
         DELETE FROM @schema@.dead_letters WHERE sink = p_sink AND shard = p_shard AND seq = ANY (gone)
         RETURNING channel, holds
@@ -143,8 +158,8 @@ BEGIN
     UPDATE @schema@.dead_letters SET retry_at = now()
     WHERE letter = ANY (ARRAY(
         SELECT first.letter FROM unnest(moved) AS m (channel), LATERAL (
-            SELECT letter, seq FROM @schema@.dead_letters
+            SELECT letter, shard, seq FROM @schema@.dead_letters
             WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
-        ) AS first WHERE first.seq <> ALL (failed)));
+        ) AS first WHERE first.shard <> p_shard OR first.seq <> ALL (failed)));
     RETURN counted;
 END $$;

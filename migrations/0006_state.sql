@@ -51,7 +51,7 @@ END $$;
 CREATE FUNCTION @schema@.prolong_entry(place tid, ttl interval) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
-    UPDATE @schema@.keys SET expires_at = clock_timestamp() + ttl WHERE ctid = place;
+    UPDATE @schema@.keys SET expires_at = clock_timestamp() + ttl WHERE ctid = place AND expires_at < clock_timestamp() + ttl;
 END $$;
 
 -- Settles a change of `entry` that would have the position `planned`. `reason` is why the version or

@@ -12,7 +12,7 @@ CREATE TYPE @schema@.state_entry AS (
 CREATE TYPE @schema@.history_entry AS (
     shard smallint, seq bigint, id uuid, channel text, channel_offset bigint, epoch text, key text,
     type text, headers jsonb, payload jsonb, payload_bytes bytea, removed boolean,
-    created_at timestamptz, previous jsonb, previous_bytes bytea
+    created_at timestamptz, previous jsonb, previous_bytes bytea, size integer
 );
 
 CREATE FUNCTION @schema@.cannot_resume(why text) RETURNS void LANGUAGE plpgsql AS $$
@@ -64,7 +64,7 @@ CREATE FUNCTION @schema@.state(
     order_by text DEFAULT 'key', epoch text DEFAULT NULL
 ) RETURNS SETOF @schema@.state_entry
 LANGUAGE plpgsql STABLE SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_sort = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_sort = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     name   text COLLATE "C" := @schema@.checked_channel(channel);
     size   integer := @schema@.checked_rows(max_rows);
@@ -132,7 +132,7 @@ BEGIN
     END IF;
     RETURN QUERY
         SELECT s.shard, s.seq, s.id, s.channel, s.channel_offset, s.epoch, s.key, s.type, s.headers,
-               s.payload, s.payload_bytes, s.removed, s.created_at, s.previous, s.previous_bytes
+               s.payload, s.payload_bytes, s.removed, s.created_at, s.previous, s.previous_bytes, s.size
         FROM @schema@.stream s WHERE s.channel = name AND s.channel_offset BETWEEN low AND high
         ORDER BY CASE WHEN newest_first THEN -s.channel_offset ELSE s.channel_offset END;
     GET DIAGNOSTICS returned = ROW_COUNT;

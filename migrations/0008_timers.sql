@@ -63,7 +63,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort =
 DECLARE
     names   text[];
     expired text[];
-    timer   record;
+    timer   @schema@.scheduled;
     top     record;
     fired   integer := 0;
 BEGIN
@@ -78,11 +78,17 @@ BEGIN
     IF names IS NOT NULL THEN
         PERFORM @schema@.remove_entries(names, expired);
     END IF;
-    FOR timer IN
-        SELECT * FROM @schema@.scheduled s
+    more := coalesce(cardinality(names), 0) = 400;
+    -- Channels first: one that came free in the middle of a scan would have its later timers taken
+    -- before its earlier ones.
+    names := ARRAY(
+        SELECT channel FROM @schema@.scheduled s
         WHERE deliver_at <= now() AND EXISTS (
             SELECT FROM @schema@.channels c WHERE c.channel = s.channel FOR UPDATE SKIP LOCKED)
-        ORDER BY deliver_at, place LIMIT 100 FOR UPDATE SKIP LOCKED
+        ORDER BY deliver_at, place LIMIT 100);
+    FOREACH timer IN ARRAY ARRAY(
+        SELECT s FROM @schema@.scheduled s WHERE deliver_at <= now() AND channel = ANY (names) AND names <> '{}'
+        ORDER BY deliver_at, place LIMIT 100 FOR UPDATE SKIP LOCKED)
     LOOP
         DELETE FROM @schema@.scheduled WHERE id = timer.id;
         top := @schema@.advance(timer.channel, 1);
@@ -91,7 +97,7 @@ BEGIN
             octet_length(timer.payload::text), timer.key, timer.type, timer.headers);
         fired := fired + 1;
     END LOOP;
-    more := coalesce(cardinality(names), 0) = 400 OR fired = 100;
+    more := more OR fired = 100;
     expiry_lag := greatest(0, extract(epoch FROM now() - (SELECT min(expires_at) FROM @schema@.keys)));
     schedule_lag := greatest(0, extract(epoch FROM now() - (SELECT min(deliver_at) FROM @schema@.scheduled)));
 END $$;

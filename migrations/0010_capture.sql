@@ -4,8 +4,8 @@
 -- unsequenced, long names are shortened, and database.max_payload does not apply. A row's changes
 -- are in order all the same, because each draws its seq under the lock on that row.
 
--- `spec` has the table's `schema` and `table`, its `key` columns, and either `exclude` (names and
--- attribute numbers) or `outbox` (roles and names) and `payload_type`. A trigger has its own copy,
+-- `spec` has the table's `schema` and `table`, its `columns` with their numbers, its `key` columns,
+-- and either those to `exclude`, or `outbox` (roles and names) and `payload_type`. A trigger has its own copy,
 -- since a REPEATABLE READ writer might not see this row.
 CREATE TABLE @schema@.captures (
     name           text COLLATE "C" PRIMARY KEY,
@@ -31,7 +31,8 @@ CREATE TYPE @schema@.captured AS (
 
 CREATE FUNCTION @schema@.key_columns(relation oid)
 RETURNS TABLE (place bigint, name text, type text, equals text) LANGUAGE sql STABLE AS $$
-    SELECT k.place, a.attname::text, format_type(a.atttypid, -1),
+    SELECT k.place, a.attname::text,
+           (SELECT format_type(coalesce(nullif(typbasetype, 0), oid), -1) FROM pg_type WHERE oid = a.atttypid),
            format('OPERATOR(%s.=)', c.opcnamespace::regnamespace)
     FROM pg_index i, unnest(i.indkey::smallint[], i.indclass::oid[]) WITH ORDINALITY AS k (number, class, place),
          pg_attribute a, pg_opclass c
@@ -46,29 +47,71 @@ CREATE FUNCTION @schema@.rows_of(relation oid) RETURNS text LANGUAGE sql STABLE 
     FROM pg_class WHERE oid = relation
 $$;
 
--- to_jsonb, except that a json column may hold escapes that jsonb refuses. Those stay as text.
-CREATE FUNCTION @schema@.json_of(value anyelement) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+-- to_jsonb for a value that it refuses. Escapes in json that jsonb does not take stay as text, and
+-- failing that the whole value does.
+CREATE FUNCTION @schema@.lenient_json(value anyelement) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_jsonb(value);
-EXCEPTION WHEN data_exception THEN
-    RETURN regexp_replace(to_json(value)::text,
-        E'(?<!\\\\)((?:\\\\\\\\)*)\\\\u(0000|d[89a-f]..)', E'\\1\\\\\\\\u\\2', 'gi')::jsonb;
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    BEGIN
+        RETURN regexp_replace(to_json(value)::text,
+            E'(?<!\\\\)((?:\\\\\\\\)*)\\\\u(0000|d[89a-f]..)', E'\\1\\\\\\\\u\\2', 'gi')::jsonb;
+    EXCEPTION WHEN data_exception OR statement_too_complex THEN
+        RETURN to_jsonb(value::text);
+    END;
 END $$;
 
--- The row that now has the key of `like_row`, or null.
-CREATE FUNCTION @schema@.current_row(relation oid, like_row jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+-- A row as JSON, which never fails. Two must fit in one jsonb, so above 100 MB the largest columns
+-- are left out, and listed under the empty name, which no column can have.
+CREATE FUNCTION @schema@.json_of(content anyelement) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    whole jsonb;
+    name  text;
+    value jsonb;
+BEGIN
+    whole := to_jsonb(content);
+    IF pg_column_size(whole) > 100000000 THEN
+        RAISE program_limit_exceeded;
+    END IF;
+    RETURN whole;
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    whole := '{}';
+    FOR name IN
+        SELECT attname FROM pg_attribute JOIN pg_type t ON t.typrelid = attrelid
+        WHERE t.oid = pg_typeof(content) AND attnum > 0 AND NOT attisdropped ORDER BY attlen < 0, attnum
+    LOOP
+        BEGIN
+            EXECUTE format('SELECT @schema@.lenient_json($1.%I)', name) INTO value USING content;
+            IF pg_column_size(whole) + pg_column_size(value) > 100000000 THEN
+                RAISE program_limit_exceeded;
+            END IF;
+            whole := whole || jsonb_build_object(name, value);
+        EXCEPTION WHEN program_limit_exceeded THEN
+            whole := whole || jsonb_build_object('', coalesce(whole -> '', '[]') || to_jsonb(name));
+        END;
+    END LOOP;
+    RETURN whole;
+END $$;
+
+-- The row that now has the key of `like_row`, null if there is none, and JSON's null if that cannot
+-- be told, as when the table has changed owner or has a policy that applies to us.
+CREATE FUNCTION @schema@.current_row(relation oid, like_row jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET row_security = off AS $$
 DECLARE
     query  text;
     stored jsonb;
 BEGIN
     SELECT 'SELECT @schema@.json_of(t.*) FROM ' || @schema@.rows_of(relation) || ' t, jsonb_to_record($1) AS k ('
         || string_agg(format('%I %s', name, type), ', ') || ') WHERE '
-        || string_agg(format('t.%1$I %2$s k.%1$I', name, equals), ' AND ')
+        || string_agg(format('t.%1$I::%3$s %2$s k.%1$I', name, equals, type), ' AND ')
     INTO query FROM @schema@.key_columns(relation);
-    IF query IS NOT NULL THEN
-        EXECUTE query INTO stored USING like_row;
+    IF query IS NULL THEN
+        RETURN 'null';
     END IF;
+    EXECUTE query INTO stored USING like_row;
     RETURN stored;
+EXCEPTION WHEN data_exception OR syntax_error_or_access_rule_violation THEN
+    RETURN 'null';
 END $$;
 
 CREATE FUNCTION @schema@.shortened(name text) RETURNS text LANGUAGE sql STABLE AS $$
@@ -92,14 +135,23 @@ BEGIN
     RETURN coalesce(CASE WHEN jsonb_array_length(parts) = 1 THEN parts ->> 0 ELSE parts::text END, '');
 END $$;
 
--- The columns to leave out of `content`, also under the names that they have been given since.
+-- The names in `content` that may be an excluded column's. One that the table did not have at first
+-- passes only if its number shows that it was added since, or is another column renamed. A dump
+-- and restore can renumber the columns, and then a number shows only the former.
 CREATE FUNCTION @schema@.excluded(spec jsonb, relation oid, content jsonb) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first jsonb := spec -> 'columns';
+    names text[] := ARRAY(SELECT jsonb_array_elements_text(spec -> 'exclude'));
+    last  smallint := spec -> 'last_column';
 BEGIN
-    RETURN ARRAY(
-        SELECT CASE WHEN content ? key THEN key ELSE coalesce((
-            SELECT attname::text FROM pg_attribute WHERE attrelid = relation AND attnum = value::smallint), key) END
-        FROM jsonb_each_text(spec -> 'exclude'));
+    RETURN names || ARRAY(
+        SELECT name FROM jsonb_object_keys(content) AS name
+        WHERE names <> '{}' AND name <> '' AND NOT first ? name AND NOT EXISTS (
+            SELECT FROM pg_attribute a WHERE attrelid = relation AND attname = name AND (attnum > last OR (
+                attnum NOT IN (SELECT (first -> hidden)::smallint FROM unnest(names) AS hidden)
+                AND last <= (SELECT relnatts FROM pg_class WHERE oid = relation) AND NOT EXISTS (
+                    SELECT FROM pg_attribute WHERE attrelid = relation AND attnum < (first -> attname::text)::smallint)))));
 END $$;
 
 CREATE FUNCTION @schema@.describe_outbox_row(spec jsonb, content jsonb, OUT message @schema@.captured)
@@ -157,6 +209,13 @@ BEGIN
     END IF;
     IF spec ? 'exclude' THEN
         hidden := @schema@.excluded(spec, relation, coalesce(change.after, change.before));
+        IF cardinality(hidden) > jsonb_array_length(spec -> 'exclude') THEN
+            change.source := change.source || jsonb_build_object('withheld', hidden[jsonb_array_length(spec -> 'exclude') + 1:]);
+        END IF;
+    END IF;
+    IF change.after ? '' OR change.before ? '' THEN
+        change.source := change.source || jsonb_build_object('too_large', coalesce(change.after -> '', change.before -> ''));
+        hidden := hidden || ''::text;
     END IF;
     RETURN NEXT ROW(
         gen_random_uuid(), @schema@.shortened(concat(spec ->> 'name', ':', key)), @schema@.shortened(nullif(key, '')),
@@ -200,8 +259,10 @@ DECLARE
     relation oid := coalesce(pg_partition_root(TG_RELID), TG_RELID);
     change   @schema@.change := ROW(
         CASE TG_OP WHEN 'INSERT' THEN 'c' ELSE lower(left(TG_OP, 1)) END, NULL, NULL, @schema@.this_transaction());
-    nesting  text := 'pgcourier.nesting_' || relation::text;
-    deepest  integer := coalesce(nullif(current_setting(nesting, true), ''), '1');
+    -- What this statement has published of this table: nothing, only deletes (d), or also rows (r).
+    memo     text := 'pgcourier.published_' || relation::text;
+    earlier  text := substr(current_setting(memo, true), length(statement_timestamp()::text) + 1);
+    doubtful jsonb[] := '{}';
     said     jsonb;
     stored   jsonb;
     rung     bigint;
@@ -214,18 +275,28 @@ BEGIN
     END IF;
     rung := @schema@.append_changes(spec, relation, ARRAY[change]);
 
-    -- Row triggers run when their statement is over. If one of them has changed this table again,
-    -- that later change was published before this one, and the row as it stands must come last.
-    IF pg_trigger_depth() > deepest THEN
-        PERFORM set_config(nesting, pg_trigger_depth()::text, true);
-    ELSIF pg_trigger_depth() < deepest AND TG_OP <> 'TRUNCATE' AND NOT spec ? 'outbox' THEN
-        FOREACH said IN ARRAY array_remove(ARRAY[change.before, change.after], NULL) LOOP
-            stored := @schema@.current_row(relation, said);
-            CONTINUE WHEN stored = change.after OR (stored IS NULL AND said IS DISTINCT FROM change.after);
-            rung := @schema@.append_changes(spec, relation, ARRAY[ROW(
-                CASE WHEN stored IS NULL THEN 'd' ELSE 'r' END, CASE WHEN stored IS NULL THEN said END,
-                stored, change.source)::@schema@.change]);
-        END LOOP;
+    -- Row triggers run when their statement is over. If a trigger or a function has changed the row
+    -- again meanwhile, that was published before this, and the row as it stands must come last.
+    IF TG_OP = 'TRUNCATE' OR spec ? 'outbox' THEN
+        RETURN NULL;
+    ELSIF starts_with(current_setting(memo, true), statement_timestamp()::text) THEN
+        IF TG_OP <> 'DELETE' AND NEW.xmax::text <> '0' THEN
+            doubtful := ARRAY[change.after];
+        END IF;
+        IF earlier = 'r' AND TG_OP <> 'INSERT'
+            AND @schema@.key_of(spec, relation, change.before) IS DISTINCT FROM @schema@.key_of(spec, relation, change.after) THEN
+            doubtful := doubtful || ARRAY[change.before];
+        END IF;
+    ELSE
+        earlier := NULL;
     END IF;
+    earlier := set_config(memo, statement_timestamp()::text || CASE WHEN TG_OP <> 'DELETE' OR earlier = 'r' THEN 'r' ELSE 'd' END, true);
+    FOREACH said IN ARRAY doubtful LOOP
+        stored := @schema@.current_row(relation, said);
+        CONTINUE WHEN stored IN ('null', change.after) OR (stored IS NULL AND said IS DISTINCT FROM change.after);
+        rung := @schema@.append_changes(spec, relation, ARRAY[ROW(
+            CASE WHEN stored IS NULL THEN 'd' ELSE 'r' END, CASE WHEN stored IS NULL THEN said END,
+            stored, change.source)::@schema@.change]);
+    END LOOP;
     RETURN NULL;
 END $$;

@@ -29,9 +29,10 @@ CREATE FUNCTION @schema@.json_of_text(value text, type text) RETURNS jsonb LANGU
 DECLARE
     converted jsonb;
 BEGIN
-    EXECUTE format('SELECT @schema@.json_of($1::%s)', type) INTO converted USING value;
+    EXECUTE format('SELECT @schema@.lenient_json($1::%s)', type) INTO converted USING value;
     RETURN converted;
-EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error_or_access_rule_violation THEN
+EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error_or_access_rule_violation
+        OR program_limit_exceeded THEN
     RETURN to_jsonb(value);
 END $$;
 
@@ -41,10 +42,10 @@ END $$;
 CREATE FUNCTION @schema@.completed(relation oid, change @schema@.change, lacking text[])
 RETURNS @schema@.change LANGUAGE plpgsql AS $$
 DECLARE
-    stored jsonb := @schema@.current_row(relation, change.after);
+    stored jsonb := nullif(@schema@.current_row(relation, change.after), 'null');
 BEGIN
     change.after := change.after || coalesce((
-        SELECT jsonb_object_agg(key, value) FROM jsonb_each(stored) WHERE key = ANY (lacking)), '{}');
+        SELECT jsonb_object_agg(key, value) FROM jsonb_each(stored) WHERE key = ANY (lacking) OR key = ''), '{}');
     change.source := change.source || jsonb_build_object('not_in_wal', lacking);
     RETURN change;
 END $$;
@@ -108,10 +109,15 @@ BEGIN
 
     BEGIN
         EXECUTE format(query, quick) INTO changes USING decoded, capture.relation::oid, whole, others, generated, hidden;
-    EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error_or_access_rule_violation THEN
+    EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error_or_access_rule_violation
+        OR program_limit_exceeded THEN
         EXECUTE format(query, careful) INTO changes USING decoded, capture.relation::oid, whole, others, generated, hidden;
     END;
     PERFORM @schema@.append_changes(capture.spec, capture.relation, changes);
+EXCEPTION WHEN OTHERS THEN
+    -- The server's own message may quote a value, so it goes only to the server's log.
+    RAISE USING ERRCODE = SQLSTATE, MESSAGE = format('cannot append the changes of %s (SQLSTATE %s)', capture.name, SQLSTATE),
+        DETAIL = SQLERRM;
 END $$;
 
 -- Appends the changes of several tables, and moves the position from where the caller found it.

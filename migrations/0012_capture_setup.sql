@@ -25,6 +25,13 @@ BEGIN
     RETURN jsonb_build_object('outbox', roles, 'payload_type', kind);
 END $$;
 
+-- Whether the WAL names each changed row of a table by its primary key.
+CREATE FUNCTION @schema@.is_identified(relation regclass) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT bool_and(relreplident = 'f' OR EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND (relreplident = 'd' OR indisreplident)))
+    FROM pg_class c WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(relation)) || relation::oid)
+$$;
+
 -- Checks that a table can be captured. `outbox` is null, or the columns that differ from their roles.
 CREATE FUNCTION @schema@.capture_spec(relation regclass, logical boolean, outbox jsonb, exclude text[])
 RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -33,13 +40,14 @@ DECLARE
     tree    oid[] := ARRAY(SELECT relid FROM pg_partition_tree(relation)) || relation::oid;
     keys    text[] := ARRAY(SELECT name FROM @schema@.key_columns(relation));
     numbers jsonb := (SELECT jsonb_object_agg(attname, attnum) FROM pg_attribute
-                      WHERE attrelid = relation AND attnum > 0 AND attname = ANY (exclude));
+                      WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped);
     spec    jsonb;
     problem text;
 BEGIN
     SELECT c.*, n.nspname INTO t FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = relation;
     spec := jsonb_strip_nulls(jsonb_build_object(
-        'name', t.nspname || '.' || t.relname, 'schema', t.nspname, 'table', t.relname, 'key', keys, 'exclude', numbers));
+        'name', t.nspname || '.' || t.relname, 'schema', t.nspname, 'table', t.relname, 'key', keys, 'columns', numbers,
+        'last_column', t.relnatts, 'exclude', (SELECT jsonb_agg(DISTINCT e) FROM unnest(exclude) AS e)));
     problem := CASE
         WHEN t.relkind NOT IN ('r', 'p') OR t.relpersistence = 't' THEN 'it is not an ordinary table'
         WHEN t.relnamespace = '@schema@'::regnamespace THEN 'it is one of pgcourier''s own'
@@ -47,8 +55,10 @@ BEGIN
         WHEN NOT pg_has_role(t.relowner, 'USAGE')
             THEN format(E'only its owner may do that\nhint: run GRANT %s TO %I', t.relowner::regrole, current_user)
         WHEN getdatabaseencoding() = 'SQL_ASCII' THEN 'the database''s encoding is SQL_ASCII, so its text need not be readable'
+        WHEN row_security_active(relation)
+            THEN format(E'its row-level security hides rows from this role\nhint: run ALTER ROLE %I BYPASSRLS', current_user)
         WHEN outbox IS NULL AND keys = '{}'
-            THEN E'it has no primary key, which names each row''s channel\nhint: add one with ALTER TABLE … ADD PRIMARY KEY'
+            THEN E'it has no primary key, which names each row''s channel\nhint: add one with ALTER TABLE ... ADD PRIMARY KEY'
         WHEN outbox IS NULL AND EXISTS (SELECT FROM pg_index WHERE indrelid = relation AND indisprimary AND NOT indimmediate)
             THEN 'its primary key is deferrable, so two rows can be on one channel at once'
         WHEN keys && exclude THEN 'a column of the primary key cannot be left out'
@@ -58,11 +68,9 @@ BEGIN
         WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (tree) AND relpersistence <> 'p')
             THEN E'it is unlogged\nhint: use --via trigger'
         -- Publishing its updates would make every one of them fail.
-        WHEN outbox IS NULL AND EXISTS (
-            SELECT FROM pg_class c WHERE oid = ANY (tree) AND relreplident NOT IN ('d', 'f')
-              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND indisreplident))
+        WHEN outbox IS NULL AND NOT @schema@.is_identified(relation)
             THEN E'its replica identity, or a partition''s, is not the primary key\n'
-                 'hint: run ALTER TABLE … REPLICA IDENTITY DEFAULT, or use --via trigger'
+                 'hint: run ALTER TABLE ... REPLICA IDENTITY DEFAULT, or use --via trigger'
     END;
     IF problem IS NULL AND outbox IS NOT NULL THEN
         spec := spec || @schema@.outbox_spec(relation, outbox);
@@ -127,6 +135,11 @@ BEGIN
         SELECT format('ALTER PUBLICATION %I DROP TABLE ONLY %s', pubname, gone.relation)
         FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
         WHERE prrelid = gone.relation AND pubname = @schema@.capture_publication(gone.spec ? 'outbox')
+        UNION ALL
+        SELECT format('REVOKE ALL ON FUNCTION @schema@.capture_change FROM %s', grantee::regrole)
+        FROM pg_proc, aclexplode(proacl)
+        WHERE oid = '@schema@.capture_change'::regproc AND grantee NOT IN (0, proowner) AND grantee NOT IN (
+            SELECT relowner FROM @schema@.captures JOIN pg_class t ON t.oid = relation WHERE via = 'trigger')
     LOOP
         EXECUTE statement;
     END LOOP;
@@ -168,7 +181,7 @@ BEGIN
     END IF;
 END $$;
 
--- Publishes up to `size` existing rows, beginning a backfill if none is unfinished. Returns how many
+-- Publishes up to `size` existing rows or 500 kB, beginning a backfill if none is unfinished. Returns how many
 -- are done, and whether that is all.
 --
 -- The rows are locked until they are published, so a change of one comes either before the read or
@@ -185,8 +198,8 @@ DECLARE
 BEGIN
     SELECT * INTO STRICT c FROM @schema@.captures WHERE name = p_name FOR UPDATE;
     SELECT @schema@.rows_of(c.relation) AS rows,
-           string_agg(format('t.%I', name), ', ' ORDER BY place) AS columns,
-           string_agg(format('t.%I DESC', name), ', ' ORDER BY place) AS backwards,
+           string_agg(format('t.%I::%s', name, type), ', ' ORDER BY place) AS columns,
+           string_agg(format('t.%I::%s DESC', name, type), ', ' ORDER BY place) AS backwards,
            string_agg(format('t.%I::text', name), ', ' ORDER BY place) AS texts,
            string_agg(format('$1[%s]::%s', place, type), ', ' ORDER BY place) AS low,
            string_agg(format('$2[%s]::%s', place, type), ', ' ORDER BY place) AS high
@@ -200,8 +213,12 @@ BEGIN
     END IF;
     k.low := CASE WHEN c.backfill_after IS NULL THEN 'true' ELSE format('(%s) > (%s)', k.columns, k.low) END;
     EXECUTE format(
-        'SELECT ARRAY[%s] FROM (SELECT %s FROM %s t WHERE %s AND (%2$s) <= (%5$s) ORDER BY %2$s LIMIT %6$s) AS t ORDER BY %7$s LIMIT 1',
-        k.texts, k.columns, k.rows, k.low, k.high, size, k.backwards) INTO last USING c.backfill_after, c.backfill_until;
+        'SELECT key FROM (
+             SELECT *, row_number() OVER () AS place, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) AS total
+             FROM (SELECT ARRAY[%s] AS key, octet_length(t.*::text) AS bytes FROM %3$s t
+                   WHERE %4$s AND (%2$s) <= (%5$s) ORDER BY %2$s LIMIT %6$s) AS next
+         ) AS sized WHERE total - bytes < 500000 ORDER BY place DESC LIMIT 1',
+        k.texts, k.columns, k.rows, k.low, k.high, size) INTO last USING c.backfill_after, c.backfill_until;
     EXECUTE format(
         'SELECT ARRAY(SELECT @schema@.json_of(t.*) FROM %s t WHERE %s AND (%s) %s (%s) ORDER BY %3$s FOR SHARE %6$s)',
         k.rows, k.low, k.columns, CASE WHEN size = 1 THEN '=' ELSE '<=' END, k.high, CASE WHEN size > 1 THEN 'NOWAIT' END)
@@ -209,7 +226,7 @@ BEGIN
 
     IF c.via = 'logical' THEN
         PERFORM pg_logical_emit_message(true, concat((SELECT secret FROM @schema@.capture_slot), ' ', c.relation::oid),
-                                        convert_to(content::text, 'UTF8'))
+                                        convert_to((content - @schema@.excluded(c.spec, c.relation, content))::text, 'UTF8'))
         FROM unnest(contents) AS content;
     ELSE
         PERFORM @schema@.append_changes(c.spec, c.relation, ARRAY(
@@ -228,11 +245,17 @@ CREATE VIEW @schema@.capture_states AS
            CASE WHEN NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation) THEN 'dropped'
                 WHEN c.via = 'trigger' AND NOT EXISTS (
                     SELECT FROM pg_trigger
-                    WHERE tgrelid = c.relation AND tgname = @schema@.capture_trigger('') AND tgenabled IN ('A', 'O'))
+                    WHERE tgrelid = c.relation AND tgname = @schema@.capture_trigger('') AND tgenabled = 'A')
                   OR c.via = 'logical' AND NOT EXISTS (
                     SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
                     WHERE prrelid = c.relation AND pubname = @schema@.capture_publication(c.spec ? 'outbox'))
                     THEN 'detached'
+                WHEN c.via = 'logical' AND NOT c.spec ? 'outbox' AND NOT @schema@.is_identified(c.relation) THEN 'unidentified'
+                WHEN NOT c.spec ? 'outbox' AND (
+                    SELECT count(*) <> jsonb_array_length(c.spec -> 'key') OR NOT bool_and(coalesce(
+                        k.name = was OR to_jsonb(a.attnum) = c.spec -> 'columns' -> was, false))
+                    FROM @schema@.key_columns(c.relation) k JOIN pg_attribute a ON (a.attrelid, a.attname) = (c.relation::oid, k.name),
+                         LATERAL (SELECT c.spec -> 'key' ->> (k.place::integer - 1)) AS first (was)) THEN 'rekeyed'
                 WHEN c.via = 'logical' AND s.lost IS NOT false THEN 'lost'
                 WHEN c.backfill_until IS NOT NULL THEN 'backfilling'
                 WHEN c.gap THEN 'gap'

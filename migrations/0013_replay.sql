@@ -24,12 +24,16 @@ CREATE FUNCTION @schema@.source_rows(source text) RETURNS text LANGUAGE sql STAB
                 ELSE format('(SELECT shard_id AS shard, id AS seq, created_at FROM %s)', to_regclass(source)) END
 $$;
 
+CREATE FUNCTION @schema@.forget_finished_replay(p_sink text) RETURNS void LANGUAGE sql AS $$
+    DELETE FROM @schema@.replays r USING @schema@.cursors c
+    WHERE (r.sink, r.shard) = (c.sink, c.shard) AND r.sink = p_sink AND r.state <> 'asked' AND NOT r.span && c.holes
+$$;
+
 -- Asks for the rows published from `p_since` and before `p_until`; either may be null.
 CREATE FUNCTION @schema@.ask_replay(p_sink text, p_since timestamptz, p_until timestamptz, p_pattern text)
 RETURNS void LANGUAGE plpgsql SET jit = off AS $$
 BEGIN
-    DELETE FROM @schema@.replays r USING @schema@.cursors c
-    WHERE (r.sink, r.shard) = (c.sink, c.shard) AND r.sink = p_sink AND r.state = 'begun' AND NOT r.span && c.holes;
+    PERFORM @schema@.forget_finished_replay(p_sink);
     IF EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink) THEN
         PERFORM @schema@.refuse(format(
             E'an earlier replay to %s is not finished\nhint: wait for it, or run pgcourier replay %1$s --cancel', p_sink));
@@ -68,6 +72,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION @schema@.cancel_replay(p_sink text) RETURNS void LANGUAGE sql AS $$
+    SELECT @schema@.forget_finished_replay(p_sink);
     DELETE FROM @schema@.replays WHERE sink = p_sink AND state = 'asked';
     UPDATE @schema@.replays SET state = 'cancelled' WHERE sink = p_sink;
 $$;

@@ -5,9 +5,6 @@
 -- anything of an earlier one. That keeps the order for a sink that is behind, added later or
 -- replayed, and writers wait only for the switch. Shards that go out of use keep their cursors.
 
-CREATE FUNCTION @schema@.era() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 0';
-
--- Held letters count, since the leader of a channel's new shard cannot release them.
 CREATE FUNCTION @schema@.owes_before(p_sink text, era integer) RETURNS boolean
 LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
     SELECT EXISTS (
@@ -19,7 +16,6 @@ LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
                           ORDER BY s.seq LIMIT 1) AS one
             WHERE c.sink = p_sink)
         OR EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink AND state = 'asked' AND lower(span) < era::bigint << 48)
-        OR EXISTS (SELECT FROM @schema@.dead_letters WHERE sink = p_sink AND holds AND seq < era::bigint << 48)
 $$;
 
 CREATE FUNCTION @schema@.reshard(count integer) RETURNS void

@@ -13,6 +13,7 @@ by_both_routes!(
     rows_read_as_to_jsonb_gives_them,
     keys_columns_and_partitions_may_change,
     setting_up_never_holds_writers_up,
+    no_value_fails_a_statement_and_no_rename_leaks_one,
 );
 
 /// A consumer's copy of a table. A change with a lower position than the last truncation is void.
@@ -223,6 +224,35 @@ async fn setting_up_never_holds_writers_up(via: &str) {
     assert!(db.refusal("capture add t --outbox").await.contains("in another way"));
 }
 
+async fn no_value_fails_a_statement_and_no_rename_leaks_one(via: &str) {
+    let db = Db::alone("").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY, j json, secret text, giant text, note text)")
+        .await;
+    db.run(&format!("capture add t --via {via} --exclude secret")).await;
+    db.exec(
+        "INSERT INTO t VALUES (1, '[1e999999]', 'hush', repeat('x', 101000000));
+         ALTER TABLE t RENAME secret TO old; ALTER TABLE t ADD secret text; ALTER TABLE t RENAME note TO remark;
+         INSERT INTO t VALUES (2, NULL, 'hush', NULL, 'seen', 'hush'); ALTER TABLE t DROP old",
+    )
+    .await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let captured = db.captured().await;
+    assert_eq!(
+        (&captured[0].1["after"]["j"], &captured[0].1["source"]["too_large"]),
+        (&json!("[1e999999]"), &json!(["giant"]))
+    );
+    assert_eq!(
+        captured[1].1["after"],
+        json!({"id": 2, "j": null, "giant": null, "remark": "seen"})
+    );
+    assert!(
+        captured[1].1["source"]["withheld"] == json!(["old"])
+            && !format!("{captured:?}").contains("hush")
+    );
+    db.exec("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD tenant integer DEFAULT 1, ADD PRIMARY KEY (tenant, id)").await;
+    assert!(db.refusal("capture add t --backfill").await.contains("another primary key"));
+}
+
 #[tokio::test]
 async fn a_row_that_another_trigger_changes_again_ends_as_it_stands() {
     let db = Db::new().await;
@@ -234,13 +264,17 @@ async fn a_row_that_another_trigger_changes_again_ends_as_it_stands() {
     .await;
     db.run("capture add t").await;
     db.exec("UPDATE t SET n = 1").await;
+    db.exec("CREATE FUNCTION put(id integer, n integer) RETURNS void LANGUAGE sql AS 'INSERT INTO t VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET n = $2'").await;
+    db.exec("WITH made AS (INSERT INTO t VALUES (4, 0), (5, 0) RETURNING id) SELECT put(id, 7) FROM made").await;
+    db.exec("WITH gone AS (DELETE FROM t WHERE id = 5 RETURNING id) SELECT put(id, 8) FROM gone")
+        .await;
     let last: BTreeMap<_, _> = db
         .captured()
         .await
         .into_iter()
         .map(|(channel, change)| (channel, change["after"]["n"].as_i64()))
         .collect();
-    assert_eq!(Vec::from_iter(last.into_values()), [Some(1), Some(9), None]);
+    assert_eq!(Vec::from_iter(last.into_values()), [Some(1), Some(9), None, Some(7), Some(8)]);
 }
 
 #[tokio::test]

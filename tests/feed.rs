@@ -132,6 +132,9 @@ async fn large_payloads_take_little_memory(mode: Mode) {
     let relay = crate::support::Process::spawn_into(&mut command, Some("/dev/null".as_ref()));
     db.led_in(mode, &relay).await;
     db.exec("SELECT courier.publish_bytes('c' || n % 50, payload) FROM generate_series(1, 500) n, convert_to(repeat('x', 10000000), 'UTF8') payload").await;
+    for step in 1..10 {
+        db.until(&format!("SELECT sum(delivered) >= 50 * {step} FROM courier.cursors")).await;
+    }
     db.drained().await;
     assert!(relay.peak_memory() < 128, "{} MB", relay.peak_memory());
     let io = std::fs::read_to_string(format!("/proc/{}/io", relay.id())).unwrap();

@@ -177,7 +177,14 @@ async fn subscribers_are_bounded_and_a_slow_one_costs_no_memory() {
     assert_eq!(refused.status(), 503);
     assert!(refused.text().await.unwrap().contains("256 subscribers"));
     assert_eq!(listener.get("/healthz").await.status(), 200);
-    seated.clear();
+    let idle = Vec::from_iter(
+        (0..300).map(|_| std::net::TcpStream::connect(("127.0.0.1", listener.port)).unwrap()),
+    );
+    assert_eq!(listener.get("/healthz").await.status(), 200);
+    assert!(
+        listener.get("/v1/status").await.text().await.unwrap().contains("too many connections")
+    );
+    drop((idle, seated));
     eventually("a seat is free", async || {
         listener.get("/v1/channels/quiet/events").await.status() == 200
     })

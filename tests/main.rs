@@ -19,6 +19,7 @@ mod kafka_deployments;
 mod leadership;
 mod maintenance;
 mod migrate;
+mod models;
 mod monitoring;
 mod nats_deployments;
 mod outbox;

@@ -110,3 +110,44 @@ async fn a_relay_can_run_as_a_role_that_owns_nothing() {
     db.until("SELECT count(*) >= 4 FROM courier.partitions").await;
     assert!(!relay.stop().await.log().contains("ERROR"));
 }
+
+/// Rows are written straight into the tables, since an early version lacks the functions.
+#[tokio::test]
+async fn a_database_of_each_earlier_version_upgrades_with_nothing_lost() {
+    let script = Db::empty().await.run("migrate --print").await;
+    // So that a database of any encoding takes it.
+    assert!(script.is_ascii());
+    for (version, (end, _)) in script.match_indices("\n-- 00").enumerate().skip(1) {
+        let db = Db::empty().await;
+        db.exec(&script[..end]).await;
+        db.exec(
+            "INSERT INTO courier.channels (channel, top_offset) VALUES ('c', 6);
+             INSERT INTO courier.stream (shard, seq, id, channel, channel_offset, payload, created_at, size, async_commit)
+             SELECT courier.shard_of('c'), nextval(courier.sequence_of(courier.shard_of('c'))), gen_random_uuid(), 'c', n, to_jsonb(n), now(), 2, false
+             FROM generate_series(1, 6) n",
+        )
+        .await;
+        // The first is delivered, the second perhaps parked, the third a hole, and from the fifth a backlog.
+        let mut expected = vec![1, 2, 3, 4, 5, 6, 7];
+        if version >= 4 {
+            db.exec(
+                "SELECT courier.register_sink('out', false, NULL, NULL, NULL);
+                 UPDATE courier.cursors SET highest = 4, holes = '{[3,4)}' WHERE shard = courier.shard_of('c')",
+            )
+            .await;
+            expected = vec![3, 5, 6, 7];
+        }
+        if version >= 5 {
+            db.exec("SELECT courier.park('out', courier.shard_of('c'), 0, '{2}', '{t}', '{refused}', '{t}', NULL)").await;
+            expected.insert(0, 2);
+        }
+        assert!(db.run("migrate").await.contains(&format!("from version {version} ")));
+        db.publish("c", 7).await;
+        let _relay = db.relay(&crate::support::Mode::Polling.to_stdout());
+        assert_eq!(
+            Vec::from_iter(db.sees(expected.len()).await.iter().map(|seen| seen.offset.unwrap())),
+            expected,
+            "version {version}"
+        );
+    }
+}

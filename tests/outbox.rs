@@ -143,6 +143,6 @@ async fn kafka_consumers_see_what_debezium_gave_them() {
                 all.into_iter().map(|seen| (seen.headers["id"].clone(), seen.record, seen.body)),
             )
         });
-        assert_eq!((ours.len(), ours), (20, theirs));
+        assert_eq!((ours.len(), ours.symmetric_difference(&theirs).next()), (20, None));
     }
 }

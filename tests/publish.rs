@@ -218,6 +218,29 @@ async fn a_role_gets_only_what_was_granted() {
         "cancel cancel clear publish publish_batch publish_bytes put put_bytes remove schedule"
     );
     assert!(failure(&client, "TABLE courier.stream").await.starts_with("42501"));
+    let reachable = format!(
+        "SELECT (SELECT count(*) FROM pg_class WHERE relnamespace = 'courier'::regnamespace AND CASE relkind
+                     WHEN 'S' THEN has_sequence_privilege('{role}', oid, 'USAGE, SELECT, UPDATE')
+                     WHEN 'c' THEN false ELSE has_table_privilege('{role}', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER') END)
+              + (SELECT count(*) FROM pg_proc WHERE pronamespace = 'courier'::regnamespace AND prosecdef
+                     AND ('search_path=pg_catalog, pg_temp' = ANY (proconfig)) IS NOT true)"
+    );
+    assert_eq!(db.value::<i64>(&reachable).await, 0);
+    // None of the role's own objects may stand in for one that the functions use.
+    db.connect_as("admin")
+        .await
+        .batch_execute(&format!("CREATE SCHEMA own AUTHORIZATION {role}"))
+        .await
+        .unwrap();
+    let lookalikes = "
+        CREATE FUNCTION own.octet_length(text) RETURNS integer LANGUAGE sql AS 'SELECT 1 / 0';
+        CREATE FUNCTION own.gen_random_uuid() RETURNS uuid LANGUAGE sql AS 'SELECT (1 / 0)::text::uuid';
+        CREATE TEMPORARY TABLE stream (); CREATE TEMPORARY TABLE pg_class (); CREATE DOMAIN pg_temp.text AS integer CHECK (false);
+        SET search_path = pg_temp, own, pg_catalog";
+    let client = db.connect_as(&role).await;
+    client.batch_execute(lookalikes).await.unwrap();
+    let others = "SELECT courier.put('a', 'k', '1'), courier.remove('a', 'k'), courier.clear('a'), courier.cancel(courier.schedule('a', '1', now()))";
+    client.batch_execute(&format!("{publish}; {others}")).await.unwrap();
     db.exec(&format!("SELECT courier.grant_access('{role}', 'read')")).await;
     client.batch_execute("TABLE courier.stream; SELECT courier.top('a'), courier.state('a'), courier.history('a')").await.unwrap();
     assert!(failure(&client, "DELETE FROM courier.stream").await.starts_with("42501"));

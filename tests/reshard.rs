@@ -69,3 +69,20 @@ async fn reshard_gives_up_cleanly() {
     );
     db.command(&["reshard", "257"]).ends_with(2).await;
 }
+
+#[tokio::test]
+async fn a_channel_that_is_held_across_reshards_holds_only_itself() {
+    let db = Db::new().await;
+    let broker = Broker::new(Kind::Nats, &db).await;
+    let _relay = db.relay(&broker.sink("s").replace("{channel}", "{key}"));
+    db.publish("held", 0).await;
+    for (n, count) in [(1, 3), (2, 5), (3, 8)] {
+        db.run(&format!("reshard {count}")).await;
+        db.exec(&format!("SELECT courier.publish(name, '{n}', key => 'k') FROM unnest('{{held,free}}'::text[]) name")).await;
+        db.drained().await;
+        assert!(broker.sees(n).await.iter().all(|seen| seen.channel == "free"));
+    }
+    assert!(db.value::<bool>("SELECT count(DISTINCT shard) > 1 FROM courier.dead_letters").await);
+    db.run("dead-letters discard --all").await;
+    assert!(broker.sees(6).await[3..].iter().map(|seen| seen.n()).eq(1..=3));
+}

@@ -31,7 +31,7 @@ async fn keys_that_expire_together_are_removed_once_in_bounded_steps() {
 fn lag(port: u16, kind: &str) -> f64 {
     let (mut socket, mut page) =
         (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
-    socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
     socket.read_to_string(&mut page).unwrap();
     page.lines()
         .find_map(|line| line.strip_prefix(&format!("pgcourier_{kind}_lag_seconds ")))
@@ -87,4 +87,19 @@ async fn a_timer_fires_once_or_is_cancelled_through_crashes() {
     let made: Vec<Uuid> = db.value("SELECT array_agg(id) FROM courier.stream").await;
     assert!(made.len() == expected.len() && HashSet::from_iter(made) == expected);
     assert_in_order(&db.sees(expected.len()).await);
+}
+
+#[tokio::test]
+async fn a_channels_timers_fire_in_whole_steps_and_in_order() {
+    let db = Db::new().await;
+    db.exec("SELECT courier.schedule('one', to_jsonb(n), now() - (2000 - n) * interval '1 ms') FROM generate_series(1, 2000) n").await;
+    assert!(db.value::<bool>("SELECT more FROM courier.run_timers()").await);
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 100);
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    while db.value::<bool>("SELECT EXISTS (SELECT FROM courier.scheduled)").await {
+        db.exec("SELECT courier.publish('one', '0'), pg_sleep(0.002)").await;
+        db.exec("SELECT pg_sleep(0.002)").await;
+    }
+    db.drained().await;
+    assert!(db.seen().iter().map(|seen| seen.n()).filter(|n| *n > 0).eq(1..=2000));
 }

@@ -103,3 +103,15 @@ need_centrifugo() {
     say "Building Centrifugo with Go into $centrifugo"
     CGO_ENABLED=0 GOBIN=$(dirname "$centrifugo") go install github.com/centrifugal/centrifugo/v6@v6.9.1 >&2
 }
+
+# Builds the relay and the lab, sets lab to its path, and exports what that needs.
+need_lab() {
+    need_rust
+    need_postgres
+    need redis-server=redis-server nats-server=nats-server
+    PGCOURIER_TEST_KAFKA_JARS=$(jars kafka)
+    (cd "$root" && cargo build --locked --release)
+    local built=${CARGO_TARGET_DIR:-$root/target}/release
+    export PGCOURIER_TEST_KAFKA_JARS PGCOURIER_BINARY=$built/pgcourier
+    lab=$built/pgcourier-lab
+}

@@ -121,7 +121,9 @@ fn json_string(text: &str) -> String {
             .find_map(|pair| pair.strip_prefix(c))
         {
             Some(letter) => out.extend(["\\", letter]),
-            None if c < ' ' => drop(write!(out, "\\u{:04X}", u32::from(c))),
+            None if c < ' ' || c.len_utf16() > 1 => {
+                c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04X}"))
+            }
             None => out.push(c),
         }
     }

@@ -11,6 +11,7 @@ use crate::postgres::pgoutput::{Frame, Old, Value};
 
 const MOST_CHANGES: usize = 2000;
 const MOST_BYTES: usize = 1 << 20;
+const MOST_ROW_BYTES: usize = 32 << 20;
 /// PostgreSQL counts from the year 2000.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
 
@@ -188,7 +189,12 @@ fn row_change<'a>(
     old: Option<Old<'a>>,
     mut new: Option<Vec<Value<'a>>>,
 ) -> Result<Change<'a>> {
-    let mut unchanged = Vec::new();
+    let (mut unchanged, mut old) = (Vec::new(), old);
+    // The server would not take these back in one piece. It reads from the table what it can hold.
+    if let Some(old) = &mut old {
+        old.whole &= !shed_giants(&mut old.values);
+    }
+    new.iter_mut().for_each(|new| _ = shed_giants(new));
     for (at, (value, column)) in new.iter_mut().flatten().zip(columns).enumerate() {
         match (*value, old.as_ref().and_then(|old| old.values.get(at))) {
             (Value::Unchanged, Some(was @ Value::Text(_))) => *value = *was,
@@ -199,6 +205,21 @@ fn row_change<'a>(
     let partial = old.as_ref().is_some_and(|old| !old.whole);
     let (old, new) = (old.map(|old| texts(old.values)).transpose()?, new.map(texts).transpose()?);
     Ok(Change { old, new, partial, unchanged, ..Change::default() })
+}
+
+/// Returns whether any value did not fit in the room that a row has.
+fn shed_giants(values: &mut [Value<'_>]) -> bool {
+    let (mut room, mut shed) = (MOST_ROW_BYTES, false);
+    for value in values {
+        match value {
+            Value::Text(text) if text.len() > room.max(8 << 10) => {
+                (*value, shed) = (Value::Unchanged, true)
+            }
+            Value::Text(text) => room = room.saturating_sub(text.len()),
+            _ => {}
+        }
+    }
+    shed
 }
 
 fn texts(values: Vec<Value<'_>>) -> Result<Vec<Option<&str>>> {

@@ -43,7 +43,9 @@ pub(super) async fn run(client: &Client, name: &str) -> Result<()> {
                 rows = (rows / 2).max(1);
             }
             Err(error) => {
-                return Err(error.context("the backfill stopped; the same command resumes it"));
+                return Err(error.context(
+                    "the backfill stopped, and the same command resumes it once this is mended",
+                ));
             }
         }
     }

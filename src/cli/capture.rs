@@ -158,18 +158,20 @@ async fn add(client: &Client, options: &Add) -> Result<String> {
     if let Some((name, was_via, was)) = &existing {
         // Options that are left out stay as they are.
         let restated = !options.column.is_empty() || !options.exclude.is_empty();
-        let names = |spec: &Value| {
-            (
-                spec["outbox"].clone(),
-                spec["exclude"].as_object().map(|hidden| Vec::from_iter(hidden.keys().cloned())),
-            )
-        };
+        let names = |spec: &Value| (spec["outbox"].clone(), spec["exclude"].clone());
         ensure!(
             via == was_via
                 && (!options.outbox || was.get("outbox").is_some())
                 && (!restated || names(&describe().await?) == names(was)),
             "{name} is captured in another way already\nhint: run pgcourier capture remove first"
         );
+        let captures = status::load(client).await?.captures;
+        let broken = captures.iter().find(|found| {
+            found.name == *name && ["detached", "rekeyed", "unidentified"].contains(&&*found.state)
+        });
+        if let Some(status::Problem { problem, fix }) = broken.and_then(Capture::problem) {
+            bail!(Fatal::new(problem, fix));
+        }
         if logical {
             ensure_slot(client).await?;
         }
@@ -177,6 +179,10 @@ async fn add(client: &Client, options: &Add) -> Result<String> {
     }
     let spec = describe().await?;
     let name = spec["name"].as_str().unwrap_or_default();
+    ensure!(
+        !options.backfill || spec["key"][0].is_string(),
+        "cannot backfill {name}: it has no primary key to go by"
+    );
     let clash =
         client.ask("SELECT FROM @schema@.captures WHERE name = $1", &[(&name, Type::TEXT)]).await?;
     ensure!(

@@ -6,15 +6,17 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use tokio_postgres::types::Type;
 
-use super::output::{Progress, print};
+use super::output::{Progress, plain, print};
 use super::sinks;
 use crate::ConfigError;
 use crate::postgres::Client;
 
+/// The rows left, whether a leader has yet to act, and what the sink is waiting for, if anything.
 const LEFT: &str = "
     SELECT @schema@.replay_left($1), EXISTS (SELECT FROM @schema@.replays WHERE sink = $1 AND state <> 'begun'),
-           @schema@.lock_key('member ' || $1) IN (SELECT key FROM @schema@.advisory_locks)
-               AND NOT (SELECT paused FROM @schema@.sinks WHERE name = $1)";
+           CASE WHEN (SELECT paused FROM @schema@.sinks WHERE name = $1) THEN 'the sink is resumed'
+                WHEN @schema@.lock_key('member ' || $1) NOT IN (SELECT key FROM @schema@.advisory_locks) THEN 'a relay runs that sink'
+                ELSE (SELECT 'the sink works again: ' || min(last_error) FROM @schema@.cursors WHERE sink = $1) END";
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -60,10 +62,10 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
             "give a time in the past, and before --to"
         )
     );
-    sinks::require(client, name).await?;
+    let before = sinks::require(client, name).await?;
     let sink = (name as _, Type::TEXT);
     if options.cancel {
-        client.ask("SELECT @schema@.cancel_replay($1)::text", &[sink.clone()]).await?;
+        client.ask("SELECT @schema@.cancel_replay($1)::text", std::slice::from_ref(&sink)).await?;
     } else {
         let bounds = [
             (&since as _, Type::TIMESTAMPTZ),
@@ -82,34 +84,48 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
         anyhow::Ok((
             row.get::<_, i64>(0) as u64,
             row.get::<_, bool>(1),
-            row.get::<_, Option<bool>>(2) == Some(true),
+            row.get::<_, Option<String>>(2),
         ))
     };
-    let (total, asked, running) = look().await?;
-    if total == 0 && !asked && !options.cancel {
-        return print("the stream has no rows from that time; nothing was replayed");
-    } else if options.no_wait || !running {
-        let when = if running {
-            "pgcourier status shows how far it is"
-        } else {
-            "it happens when a relay runs that sink"
-        };
-        return print(format_args!("asked for it; {when}"));
+    let (total, asked, obstacle) = look().await?;
+    match obstacle {
+        _ if total == 0 && !asked && options.cancel => {
+            return print(format_args!("{name} is not replaying"));
+        }
+        _ if total == 0 && !asked => {
+            return print("the stream has no rows from that time; nothing was replayed");
+        }
+        Some(obstacle) => {
+            return print(format_args!("asked for it; it happens when {}", plain(&obstacle)));
+        }
+        None if options.no_wait => {
+            return print("asked for it; pgcourier status shows how far it is");
+        }
+        None => {}
     }
     let mut progress = Progress::new(total)?;
-    loop {
-        match look().await? {
-            (0, false, _) => break,
-            (left, _, running) => progress.show(
-                total.saturating_sub(left),
-                if running { "" } else { "(waiting for a relay)" },
-            ),
-        }
+    while let (left, asked, obstacle) = look().await?
+        && (left > 0 || asked)
+    {
+        progress.show(
+            total.saturating_sub(left),
+            obstacle.map_or("", |_| "(waiting; see pgcourier status)"),
+        );
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     drop(progress);
-    match options.cancel {
-        true => print(format_args!("{name} is no longer replaying")),
-        false => print(format_args!("replayed to {name}, going through about {total} rows")),
+    if options.cancel {
+        return print(format_args!("{name} is no longer replaying"));
+    }
+    let after = sinks::require(client, name).await?;
+    print(format_args!(
+        "replayed to {name}: about {total} rows were gone through, and {} messages sent meanwhile",
+        after.delivered - before.delivered
+    ))?;
+    match after.dead_letters {
+        0 => Ok(()),
+        count => print(format_args!(
+            "its {count} dead letter(s) were not sent; see pgcourier dead-letters list"
+        )),
     }
 }

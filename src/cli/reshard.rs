@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::output::print;
-use crate::postgres::{Client, is_busy};
+use crate::postgres::{Client, explain, is_busy, is_denied};
 use crate::store::status::{self, Sink};
 
 /// Under load a sink is never owed nothing; with nothing older than this, it has drained.
@@ -43,6 +43,9 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
                 Err(error) if is_busy(&error) => {
                     "a transaction that has published stays open".into()
                 }
+                Err(error) if is_denied(&error) => {
+                    bail!("{}\nhint: run it as the role that installed the schema", explain(&error))
+                }
                 Err(error) => return Err(error),
             },
         };
@@ -56,10 +59,7 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
 }
 
 fn obstacle(sink: &Sink) -> Option<String> {
-    match sink {
-        Sink { source: Some(_), .. } => None,
-        Sink { name, held_channels: 1.., .. } => Some(format!("sink {name} has held channels")),
-        Sink { name, backlog, oldest_seconds, .. } => (*oldest_seconds > DRAINED_SECONDS)
-            .then(|| format!("sink {name} has not drained; {backlog} wait")),
-    }
+    let Sink { name, backlog, .. } = sink;
+    (sink.source.is_none() && sink.oldest_seconds > DRAINED_SECONDS)
+        .then(|| format!("sink {name} has not drained; {backlog} wait"))
 }

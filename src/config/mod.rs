@@ -132,6 +132,8 @@ impl Loader {
 
     /// Reads and checks everything. It connects to nothing.
     pub fn load(self) -> Result<Config, ConfigError> {
+        // Before librdkafka can: it would have OpenSSL clean up at exit, under threads that still use it.
+        openssl::init();
         let document = self.file.as_deref().map(Document::read).transpose()?.unwrap_or_default();
         let parsed = document.parse()?;
         let mut root = Table::root(&document, &parsed);

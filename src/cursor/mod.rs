@@ -14,13 +14,38 @@ use uuid::Uuid;
 
 pub(crate) type Seq = i64;
 
+/// A `seq`'s higher bits are its era, which each reshard raises.
+pub(crate) const ERA_BITS: u32 = 48;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub(crate) struct Cursor {
     highest: Seq,
     /// The `id` of the row at `highest`, which tells whether a database is the one it was read from.
     highest_id: Option<Uuid>,
     /// Disjoint ranges, from their start to just past their end.
     holes: BTreeMap<Seq, Seq>,
+}
+
+impl Serialize for Cursor {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+/// A copy comes from a broker, where anyone may have written it.
+impl<'de> Deserialize<'de> for Cursor {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let cursor = Self::deserialize(deserializer)?;
+        let is_sound = (0..Seq::MAX - 1).contains(&cursor.highest)
+            && cursor
+                .owed()
+                .try_fold(0, |end, (first, past)| (end <= first && first < past).then_some(past))
+                .is_some();
+        is_sound
+            .then_some(cursor)
+            .ok_or_else(|| serde::de::Error::custom("the cursor's ranges are out of order"))
+    }
 }
 
 impl Cursor {
@@ -195,7 +220,23 @@ mod tests {
         ]
     }
 
+    #[test]
+    fn a_stored_cursor_with_impossible_ranges_is_refused() {
+        for (highest, holes) in
+            [(9, r#"{"5":5}"#), (9, r#"{"5":12}"#), (9, r#"{"1":4,"3":6}"#), (Seq::MAX, "{}")]
+        {
+            assert!(
+                serde_json::from_str::<Cursor>(&format!(
+                    r#"{{"highest":{highest},"holes":{holes}}}"#
+                ))
+                .is_err()
+            );
+        }
+    }
+
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
+
         #[test]
         fn every_committed_row_is_read_once_and_no_hole_stays(steps in proptest::collection::vec(step(), 0..150)) {
             let mut model = Model::default();

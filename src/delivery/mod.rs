@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::config::{OnReject, SinkConfig};
-use crate::cursor::{Cursor, Seq};
+use crate::cursor::{Cursor, ERA_BITS, Seq};
 use crate::feed::{Batch, Budget, Sources};
 use crate::leadership::{Lock, Parked, Term};
 use crate::metrics::Meters;
@@ -80,6 +80,8 @@ pub(crate) struct Delivery<'a> {
     replay: Replay,
     /// While false, no batch pays for looking up holds.
     has_letters: bool,
+    /// Of the latest batch.
+    era: Seq,
 }
 
 impl<'a> Delivery<'a> {
@@ -89,6 +91,7 @@ impl<'a> Delivery<'a> {
         let replay = Replay::load(&post.sources.pool, &post.lock.sink, post.lock.shard).await?;
         Ok(Self {
             has_letters: post.letters().any().await?,
+            era: 0,
             replay,
             post,
             retry,
@@ -107,6 +110,11 @@ impl<'a> Delivery<'a> {
             return Ok(());
         }
         let post = self.post;
+        // By now the earlier eras' leaders have parked all that they ever will.
+        let era = messages.iter().map(|message| message.seq >> ERA_BITS).max().unwrap_or_default();
+        if std::mem::replace(&mut self.era, era) != era {
+            self.has_letters = post.letters().any().await?;
+        }
         let is_unwanted = |message: &mut Message| {
             !post.sink.config.route.selects(message) || self.replay.passes_over(message)
         };

@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use pgcourier_sinks::Message;
 
-use crate::cursor::Seq;
+use crate::cursor::{ERA_BITS, Seq};
 use crate::postgres::Pool;
 
-const ERA_BITS: u32 = 48;
 const INTERVAL: Duration = Duration::from_millis(50);
 
 /// Lets a feed's rows pass once its sink is owed nothing of an earlier era.

@@ -28,16 +28,19 @@ const HISTORY: &str = "
            CASE WHEN size <= $1 THEN payload END, CASE WHEN size <= $1 THEN payload_bytes END, removed, created_at, size,
            CASE WHEN size <= $1 THEN previous END, CASE WHEN size <= $1 THEN previous_bytes END
     FROM (SELECT *, sum(size) OVER (ORDER BY ordinality) AS total
-          FROM @schema@.history($2, $3, $4, $5, $6, $7) WITH ORDINALITY,
-               octet_length(concat(channel, key, headers, payload, payload_bytes, previous, previous_bytes)) AS size) AS page
+          FROM @schema@.history($2, $3, $4, $5, $6, $7) WITH ORDINALITY) AS page
     WHERE total - size < $1 ORDER BY ordinality";
 
+/// A first cut by the stored size spares unpacking what cannot fit.
 const STATE: &str = r"
     WITH entries AS MATERIALIZED (
         SELECT ordinality, cursor, (SELECT row_to_json(e)::text FROM (
                    SELECT key, type, headers, channel_offset AS offset, score, expires_at, payload AS data,
                           translate(encode(payload_bytes, 'base64'), E'\n', '') AS data_base64) AS e) AS entry
-        FROM @schema@.state($2, $3, $4, $5, $6, $7) WITH ORDINALITY
+        FROM (SELECT *, sum(packed) OVER (ORDER BY ordinality) AS total
+              FROM @schema@.state($2, $3, $4, $5, $6, $7) WITH ORDINALITY,
+                   coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS packed) AS candidates
+        WHERE total - packed < $1
     ), page AS (SELECT *, octet_length(entry) AS size, sum(octet_length(entry)) OVER (ORDER BY ordinality) AS total FROM entries)
     SELECT coalesce(size, 0) AS size, CASE WHEN size <= $1 THEN entry END, cursor, coalesce(at.top_offset, 0), at.epoch
     FROM (SELECT) AS one LEFT JOIN @schema@.positions(ARRAY[$2]) AS at ON at.top_offset > 0

@@ -59,6 +59,9 @@ pub(super) async fn events(
                 Refusal::new(StatusCode::BAD_REQUEST, "Last-Event-ID must be the id of an event")
             })?,
             (None, Some(offset)) => Position { offset, epoch: start.epoch },
+            (None, None) if start.epoch.is_some() => {
+                return Err(Refusal::new(StatusCode::BAD_REQUEST, "epoch needs after_offset"));
+            }
             (None, None) => top(&api, &channel).await?,
         };
     let (listener, changes) = api.channels.watch(&channel);

@@ -11,17 +11,18 @@ mod letters;
 mod refusal;
 mod status;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
 use axum::routing::{get, post};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use refusal::Refusal;
-use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
@@ -75,10 +76,7 @@ pub(crate) async fn serve(
         large_rows: Arc::new(Semaphore::new(2)),
     });
     tracing::info!(%address, "listening");
-    let routes = Router::new()
-        // A sidecar's probe can take its application down, so these depend on nothing.
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(async || "ok\n"))
+    let routes = probes()
         .route("/metrics", get(status::metrics))
         .route("/", get(async || console::page()))
         .route("/v1/status", get(status::status))
@@ -94,10 +92,13 @@ pub(crate) async fn serve(
     Ok(Some(AbortOnDropHandle::new(tokio::spawn(accept(listener, routes)))))
 }
 
+/// Past the limit a connection gets one quick answer, so that the probes work whoever holds the rest.
 async fn accept(listener: TcpListener, routes: Router) {
-    let mut connections = JoinSet::new();
+    let refuse = async || ([(CONNECTION, "close")], Refusal::busy("too many connections"));
+    let (overflow, mut connections, mut extras) =
+        (probes().fallback(refuse), JoinSet::new(), VecDeque::new());
     loop {
-        let Ok((mut socket, _)) = listener.accept().await else {
+        let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -105,10 +106,18 @@ async fn accept(listener: TcpListener, routes: Router) {
         if connections.len() < MOST_CONNECTIONS {
             connections.spawn(converse(socket, routes.clone()));
         } else {
-            let refusal = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\r\ntoo many connections\n";
-            let _ = socket.write_all(refusal.as_bytes()).await;
+            extras.push_front(AbortOnDropHandle::new(tokio::spawn(converse(
+                socket,
+                overflow.clone(),
+            ))));
+            extras.truncate(MOST_CONNECTIONS / 8);
         }
     }
+}
+
+/// A sidecar's probe can take its application down, so these depend on nothing.
+fn probes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(async || "ok\n"))
 }
 
 async fn converse(socket: TcpStream, routes: Router) {

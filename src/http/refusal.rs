@@ -56,9 +56,12 @@ impl From<Error> for Refusal {
 
 impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
-        match error.is::<NoSuchLetter>() {
-            true => Self::new(StatusCode::NOT_FOUND, error.to_string()),
-            false => Self::busy(explain(&error)),
+        match error.downcast::<tokio_postgres::Error>() {
+            Ok(error) => Error::from(error).into(),
+            Err(error) if error.is::<NoSuchLetter>() => {
+                Self::new(StatusCode::NOT_FOUND, error.to_string())
+            }
+            Err(error) => Self::busy(explain(&error)),
         }
     }
 }

@@ -68,6 +68,9 @@ fn measure(status: &Status, registry: &mut Registry) {
         sink.held_channels as f64
     });
     per_sink("dead_letters", "Messages that are parked", |sink| sink.dead_letters as f64);
+    per_sink("replay_left", "Rows that a replay has yet to go through", |sink| {
+        sink.replay_left as f64
+    });
     per_sink("sink_paused", "Whether the sink is paused", |sink| sink.paused.into());
     per_sink("shards_unled", "Shards with no leader", |sink| {
         sink.shards.iter().filter(|shard| shard.leader.is_none()).count() as f64

@@ -40,7 +40,7 @@ const LEAVE: &str = "SELECT pg_advisory_unlock_shared(@schema@.lock_key('member 
 const TAKE: &str =
     "SELECT pg_try_advisory_lock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
 const RELEASE: &str = "
-    WITH vacated AS (UPDATE @schema@.cursors SET leader = NULL, feed = NULL WHERE sink = $1 AND shard = $2)
+    WITH vacated AS (UPDATE @schema@.cursors SET leader = NULL, feed = NULL, last_error = NULL WHERE sink = $1 AND shard = $2)
     SELECT pg_advisory_unlock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
 
 /// The shards that a session leads.

@@ -9,14 +9,15 @@ use super::{Shard, row};
 use crate::cursor::Seq;
 use crate::postgres::Pool;
 
-/// For each due skipped letter, itself; for each due held channel, its letters from the first on.
+/// For each due skipped letter, itself; for each due held channel, its letters from the first on,
+/// as far as they are of one era and so of this shard.
 const DUE: &str = "
     SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
            removed, created_at, size, previous, previous_bytes, holds
     FROM (
         SELECT l.*, sum(l.size) OVER (ROWS UNBOUNDED PRECEDING) AS total
         FROM (
-            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped
+            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) >> 48 << 48 AS era
             FROM (SELECT * FROM @schema@.dead_letters
                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
                   ORDER BY retry_at, seq LIMIT $3) AS marked
@@ -24,6 +25,7 @@ const DUE: &str = "
         ) AS due, LATERAL (
             (SELECT * FROM @schema@.dead_letters
              WHERE due.skipped IS NULL AND sink = $1 AND channel = due.channel AND holds AND NOT discarded
+               AND seq BETWEEN due.era AND due.era + (1::bigint << 48) - 1
              ORDER BY seq LIMIT $3)
             UNION ALL SELECT * FROM @schema@.dead_letters WHERE letter = due.skipped
         ) AS l
@@ -39,9 +41,10 @@ pub(crate) struct Letters<'a> {
 }
 
 impl Letters<'_> {
+    /// Whether any letter may concern this shard. After a reshard, another shard's can hold its channels.
     pub(crate) async fn any(&self) -> Result<bool> {
-        let sql =
-            "SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 ORDER BY seq LIMIT 1";
+        let sql = "(SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 ORDER BY seq LIMIT 1)
+                   UNION ALL (SELECT FROM @schema@.dead_letters WHERE sink = $1 AND holds AND @schema@.era() > 0 ORDER BY channel LIMIT 1)";
         Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
     }
 

@@ -157,6 +157,12 @@ impl Sink {
                 format!("pgcourier dead-letters list --sink {name}, then retry or discard"),
             );
         }
+        if self.held_channels == 0 && self.dead_letters > 0 {
+            note(
+                format!("has skipped {} rejected message(s)", self.dead_letters),
+                format!("pgcourier dead-letters list --sink {name}, then retry or discard"),
+            );
+        }
         if self.replay_left > 0 {
             note(
                 format!("is replaying, with about {} rows to go", self.replay_left),
@@ -174,7 +180,7 @@ impl Sink {
         {
             note(
                 format!("was overtaken by Centrifugo's retention at {at:.0}; rows may be lost"),
-                "raise its partition_retention_days, and have consumers reload".into(),
+                "unless a channel's history was removed then, raise its partition_retention_days and have consumers reload".into(),
             );
         }
         if !self.differing_settings.is_empty() {
@@ -205,8 +211,16 @@ impl Capture {
             ("gap", _) => ("missed changes while its slot was lost".into(), backfill),
             ("dropped", _) => ("is of a table that was dropped".into(), remove),
             ("detached", _) => (
-                "has lost its trigger or publication, and is missing changes".into(),
+                "has had its trigger or publication removed or disabled, and misses changes".into(),
                 format!("{remove}, then {backfill}"),
+            ),
+            ("rekeyed", _) => (
+                "has another primary key than its channels go by".into(),
+                format!("{remove}, then {backfill}"),
+            ),
+            ("unidentified", _) => (
+                "has no usable replica identity, so the table's updates can fail".into(),
+                format!("ALTER TABLE {} REPLICA IDENTITY DEFAULT, or: {remove}", self.relation),
             ),
             (_, Some(error)) => {
                 (format!("is failing: {error}"), "mend that, and it resumes by itself".into())

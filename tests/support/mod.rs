@@ -6,7 +6,6 @@ mod cluster;
 mod database;
 mod listener;
 mod process;
-mod proxy;
 mod seen;
 
 use std::path::PathBuf;
@@ -18,8 +17,8 @@ pub use browser::Browser;
 pub use cluster::{Cluster, pg_command};
 pub use database::{Db, Mode, pgcourier};
 pub use listener::{Listener, http_client};
+pub use pgcourier_lab::proxy::{Fault, Proxy};
 pub use process::Process;
-pub use proxy::{Fault, Proxy};
 pub use seen::{Seen, assert_in_order, first_deliveries};
 
 /// Far longer than anything takes; it only turns a hang into a failure.
@@ -66,7 +65,8 @@ pub fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let base = 10_000 + (std::process::id() % 28) as u16 * 500;
     std::iter::repeat_with(|| base + TAKEN.fetch_add(1, Ordering::Relaxed))
-        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        // A trial listener could be inherited by a child that is being spawned, and pass for the server.
+        .find(|port| std::net::TcpStream::connect(("127.0.0.1", *port)).is_err())
         .unwrap()
 }
 

@@ -129,9 +129,11 @@ impl Producer {
     ) -> Result<T, Failure> {
         let inner = self.inner().clone();
         // `send_offsets_to_transaction` ignores its timeout while no broker is connected.
-        let result =
-            tokio::time::timeout(3 * TIMEOUT, tokio::task::spawn_blocking(move || call(&inner)))
-                .await;
+        let result = tokio::time::timeout(
+            TIMEOUT * 6 / 5,
+            tokio::task::spawn_blocking(move || call(&inner)),
+        )
+        .await;
         let result = result.map_err(|_| self.failure("the broker did not answer"))?;
         result.map_err(Failure::unavailable)?.map_err(|error| self.failure(error))
     }

@@ -124,11 +124,9 @@ impl OnceSink for TransactionalKafka {
         producer.check().await?;
         self.ensure_cursor_topic(&producer).await?;
         let (cluster, name) = (self.0.clone(), lane.clone());
+        producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
         let (group, stored) = producer
-            .call(move |inner| {
-                inner.init_transactions(TIMEOUT)?;
-                read_cursor(cluster.config(), &cluster.settings.cursor_topic, &name)
-            })
+            .call(move |_| read_cursor(cluster.config(), &cluster.settings.cursor_topic, &name))
             .await?;
         Ok((Box::new(KafkaClaim { producer, lane, term, group: Arc::new(group) }), stored))
     }
@@ -166,6 +164,9 @@ impl KafkaClaim {
 impl Claim for KafkaClaim {
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
         let producer = &self.producer;
+        if producer.batch_size < producer.cluster.batch_size() {
+            return Err(producer.failure("connecting anew, to try larger batches again"));
+        }
         let topics = producer.route(messages).await?;
         // An aborted record still fills the log, and consumers that read uncommitted see it.
         let foreseen =

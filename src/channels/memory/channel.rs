@@ -140,7 +140,8 @@ impl Channel {
             let refreshes = request.refresh_ttl == Some(true)
                 && outcome.suppressed == Some(Suppressed::KeyExists);
             if let Some(stored) = self.keys.get_mut(&key).filter(|_| refreshes) {
-                stored.entry.expires_at = expires_at;
+                stored.entry.expires_at =
+                    stored.entry.expires_at.and(stored.entry.expires_at.max(expires_at));
             }
             return Ok(outcome);
         }

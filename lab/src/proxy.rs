@@ -1,7 +1,7 @@
 //! A TCP proxy on loopback that misbehaves on request.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -9,8 +9,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
-
-use super::free_port;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -21,6 +19,8 @@ pub enum Fault {
     DropReplies,
     /// Swallows everything, and tells neither side when the other hangs up.
     BlackHole,
+    /// Holds each piece back for this many milliseconds, even past its sender's end.
+    Delay(u64),
 }
 
 /// A connection that has lost bytes is closed when the fault ends.
@@ -28,29 +28,43 @@ pub struct Proxy {
     pub port: u16,
     fault: watch::Sender<Fault>,
     requests: Arc<AtomicUsize>,
+    server: Arc<AtomicU16>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Proxy {
     pub async fn to(server: u16) -> Self {
-        Self::between(free_port(), server).await
+        Self::between(crate::process::free_port(), server).await
     }
 
     pub async fn between(port: u16, server: u16) -> Self {
-        let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+        let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("the port was free");
+        let server = Arc::new(AtomicU16::new(server));
+        let target = server.clone();
         let (fault, requests) = (watch::Sender::new(Fault::None), Arc::new(AtomicUsize::new(0)));
         let (faults, counter) = (fault.clone(), requests.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(carry(client, server, faults.subscribe(), counter.clone()));
+                while connections.try_join_next().is_some() {}
+                connections.spawn(carry(
+                    client,
+                    target.load(Ordering::Relaxed),
+                    faults.subscribe(),
+                    counter.clone(),
+                ));
             }
         });
-        Self { port, fault, requests, _task: AbortOnDropHandle::new(task) }
+        Self { port, fault, requests, server, _task: AbortOnDropHandle::new(task) }
     }
 
     pub fn set(&self, fault: Fault) {
         self.fault.send_replace(fault);
+    }
+
+    /// Sends new connections to another port.
+    pub fn redirect(&self, server: u16) {
+        self.server.store(server, Ordering::Relaxed);
     }
 
     /// How many bytes clients have sent.
@@ -67,17 +81,19 @@ async fn carry(
 ) {
     let Ok(server) = TcpStream::connect(("127.0.0.1", server)).await else { return };
     let [(from_client, to_client), (from_server, to_server)] = [client, server].map(|socket| {
-        socket.set_nodelay(true).unwrap();
+        let _ = socket.set_nodelay(true);
         socket.into_split()
     });
     let mut changes = fault.clone();
     let ended = async {
         if changes
-            .wait_for(|fault| *fault != Fault::None)
+            .wait_for(|fault| !matches!(fault, Fault::None | Fault::Delay(_)))
             .await
             .is_ok_and(|fault| *fault != Fault::Down)
         {
-            let _ = changes.wait_for(|fault| matches!(fault, Fault::None | Fault::Down)).await;
+            let _ = changes
+                .wait_for(|fault| !matches!(fault, Fault::BlackHole | Fault::DropReplies))
+                .await;
         }
     };
     let replies = AtomicUsize::new(0);
@@ -96,11 +112,18 @@ async fn pump(
     lossy: &[Fault],
     count: &AtomicUsize,
 ) {
-    let mut buffer = vec![0; 64 << 10];
+    let (mut buffer, mut lost) = (vec![0; 64 << 10], false);
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
         count.fetch_add(length, Ordering::Relaxed);
-        let lost = lossy.contains(&fault.borrow());
-        if !lost && to.write_all(&buffer[..length]).await.is_err() {
+        let now = *fault.borrow();
+        if let Fault::Delay(milliseconds) = now {
+            crate::process::sleep(milliseconds).await;
+        }
+        // A connection that has lost bytes must carry no later ones, however soon the fault ends.
+        lost |= lossy.contains(&now);
+        if (lost && !lossy.contains(&now))
+            || (!lost && to.write_all(&buffer[..length]).await.is_err())
+        {
             break;
         }
     }

@@ -1,0 +1,17 @@
+//! Whatever is read from a connection string reads the same once written as key=value pairs.
+#![no_main]
+
+#[path = "../../src/postgres/conninfo.rs"]
+mod conninfo;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    for text in [text, &format!("postgres://{text}")] {
+        let Some(password) =
+            conninfo::parse(text).ok().and_then(|mut found| found.remove("password"))
+        else {
+            continue;
+        };
+        let pair = format!("password='{}'", password.replace('\\', "\\\\").replace('\'', "\\'"));
+        assert_eq!(conninfo::parse(&pair).unwrap().get("password"), Some(&password));
+    }
+});

@@ -1,0 +1,103 @@
+//! Debezium's PostgreSQL connector with the outbox router, in a standalone Kafka Connect.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::backlog::Shape;
+use super::floors::stored;
+use super::rig::{PARTITIONS, Rig, unique};
+use crate::brokers;
+use crate::process::{Process, free_port, setting, sleep};
+
+/// Its defaults wait up to 500 ms between polls, and send small batches.
+const TUNING: &str = "max.batch.size=8192
+    max.queue.size=32768
+    max.queue.size.in.bytes=67108864
+    poll.interval.ms=5
+    producer.override.batch.size=524288
+    producer.override.linger.ms=1
+    producer.override.enable.idempotence=true";
+
+pub const OUTBOX: &str = "(id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype text NOT NULL DEFAULT 'orders',
+                           aggregateid text NOT NULL, type text NOT NULL DEFAULT 'OrderPaid', payload jsonb)";
+
+/// Frozen between its turns, so that it takes no time from the others.
+pub struct Debezium {
+    pub process: Process,
+    pub topic: String,
+}
+
+impl Debezium {
+    /// Starts it, and sends enough through for its JVM to have compiled the work.
+    pub async fn warm(rig: &Rig, shape: Shape) -> Result<Self> {
+        let (topic, strings) = (unique(), "org.apache.kafka.connect.storage.StringConverter");
+        rig.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
+        brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
+        let worker = format!(
+            "bootstrap.servers=127.0.0.1:{}\nlisteners=http://127.0.0.1:{}\noffset.storage.file.filename={}/{topic}.offsets
+             plugin.discovery=service_load\nkey.converter={strings}\nvalue.converter={strings}",
+            rig.kafka.port,
+            free_port(),
+            rig.directory.path().display()
+        );
+        let connector = format!(
+            "name=outbox\nconnector.class=io.debezium.connector.postgresql.PostgresConnector\nplugin.name=pgoutput
+             database.hostname=127.0.0.1\ndatabase.port={}\ndatabase.user=app\ndatabase.password=\ndatabase.dbname=postgres
+             topic.prefix=bench\npublication.name=debezium\ntable.include.list=public.outbox\nsnapshot.mode=no_data
+             transforms=outbox\ntransforms.outbox.type=io.debezium.transforms.outbox.EventRouter
+             transforms.outbox.route.topic.replacement={topic}\n{TUNING}",
+            rig.database.port
+        );
+        let mut java = Command::new("java");
+        java.args([
+            "-Xmx512m",
+            "-XX:+UseParallelGC",
+            "-cp",
+            &format!("{}/*", setting("PGCOURIER_TEST_DEBEZIUM_JARS")?),
+        ]);
+        java.arg("org.apache.kafka.connect.cli.ConnectStandalone");
+        java.args([
+            rig.file("worker.properties", &worker)?,
+            rig.file("connector.properties", &connector)?,
+        ]);
+        let debezium = Self {
+            process: Process::spawn(&mut java, &rig.directory.path().join("debezium.log"))?,
+            topic,
+        };
+        rig.until("SELECT active FROM pg_replication_slots WHERE slot_name = 'debezium' AND confirmed_flush_lsn IS NOT NULL").await?;
+        sleep(2000).await;
+        debezium.drain(rig, Shape::usual(shape.rows.clamp(300_000, 500_000))).await?;
+        Ok(debezium)
+    }
+
+    /// The seconds that a backlog takes once it is woken, and its peak memory.
+    pub async fn drain(&self, rig: &Rig, shape: Shape) -> Result<(f64, f64)> {
+        let watcher = brokers::consumer(rig.kafka.port, &self.topic, 0)?;
+        let goal = stored(&watcher, &self.topic)? + shape.rows;
+        self.process.signal(Signal::SIGSTOP)?;
+        rig.sql("TRUNCATE outbox").await?;
+        shape
+            .load(rig, "INSERT INTO outbox (aggregateid, payload) SELECT c, payload FROM @rows")
+            .await?;
+        rig.sql("CHECKPOINT").await?;
+        let start = Instant::now();
+        self.process.signal(Signal::SIGCONT)?;
+        while stored(&watcher, &self.topic)? < goal {
+            ensure!(start.elapsed().as_secs() < 600, "Debezium does not deliver");
+            sleep(100).await;
+        }
+        let seconds = start.elapsed().as_secs_f64();
+        self.process.signal(Signal::SIGSTOP)?;
+        Ok((seconds, self.process.memory("VmHWM")?))
+    }
+
+    pub async fn stop(self, rig: &Rig) -> Result<()> {
+        drop(self);
+        rig.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'debezium'")
+            .await?;
+        rig.sql("SELECT pg_drop_replication_slot('debezium'); DROP PUBLICATION debezium; DROP TABLE outbox").await
+    }
+}

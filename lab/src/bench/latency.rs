@@ -1,0 +1,148 @@
+//! From sending COMMIT until a subscriber has the message.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
+use futures_util::stream::LocalBoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use nix::sys::signal::Signal;
+use rdkafka::Message;
+use tokio_postgres::{AsyncMessage, NoTls};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::backlog::Shape;
+use super::debezium::Debezium;
+use super::rig::{PARTITIONS, Rig, unique};
+use crate::process::sleep;
+use crate::{brokers, postgres};
+
+const WRITERS: usize = 8;
+/// Its name, the microseconds between commits, and how many.
+const LOADS: [(&str, u64, usize); 2] = [("idle", 97_000, 50), ("1,000/s", 1000, 4000)];
+
+/// Each has `$n` for a number that its payload carries, as `#123#`.
+const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
+const NOTIFY: &str = "INSERT INTO plain VALUES ($n); SELECT pg_notify('floor', '#' || $n || '#' || repeat('x', 240))";
+const INSERT: &str = "INSERT INTO outbox (aggregateid, payload) VALUES ($n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
+
+/// The numbers that a subscriber sees.
+type Arrivals<'a> = LocalBoxStream<'a, Result<usize>>;
+
+fn number_in(body: &[u8]) -> Result<usize> {
+    Ok(str::from_utf8(body)?.split('#').nth(1).context("a message has no number")?.parse()?)
+}
+
+pub async fn run(rig: &Rig) -> Result<()> {
+    rig.reset(8).await?;
+    rig.sql("CREATE TABLE plain (n integer)").await?;
+    let (debezium, topic) = (Debezium::warm(rig, Shape::usual(0)).await?, unique());
+    brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
+    let mut subscriber = brokers::redis_client(rig.redis.port)?.get_async_pubsub().await?;
+    subscriber.psubscribe("*").await?;
+    let consumers = [
+        brokers::consumer(rig.kafka.port, &topic, PARTITIONS)?,
+        brokers::consumer(rig.kafka.port, &debezium.topic, PARTITIONS)?,
+    ];
+    let mut from_redis = subscriber
+        .into_on_message()
+        .map(|message| number_in(message.get_payload_bytes()))
+        .boxed_local();
+    // Debezium's topic begins with what warmed it.
+    let [mut from_kafka, mut from_debezium] = consumers.each_ref().map(|consumer| {
+        let numbers = consumer
+            .stream()
+            .map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
+        numbers.try_filter_map(async |number| Ok(number)).boxed_local()
+    });
+    for _ in 0..rig.runs {
+        let forwarder = forward(rig).await?;
+        measure(rig, "NOTIFY to Redis", NOTIFY, &mut from_redis).await?;
+        drop(forwarder);
+        for mode in ["polling", "logical"] {
+            for (kind, broker, arrivals) in
+                [("redis-pubsub", "Redis", &mut from_redis), ("kafka", "Kafka", &mut from_kafka)]
+            {
+                let mut relay = rig
+                    .leading(mode, &format!("{}start = 'latest'", rig.sink(kind, &topic)))
+                    .await?;
+                measure(rig, &format!("{mode} to {broker}"), PUBLISH, arrivals).await?;
+                relay.end(Signal::SIGTERM).await?;
+            }
+        }
+        debezium.process.signal(Signal::SIGCONT)?;
+        measure(rig, "Debezium to Kafka", INSERT, &mut from_debezium).await?;
+        debezium.process.signal(Signal::SIGSTOP)?;
+    }
+    debezium.stop(rig).await
+}
+
+/// The least that a relay could do: LISTEN, and PUBLISH each notification.
+async fn forward(rig: &Rig) -> Result<(tokio_postgres::Client, AbortOnDropHandle<Result<()>>)> {
+    let (client, mut connection) =
+        tokio_postgres::connect(&postgres::url(rig.database.port), NoTls).await?;
+    let mut redis = brokers::redis(rig.redis.port).await?;
+    let task = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Some(message) =
+            std::future::poll_fn(|context| connection.poll_message(context)).await
+        {
+            if let AsyncMessage::Notification(note) = message? {
+                redis::cmd("PUBLISH")
+                    .arg("floor")
+                    .arg(note.payload())
+                    .exec_async(&mut redis)
+                    .await?;
+            }
+        }
+        Ok(())
+    }));
+    client.batch_execute("LISTEN floor").await?;
+    Ok((client, task))
+}
+
+async fn measure(
+    rig: &Rig,
+    route: &str,
+    statement: &str,
+    arrivals: &mut Arrivals<'_>,
+) -> Result<()> {
+    let writers = try_join_all((0..WRITERS).map(|_| postgres::connect(rig.database.port))).await?;
+    // The first load only warms connections and caches.
+    for (load, pause, count) in [("", 1000, 1000)].into_iter().chain(LOADS) {
+        let (start, sent) =
+            (tokio::time::Instant::now(), RefCell::new(vec![Instant::now(); count]));
+        let write = async |(first, client): (usize, &tokio_postgres::Client)| {
+            for n in (first..count).step_by(WRITERS) {
+                tokio::time::sleep_until(start + Duration::from_micros(pause * n as u64)).await;
+                client
+                    .batch_execute(&format!("BEGIN; {}", statement.replace("$n", &n.to_string())))
+                    .await?;
+                sent.borrow_mut()[n] = Instant::now();
+                client.batch_execute("COMMIT").await?;
+            }
+            anyhow::Ok(())
+        };
+        let read = arrivals
+            .take(count)
+            .map_ok(|n| sent.borrow()[n].elapsed().as_secs_f64() * 1000.0)
+            .try_collect::<Vec<_>>();
+        let read = async {
+            tokio::time::timeout(Duration::from_secs(60), read)
+                .await
+                .with_context(|| format!("{route} did not deliver"))?
+        };
+        let (_, mut delays) =
+            tokio::try_join!(try_join_all(writers.iter().enumerate().map(write)), read)?;
+        delays.sort_by(f64::total_cmp);
+        for percentile in [50, 99].into_iter().filter(|_| !load.is_empty()) {
+            rig.report.add(
+                format!("{load}, {route}: p{percentile}"),
+                delays[(count - 1) * percentile / 100],
+                "ms",
+            );
+        }
+        sleep(200).await;
+    }
+    Ok(())
+}

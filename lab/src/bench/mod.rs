@@ -1,0 +1,117 @@
+//! The benchmarks: pgcourier, its peers and the floor take turns on the same servers and data.
+
+mod backlog;
+mod debezium;
+mod floors;
+mod latency;
+mod publishing;
+mod report;
+mod resting;
+mod rig;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use backlog::Shape;
+use rig::Rig;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Backlog,
+    /// Large payloads, and one hot channel
+    Shapes,
+    /// More relays, and more sinks
+    Growth,
+    Wal,
+    Latency,
+    Publish,
+    /// Idling, starting, and replacing a leader
+    Rest,
+    /// Ten times the usual size; only if named
+    Scale,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure [default: all but scale]
+    parts: Vec<Part>,
+    /// The size of a backlog
+    #[arg(long, default_value_t = 1_000_000)]
+    rows: u64,
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+    /// In a backlog, only these of copy, debezium and the sinks
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// Draw the backlog's figures into this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// The binary under test
+    #[arg(long, env = "PGCOURIER_BINARY")]
+    relay: PathBuf,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let rig = Rig::start(&options.relay, options.runs).await?;
+    let wants =
+        |part| options.parts.contains(&part) || (options.parts.is_empty() && part != Part::Scale);
+    let (rows, only) = (options.rows, Vec::from_iter(options.only.iter().map(String::as_str)));
+    let measured = async {
+        if wants(Part::Backlog) {
+            let all = [
+                "copy",
+                "stdout",
+                "redis-pubsub",
+                "redis-streams",
+                "nats",
+                "jetstream",
+                "kafka",
+                "kafka-once",
+                "debezium",
+            ];
+            backlog::drain(&rig, Shape::usual(rows), if only.is_empty() { &all } else { &only })
+                .await?;
+        }
+        if wants(Part::Shapes) {
+            let some =
+                if only.is_empty() { &["copy", "stdout", "kafka", "debezium"][..] } else { &only };
+            backlog::drain(
+                &rig,
+                Shape { name: "10 KB: ", bytes: 10_000, ..Shape::usual(rows / 50) },
+                some,
+            )
+            .await?;
+            backlog::drain(
+                &rig,
+                Shape { name: "hot channel: ", channels: 1, ..Shape::usual(rows / 5) },
+                some,
+            )
+            .await?;
+        }
+        if wants(Part::Growth) {
+            backlog::grow(&rig, Shape::usual(rows / 4)).await?;
+        }
+        if wants(Part::Wal) {
+            backlog::from_wal(&rig, Shape::usual(rows.min(1_000_000) / 5)).await?;
+        }
+        if wants(Part::Latency) {
+            latency::run(&rig).await?;
+        }
+        if wants(Part::Publish) {
+            publishing::run(&rig).await?;
+        }
+        if wants(Part::Rest) {
+            resting::run(&rig).await?;
+        }
+        if wants(Part::Scale) {
+            backlog::scale(&rig, rows).await?;
+        }
+        anyhow::Ok(())
+    }
+    .await;
+    rig.report.print();
+    if let Some(path) = options.chart {
+        std::fs::write(path, rig.report.chart())?;
+    }
+    measured
+}

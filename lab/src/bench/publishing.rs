@@ -1,0 +1,107 @@
+//! What publishing costs the application, by pgbench with 32 clients.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use super::debezium::OUTBOX;
+use super::rig::Rig;
+use crate::postgres;
+use crate::process::{Process, free_port, output, setting, sleep};
+
+const PAYLOAD: &str =
+    "jsonb_build_object('order', :c::integer, 'status', 'paid', 'note', repeat('x', 210))";
+
+/// Its name, what reads it meanwhile, and its statement.
+const WAYS: [(&str, &str, &str); 6] = [
+    ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
+    ("publish", "relay", "SELECT courier.publish('orders:' || :c, $p)"),
+    (
+        "publish, unsequenced",
+        "relay",
+        "SELECT courier.publish('orders:' || :c, $p, sequenced => false)",
+    ),
+    (
+        "INSERT with trigger capture",
+        "relay",
+        "INSERT INTO captured (aggregateid, payload) VALUES (:c, $p)",
+    ),
+    (
+        "cf_stream_publish",
+        "Centrifugo",
+        "SELECT cf_stream_publish('orders:' || :c, $p, p_history_ttl => '1h', p_history_size => 100)",
+    ),
+    ("cf_map_publish", "Centrifugo", "SELECT cf_map_publish('orders:' || :c, 'key', $p)"),
+];
+
+async fn centrifugo(rig: &Rig) -> Result<Process> {
+    let broker = json!({"dsn": postgres::url(rig.database.port)});
+    let config = json!({
+        "http_server": {"address": "127.0.0.1", "port": free_port()}, "usage_stats": {"disabled": true},
+        "broker": {"enabled": true, "type": "postgres", "postgres": broker}, "map_broker": {"type": "postgres", "postgres": broker},
+    });
+    let mut command = Command::new(setting("PGCOURIER_TEST_CENTRIFUGO")?);
+    command.env_clear().arg("--config").arg(rig.file("centrifugo.json", &config.to_string())?);
+    let server = Process::spawn(&mut command, &rig.directory.path().join("centrifugo.log"))?;
+    sleep(2500).await;
+    Ok(server)
+}
+
+pub async fn run(rig: &Rig) -> Result<()> {
+    rig.reset(8).await?;
+    rig.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}")).await?;
+    output(rig.command("capture add captured")).await?;
+    // Run 0 makes the channels' rows, and the full-page writes after the checkpoint.
+    for (run, (name, reader, statement)) in
+        (0..=rig.runs).flat_map(|run| WAYS.map(|way| (run, way)))
+    {
+        let mut reader = match reader {
+            "relay" => Some(
+                rig.leading("polling", &format!("{}start = 'latest'", rig.sink("stdout", "out")))
+                    .await?,
+            ),
+            "Centrifugo" => Some(centrifugo(rig).await?),
+            _ => None,
+        };
+        let script = rig.file(
+            "script.sql",
+            &format!(
+                "\\set c random(1, 10000)\n{};",
+                statement.replace("$p", PAYLOAD).replace(":c", "(:c)")
+            ),
+        )?;
+        let mut pgbench = postgres::program("pgbench")?;
+        pgbench
+            .args("-n -M prepared -c 32 -j 2 -T 5 -f".split(' '))
+            .arg(script)
+            .arg(postgres::url(rig.database.port));
+        let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await?;
+        let printed = output(pgbench).await?;
+        let figure = |label| {
+            printed
+                .split_once(label)
+                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok())
+        };
+        let (rate, count) = figure("tps = ")
+            .zip(figure("actually processed: "))
+            .context("pgbench printed no result")?;
+        let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await? - wal;
+        if name.contains("publish,") || name == "publish" || name.contains("capture") {
+            rig.until(&format!("SELECT sum(delivered) >= {count} FROM courier.cursors")).await?;
+        }
+        ensure!(
+            figure("failed transactions: ").is_none_or(|failed| failed == 0.0),
+            "{name} failed"
+        );
+        if let Some(reader) = &mut reader {
+            reader.end(Signal::SIGKILL).await?;
+        }
+        if run > 0 {
+            rig.report.add(name, rate, "transactions a second");
+            rig.report.add(format!("{name}: WAL"), wal / count, "bytes each");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Medians, spreads, ratios and the chart.
+
+use std::cell::RefCell;
+use std::fmt::Write;
+
+/// A figure, what it is held against (the least of several), and the goal for their ratio.
+const GOALS: [(&str, &[&str], &str); 20] = [
+    ("kafka", &["debezium"], "5 or more"),
+    ("kafka-once", &["kafka"], "0.7 or more"),
+    ("stdout", &["copy"], "0.7 or more"),
+    ("redis-pubsub", &["copy", "redis-pubsub alone"], "0.6 or more"),
+    ("redis-streams", &["copy", "redis-streams alone"], "0.6 or more"),
+    ("nats", &["copy", "nats alone"], "0.6 or more"),
+    ("jetstream", &["copy", "jetstream alone"], "0.6 or more"),
+    ("WAL feed", &["pg_recvlogical"], "0.8 or more"),
+    ("idle, polling to Redis: p50", &["idle, NOTIFY to Redis: p50"], "4 or less"),
+    ("idle, logical to Redis: p50", &["idle, NOTIFY to Redis: p50"], "4 or less"),
+    ("1,000/s, polling to Redis: p50", &["1,000/s, NOTIFY to Redis: p50"], "4 or less"),
+    ("1,000/s, logical to Redis: p50", &["1,000/s, NOTIFY to Redis: p50"], "4 or less"),
+    ("idle, polling to Kafka: p99", &["idle, Debezium to Kafka: p99"], "0.5 or less"),
+    ("idle, logical to Kafka: p99", &["idle, Debezium to Kafka: p99"], "0.5 or less"),
+    ("1,000/s, polling to Kafka: p99", &["1,000/s, Debezium to Kafka: p99"], "0.5 or less"),
+    ("1,000/s, logical to Kafka: p99", &["1,000/s, Debezium to Kafka: p99"], "0.5 or less"),
+    ("publish", &["cf_stream_publish"], "3 or more"),
+    ("publish", &["cf_map_publish"], "3 or more"),
+    ("publish", &["plain INSERT"], "0.5 or more"),
+    ("kafka: memory", &["debezium: memory"], "0.17 or less"),
+];
+
+struct Figure {
+    name: String,
+    unit: &'static str,
+    /// Sorted.
+    values: Vec<f64>,
+}
+
+#[derive(Default)]
+pub struct Report(RefCell<Vec<Figure>>);
+
+fn rounded(value: f64) -> String {
+    match value {
+        10_000.0.. => format!("{:.0},000", value / 1000.0),
+        30.0.. => format!("{value:.0}"),
+        _ => format!("{value:.2}"),
+    }
+}
+
+impl Report {
+    pub fn add(&self, name: impl Into<String>, value: f64, unit: &'static str) {
+        let (name, mut figures) = (name.into(), self.0.borrow_mut());
+        eprintln!("{name}: {} {unit}", rounded(value));
+        match figures.iter_mut().find(|figure| figure.name == name) {
+            Some(figure) => {
+                figure.values.push(value);
+                figure.values.sort_by(f64::total_cmp);
+            }
+            None => figures.push(Figure { name, unit, values: vec![value] }),
+        }
+    }
+
+    fn median(&self, name: &str) -> Option<f64> {
+        self.0
+            .borrow()
+            .iter()
+            .find(|figure| figure.name == name)
+            .map(|figure| figure.values[figure.values.len() / 2])
+    }
+
+    /// As Markdown tables.
+    pub fn print(&self) {
+        println!("| what | median | range | unit |\n|---|---|---|---|");
+        for Figure { name, unit, values } in self.0.borrow().iter() {
+            let [median, least, most] =
+                [values.len() / 2, 0, values.len() - 1].map(|at| rounded(values[at]));
+            println!("| {name} | {median} | {least} to {most} | {unit} |");
+        }
+        println!("\n| what | against | ratio | goal |\n|---|---|---|---|");
+        for (name, others, goal) in GOALS {
+            let others = others.iter().filter_map(|other| Some((self.median(other)?, other)));
+            if let Some((ours, (theirs, other))) =
+                self.median(name).zip(others.min_by(|a, b| a.0.total_cmp(&b.0)))
+            {
+                println!("| {name} | {other} | {:.2} | {goal} |", ours / theirs);
+            }
+        }
+    }
+
+    pub fn chart(&self) -> String {
+        let names = [
+            "copy",
+            "stdout",
+            "redis-pubsub",
+            "nats",
+            "redis-streams",
+            "jetstream",
+            "kafka",
+            "kafka-once",
+            "debezium",
+        ];
+        let bars =
+            Vec::from_iter(names.into_iter().filter_map(|name| Some((name, self.median(name)?))));
+        let (most, height) =
+            (bars.iter().map(|bar| bar.1).fold(1.0, f64::max), 48 + 28 * bars.len());
+        let mut svg = format!(
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"720\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"13\">\n\
+             <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n\
+             <text x=\"150\" y=\"22\" font-weight=\"bold\">Draining a backlog, publications a second</text>\n"
+        );
+        for (row, (name, value)) in bars.into_iter().enumerate() {
+            let (label, colour) = match name {
+                "copy" => ("COPY to psql", "#9aa3af"),
+                "debezium" => ("Debezium to Kafka", "#e08a1e"),
+                "kafka-once" => ("kafka, exactly_once", "#2f7de1"),
+                sink => (sink, "#2f7de1"),
+            };
+            let (y, width) = (36 + 28 * row, 480.0 * value / most);
+            let _ = writeln!(
+                svg,
+                "<text x=\"142\" y=\"{0}\" text-anchor=\"end\">{label}</text><rect x=\"150\" y=\"{y}\" width=\"{width:.0}\" height=\"20\" fill=\"{colour}\"/>\
+                 <text x=\"{1:.0}\" y=\"{0}\">{2}</text>",
+                y + 15,
+                156.0 + width,
+                rounded(value)
+            );
+        }
+        svg + "</svg>\n"
+    }
+}

@@ -1,0 +1,143 @@
+//! The servers that the benchmarks share, and relays on them.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use tempfile::TempDir;
+use tokio_postgres::Client;
+
+use super::report::Report;
+use crate::brokers::Broker;
+use crate::postgres::{self, Postgres};
+use crate::process::{Process, free_port, output, scratch};
+
+/// Commits are durable. Checkpoints and autovacuum would strike at random, so they wait.
+const SETTINGS: &str =
+    "shared_buffers = 2GB\nmax_wal_size = 20GB\ncheckpoint_timeout = 1h\nautovacuum = off
+    wal_sender_timeout = 0\njit = off";
+
+pub const PARTITIONS: i32 = 8;
+
+pub struct Rig {
+    pub runs: usize,
+    pub report: Report,
+    pub client: Client,
+    pub database: Postgres,
+    pub redis: Broker,
+    pub nats: Broker,
+    pub kafka: Broker,
+    binary: PathBuf,
+    pub directory: TempDir,
+}
+
+impl Rig {
+    pub async fn start(binary: &Path, runs: usize) -> Result<Self> {
+        let directory = scratch()?;
+        let path = directory.path();
+        let (database, redis, nats, (kafka, _)) = tokio::try_join!(
+            Postgres::start(path, SETTINGS),
+            Broker::redis(path, false),
+            Broker::nats(path),
+            Broker::kafka(path, free_port(), &["-XX:+UseParallelGC", "-Xms1g"]),
+        )?;
+        let client = postgres::connect(database.port).await?;
+        Ok(Self {
+            runs,
+            report: Report::default(),
+            client,
+            database,
+            redis,
+            nats,
+            kafka,
+            binary: binary.into(),
+            directory,
+        })
+    }
+
+    pub async fn sql(&self, sql: &str) -> Result<()> {
+        Ok(self.client.batch_execute(sql).await?)
+    }
+
+    pub async fn number(&self, query: &str) -> Result<f64> {
+        Ok(self.client.query_one(&format!("SELECT ({query})::float8"), &[]).await?.get(0))
+    }
+
+    /// Waits in the server, so that waiting takes next to no processor time.
+    pub async fn until(&self, condition: &str) -> Result<()> {
+        self.sql(&format!(
+            "SET LOCAL statement_timeout = '30min'; DO $$ BEGIN WHILE ({condition}) IS NOT true LOOP PERFORM pg_sleep(0.01); END LOOP; END $$"
+        ))
+        .await
+    }
+
+    pub fn file(&self, name: &str, text: &str) -> Result<PathBuf> {
+        let path = self.directory.path().join(name);
+        std::fs::write(&path, text)?;
+        Ok(path)
+    }
+
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(&self.binary);
+        command
+            .env_clear()
+            .args(words.split(' '))
+            .env("DATABASE_URL", postgres::url(self.database.port));
+        command
+    }
+
+    /// Installs the schema anew.
+    pub async fn reset(&self, shards: u16) -> Result<()> {
+        self.sql(
+            "SET client_min_messages = warning; DROP SCHEMA IF EXISTS courier CASCADE; CHECKPOINT",
+        )
+        .await?;
+        let mut migrate = self.command("migrate --config");
+        migrate.arg(self.file("migrate.toml", &format!("database.shards = {shards}"))?);
+        output(migrate).await.map(drop)
+    }
+
+    pub fn relay(&self, config: &str) -> Result<Process> {
+        self.relay_into(config, Stdio::null())
+    }
+
+    pub fn relay_into(&self, config: &str, output: Stdio) -> Result<Process> {
+        let file = self.file(&format!("relay-{}.toml", fastrand::u32(..)), config)?;
+        Process::spawn_with_output(
+            self.command("run --config").arg(&file).stdout(output),
+            &file.with_extension("log"),
+        )
+    }
+
+    /// Starts a relay whose sinks are new, and waits until it leads them all in `mode`.
+    pub async fn leading(&self, mode: &str, config: &str) -> Result<Process> {
+        self.sql("DELETE FROM courier.sinks").await?;
+        let relay = self.relay(&format!("source.mode = '{mode}'\n{config}"))?;
+        let sinks = config.matches("[sinks.").count();
+        self.until(&format!("SELECT count(*) = {sinks} * courier.shard_count() FROM courier.cursors WHERE feed = '{mode}'")).await?;
+        Ok(relay)
+    }
+
+    /// The table of a sink of this `kind`. JetStream's stream and Kafka's topic have its `name`.
+    pub fn sink(&self, kind: &str, name: &str) -> String {
+        let [redis, nats, kafka] = [&self.redis, &self.nats, &self.kafka]
+            .map(|broker| format!("127.0.0.1:{}", broker.port));
+        let keys = match kind {
+            "stdout" => "type = 'stdout'".into(),
+            "redis-pubsub" | "redis-streams" => format!("type = '{kind}'\nurl = 'redis://{redis}'"),
+            "nats" => format!("type = 'nats'\nurl = 'nats://{nats}'"),
+            "jetstream" => format!(
+                "type = 'jetstream'\nurl = 'nats://{nats}'\ntopic = '{name}.{{channel}}'\ncreate_stream = {{ name = '{name}', subjects = '{name}.>' }}"
+            ),
+            _ => format!(
+                "type = 'kafka'\nbrokers = '{kafka}'\ntopic = '{name}'\nexactly_once = {}",
+                kind == "kafka-once"
+            ),
+        };
+        format!("[sinks.{name}]\n{keys}\n")
+    }
+}
+
+pub fn unique() -> String {
+    format!("b{:08x}", fastrand::u32(..))
+}

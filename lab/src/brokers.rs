@@ -1,0 +1,183 @@
+//! Redis, NATS and Kafka, each of which refuses a message of 1 MiB or more.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, anyhow, ensure};
+use nix::sys::signal::Signal;
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use redis::aio::MultiplexedConnection;
+
+use crate::process::{Process, free_port, output, persist, setting};
+
+pub struct Broker {
+    pub port: u16,
+    /// Where NATS serves its counters.
+    pub monitor: u16,
+    pub process: Process,
+    command: Command,
+    /// What it logs once it serves.
+    greeting: &'static str,
+}
+
+impl Broker {
+    /// `durable` keeps what was acknowledged through a kill.
+    pub async fn redis(directory: &Path, durable: bool) -> Result<Self> {
+        let (port, mut command) = (free_port(), Command::new("redis-server"));
+        command.args([
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            &port.to_string(),
+            "--save",
+            "",
+            "--proto-max-bulk-len",
+            "1mb",
+        ]);
+        command.args([
+            "--appendonly",
+            if durable { "yes" } else { "no" },
+            "--appendfsync",
+            "no",
+            "--auto-aof-rewrite-percentage",
+            "0",
+        ]);
+        command.args(["--client-output-buffer-limit", "pubsub 0 0 0", "--dir"]).arg(directory);
+        Self::start(command, directory, port, "Ready to accept").await
+    }
+
+    pub async fn nats(directory: &Path) -> Result<Self> {
+        let (port, mut command) = (free_port(), Command::new("nats-server"));
+        command
+            .args(["-a", "127.0.0.1", "-p", &port.to_string(), "-js", "-sd"])
+            .arg(directory.join(format!("nats-{port}")));
+        let monitor = free_port();
+        command.args(["-m", &monitor.to_string()]);
+        Ok(Self { monitor, ..Self::start(command, directory, port, "Server is ready").await? })
+    }
+
+    /// Also returns the port of a second listener, which advertises the port `proxy`.
+    pub async fn kafka(directory: &Path, proxy: u16, java_options: &[&str]) -> Result<(Self, u16)> {
+        let ([port, proxied, controller], file) =
+            ([(); 3].map(|()| free_port()), directory.join("kafka.properties"));
+        let properties = format!(
+            "process.roles=broker,controller
+             node.id=1
+             controller.quorum.voters=1@127.0.0.1:{controller}
+             controller.listener.names=CONTROLLER
+             inter.broker.listener.name=DIRECT
+             listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied},CONTROLLER://127.0.0.1:{controller}
+             advertised.listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy}
+             listener.security.protocol.map=DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT
+             log.dirs={}/kafka
+             auto.create.topics.enable=false
+             offsets.topic.replication.factor=1
+             offsets.topic.num.partitions=2
+             transaction.state.log.replication.factor=1
+             transaction.state.log.min.isr=1
+             transaction.state.log.num.partitions=2",
+            directory.display()
+        );
+        std::fs::write(&file, properties)?;
+        let jars = format!("{}/*", setting("PGCOURIER_TEST_KAFKA_JARS")?);
+        let java = |arguments: &str| {
+            let mut java = Command::new("java");
+            java.args(java_options)
+                .args(["-Xmx1g", "-cp", &jars])
+                .args(arguments.split(' '))
+                .arg(&file);
+            java
+        };
+        output(java("kafka.tools.StorageTool format -t pgcourier-lab-cluster -c")).await?;
+        Ok((
+            Self::start(java("kafka.Kafka"), directory, port, "Kafka Server started").await?,
+            proxied,
+        ))
+    }
+
+    async fn start(
+        mut command: Command,
+        directory: &Path,
+        port: u16,
+        greeting: &'static str,
+    ) -> Result<Self> {
+        let process = Process::spawn(&mut command, &directory.join(format!("broker-{port}.log")))?;
+        let broker = Self { port, monitor: 0, process, command, greeting };
+        broker.serves().await?;
+        Ok(broker)
+    }
+
+    async fn serves(&self) -> Result<()> {
+        let greeted = || async {
+            ensure!(
+                std::fs::read_to_string(&self.process.log)?.contains(self.greeting),
+                "it has not started"
+            );
+            Ok(())
+        };
+        persist(&self.process.log.to_string_lossy(), greeted).await
+    }
+
+    pub async fn restart(&mut self, signal: Signal) -> Result<()> {
+        self.process.end(signal).await?;
+        std::fs::write(&self.process.log, "")?;
+        self.process = Process::spawn(&mut self.command, &self.process.log)?;
+        self.serves().await
+    }
+}
+
+pub fn redis_client(port: u16) -> Result<redis::Client> {
+    Ok(redis::Client::open(format!("redis://127.0.0.1:{port}"))?)
+}
+
+pub async fn redis(port: u16) -> Result<MultiplexedConnection> {
+    let patient =
+        redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    Ok(redis_client(port)?.get_multiplexed_async_connection_with_config(&patient).await?)
+}
+
+pub async fn nats(port: u16) -> Result<async_nats::Client> {
+    Ok(async_nats::ConnectOptions::new()
+        .subscription_capacity(1 << 22)
+        .connect(format!("127.0.0.1:{port}"))
+        .await?)
+}
+
+pub fn kafka(port: u16) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config
+        .set("bootstrap.servers", format!("127.0.0.1:{port}"))
+        .set("reconnect.backoff.max.ms", "500");
+    config
+}
+
+pub async fn create_topic(port: u16, name: &str, partitions: i32) -> Result<()> {
+    let admin: AdminClient<_> = kafka(port).create()?;
+    let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+    let created = admin.create_topics([&topic], &AdminOptions::new()).await?.remove(0);
+    created.map(drop).map_err(|(name, code)| anyhow!("cannot create {name}: {code}"))
+}
+
+/// Reads what is committed on a topic, from its beginning.
+pub fn consumer(
+    port: u16,
+    topic: &str,
+    partitions: i32,
+) -> Result<rdkafka::consumer::StreamConsumer> {
+    use rdkafka::consumer::{Consumer, StreamConsumer};
+
+    let mut config = kafka(port);
+    config
+        .set("group.id", topic)
+        .set("enable.auto.commit", "false")
+        .set("isolation.level", "read_committed");
+    let consumer: StreamConsumer =
+        config.set("auto.offset.reset", "error").set("fetch.wait.max.ms", "100").create()?;
+    let mut assigned = rdkafka::TopicPartitionList::new();
+    (0..partitions).try_for_each(|partition| {
+        assigned.add_partition_offset(topic, partition, rdkafka::Offset::Offset(0))
+    })?;
+    consumer.assign(&assigned)?;
+    Ok(consumer)
+}

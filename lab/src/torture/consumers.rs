@@ -1,0 +1,169 @@
+//! Reading what each broker has, directly and not through a proxy.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::StreamExt;
+use rdkafka::Message;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+use super::ledger::{Book, Delivery};
+use super::world::{KAFKA, LIVE_NATS, LIVE_REDIS, NATS, PARTITIONS, REDIS, World};
+use crate::brokers;
+use crate::process::sleep;
+
+pub struct Sink {
+    pub name: &'static str,
+    pub kind: &'static str,
+    pub broker: usize,
+    pub once: bool,
+}
+
+/// Each sends envelopes to one topic of its name. The two that store nothing have brokers that are
+/// never restarted, since a subscriber could not tell what those had taken.
+pub const SINKS: [Sink; 6] = [
+    Sink { name: "streams", kind: "redis-streams", broker: REDIS, once: true },
+    Sink { name: "jetstream", kind: "jetstream", broker: NATS, once: true },
+    Sink { name: "kafka", kind: "kafka", broker: KAFKA, once: false },
+    Sink { name: "kafka-once", kind: "kafka", broker: KAFKA, once: true },
+    Sink { name: "pubsub", kind: "redis-pubsub", broker: LIVE_REDIS, once: false },
+    Sink { name: "nats", kind: "nats", broker: LIVE_NATS, once: false },
+];
+
+#[derive(Deserialize)]
+struct Envelope {
+    id: String,
+    channel: String,
+    offset: Option<i64>,
+    key: String,
+    #[serde(default)]
+    removed: bool,
+    #[serde(default)]
+    data: Value,
+    data_base64: Option<String>,
+}
+
+/// A removal has the number after its key's.
+fn record(book: &Book, sink: usize, body: &[u8]) {
+    let ledger = &mut *book.open();
+    let known = serde_json::from_slice(body).ok().and_then(|envelope: Envelope| {
+        let number = envelope.key.parse::<usize>().ok()? + usize::from(envelope.removed);
+        let intact = envelope.removed
+            || envelope.data == number
+            || envelope.data["after"]["n"] == number
+            || envelope.data_base64 == Some(BASE64_STANDARD.encode(&envelope.key));
+        let publication = ledger
+            .publications
+            .get_mut(number)
+            .filter(|found| intact && *found.channel == envelope.channel)?;
+        publication.arrived |= 1 << sink;
+        Some(Delivery {
+            number,
+            id: u128::from_str_radix(&envelope.id.replace('-', ""), 16).ok()?,
+            offset: envelope.offset,
+        })
+    });
+    match known {
+        Some(delivery) => ledger.deliveries[sink].push(delivery),
+        None => ledger.complaints.push(format!(
+            "{} has what nobody published: {:.300}",
+            SINKS[sink].name,
+            String::from_utf8_lossy(body)
+        )),
+    }
+}
+
+pub async fn start(world: &World, book: &Arc<Book>) -> Result<JoinSet<()>> {
+    let mut tasks = JoinSet::new();
+    for (index, sink) in SINKS.iter().enumerate() {
+        let (book, port) = (book.clone(), world.ports[sink.broker]);
+        let take = move |body: &[u8]| record(&book, index, body);
+        match sink.kind {
+            "redis-pubsub" => {
+                let mut subscriber = brokers::redis_client(port)?.get_async_pubsub().await?;
+                subscriber.subscribe(sink.name).await?;
+                tasks.spawn(
+                    subscriber
+                        .into_on_message()
+                        .map(move |message| take(message.get_payload_bytes()))
+                        .collect(),
+                );
+            }
+            "nats" => {
+                let client = brokers::nats(port).await?;
+                let subscriber = client.subscribe(sink.name).await?;
+                // A round trip, so that the server has the subscription.
+                let _ = client.request(client.new_inbox(), "".into()).await;
+                tasks.spawn(subscriber.map(move |message| take(&message.payload)).collect());
+            }
+            "kafka" => {
+                let consumer = brokers::consumer(port, sink.name, PARTITIONS)?;
+                tasks.spawn(async move {
+                    loop {
+                        consumer
+                            .recv()
+                            .await
+                            .iter()
+                            .for_each(|record| take(record.payload().unwrap_or_default()));
+                    }
+                });
+            }
+            kind => {
+                tasks.spawn(async move {
+                    let (mut entry, mut sequence) = ("0".to_owned(), 0);
+                    loop {
+                        let _ = match kind {
+                            "jetstream" => read_jetstream(port, &mut sequence, &take).await,
+                            _ => read_stream(port, &mut entry, &take).await,
+                        };
+                        sleep(100).await;
+                    }
+                });
+            }
+        }
+    }
+    Ok(tasks)
+}
+
+async fn read_stream(port: u16, last: &mut String, take: &(impl Fn(&[u8]) + Sync)) -> Result<()> {
+    let mut connection = brokers::redis(port).await?;
+    loop {
+        let mut range = redis::cmd("XRANGE");
+        range.arg("streams").arg(format!("({last}")).arg("+").arg("COUNT").arg(5000);
+        for (id, fields) in
+            range.query_async::<Vec<(String, BTreeMap<String, Vec<u8>>)>>(&mut connection).await?
+        {
+            fields.values().for_each(|body| take(body));
+            *last = id;
+        }
+        sleep(50).await;
+    }
+}
+
+async fn read_jetstream(port: u16, last: &mut u64, take: &(impl Fn(&[u8]) + Sync)) -> Result<()> {
+    let config = pull::Config {
+        deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: *last + 1 },
+        ack_policy: AckPolicy::None,
+        memory_storage: true,
+        ..Default::default()
+    };
+    let consumer = async_nats::jetstream::new(brokers::nats(port).await?)
+        .create_consumer_on_stream(config, "jetstream")
+        .await?;
+    let mut messages = consumer.stream().max_messages_per_batch(2000).messages().await?;
+    while let Some(message) = tokio::time::timeout(Duration::from_secs(2), messages.next()).await? {
+        let message = message?;
+        if message.info().map_err(|error| anyhow!(error))?.stream_sequence != *last + 1 {
+            break;
+        }
+        take(&message.payload);
+        *last += 1;
+    }
+    Ok(())
+}

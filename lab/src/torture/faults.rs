@@ -1,0 +1,383 @@
+//! The faults. Each heals itself, and counts only if it took effect.
+
+use anyhow::{Result, anyhow, ensure};
+use fastrand::Rng;
+use nix::sys::signal::Signal;
+use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier};
+use tokio_postgres::Client;
+
+use super::consumers::SINKS;
+use super::ledger::{Expect, Fate};
+use super::world::{DATABASE, KAFKA, NATS, REDIS, World, stream_config};
+use super::writers::{Draft, draft, finish};
+use crate::process::{persist, sleep};
+use crate::proxy::{Fault, Proxy};
+use crate::{brokers, postgres};
+
+/// Each fault, and how likely it is.
+const FAULTS: [(&str, u32); 25] = [
+    ("relay killed", 16),
+    ("relay frozen", 14),
+    ("relay stopped", 8),
+    ("mode changed", 8),
+    ("relay outlived by its requests", 8),
+    ("connections reset", 22),
+    ("connections black-holed", 16),
+    ("connections delayed", 14),
+    ("replies dropped", 22),
+    ("backends terminated", 14),
+    ("walsenders terminated", 8),
+    ("PostgreSQL crashed", 3),
+    ("failover", 1),
+    ("failover to a standby that was behind", 1),
+    ("broker restarted", 4),
+    ("broker paused", 10),
+    ("broker refusing", 6),
+    ("slow transaction", 14),
+    ("prepared transaction", 10),
+    ("giant transaction", 2),
+    ("poison message", 5),
+    ("partition rollover and retention", 6),
+    ("reshard", 4),
+    ("replay", 6),
+    ("sink paused", 3),
+];
+
+pub struct Plan {
+    name: &'static str,
+    /// Milliseconds.
+    delay: u64,
+    length: u64,
+    choice: usize,
+}
+
+impl Plan {
+    pub fn draw(random: &mut Rng) -> Self {
+        let weighted = Vec::from_iter(
+            FAULTS.iter().flat_map(|(name, weight)| (0..*weight).map(move |_| *name)),
+        );
+        // Some outlast the lease of 2 s.
+        let length =
+            if random.u8(..4) == 0 { random.u64(2500..4000) } else { random.u64(50..1500) };
+        Self {
+            name: weighted[random.usize(..weighted.len())],
+            delay: random.u64(..4000),
+            length,
+            choice: random.usize(..1 << 20),
+        }
+    }
+
+    pub async fn strike(&self, world: &World) -> Result<Option<&'static str>> {
+        sleep(self.delay).await;
+        let (relay, pick, sink) =
+            (self.choice % 3, self.choice / 3, SINKS[self.choice % SINKS.len()].name);
+        let link = match pick % 9 {
+            8 => &world.writers,
+            link => &*world.links[relay][link.min(DATABASE)],
+        };
+        let terminate = |whom| {
+            format!(
+                "SELECT 1 / count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE application_name = 'pgcourier' AND {whom}"
+            )
+        };
+        let mut took_effect = true;
+        match self.name {
+            "relay killed"
+            | "relay stopped"
+            | "mode changed"
+            | "relay outlived by its requests" => self.replace(world, relay).await?,
+            "relay frozen" => self.pause(&*world.relays[relay].lock().await).await?,
+            "connections reset" => self.upset(link, Fault::Down).await,
+            "connections black-holed" => self.upset(link, Fault::BlackHole).await,
+            "connections delayed" => self.upset(link, Fault::Delay(10 + pick as u64 % 400)).await,
+            "replies dropped" => self.upset(link, Fault::DropReplies).await,
+            "backends terminated" => {
+                took_effect =
+                    postgres::run(world.database(), &terminate("random() < 0.3")).await.is_ok()
+            }
+            "walsenders terminated" => {
+                took_effect =
+                    postgres::run(world.database(), &terminate("backend_type = 'walsender'"))
+                        .await
+                        .is_ok()
+            }
+            "PostgreSQL crashed" => {
+                world.cluster.lock().await.primary.ctl("restart -m immediate").await?
+            }
+            "failover" => fail_over(world, None).await?,
+            "failover to a standby that was behind" => fail_over(world, Some(self.length)).await?,
+            // NATS 2.9 does not promise to keep what it acknowledged through a kill.
+            "broker restarted" => {
+                world.brokers[pick % 3]
+                    .lock()
+                    .await
+                    .restart(if pick % 3 == NATS { Signal::SIGINT } else { Signal::SIGKILL })
+                    .await?
+            }
+            "broker paused" => self.pause(&world.brokers[pick % 5].lock().await.process).await?,
+            "broker refusing" => {
+                let _turn = world.brokers[pick % 3].lock().await;
+                persist("refusing", || refuse(world, pick % 3, true)).await?;
+                sleep(self.length).await;
+                persist("accepting", || refuse(world, pick % 3, false)).await?;
+            }
+            "partition rollover and retention" => took_effect = self.roll_over(world).await?,
+            "reshard" => {
+                took_effect = world
+                    .command(&format!("reshard {} --timeout 3s", 2 + pick % 7))
+                    .await
+                    .is_ok_and(|said| said.starts_with("resharded"))
+            }
+            "replay" => {
+                took_effect = world
+                    .command(&format!("replay {sink} --from 15s --channel replayed:* --no-wait"))
+                    .await
+                    .is_ok()
+            }
+            "sink paused" => {
+                let set = |paused| {
+                    format!("UPDATE courier.sinks SET paused = {paused} WHERE name = '{sink}'")
+                };
+                let _turn = world.cluster.lock().await;
+                postgres::run(world.database(), &set(true)).await?;
+                sleep(self.length).await;
+                postgres::run(world.database(), &set(false)).await?;
+            }
+            _ => took_effect = self.transact(world).await.is_ok(),
+        }
+        if self.name == "prepared transaction" || self.name.starts_with("failover") {
+            world.commit_prepared().await?;
+        }
+        Ok(took_effect.then_some(self.name))
+    }
+
+    async fn upset(&self, link: &Proxy, fault: Fault) {
+        link.set(fault);
+        sleep(self.length).await;
+        link.set(Fault::None);
+    }
+
+    async fn pause(&self, process: &crate::process::Process) -> Result<()> {
+        process.signal(Signal::SIGSTOP)?;
+        sleep(self.length).await;
+        process.signal(Signal::SIGCONT)
+    }
+
+    async fn replace(&self, world: &World, number: usize) -> Result<()> {
+        let mut relay = world.relays[number].lock().await;
+        ensure!(relay.is_running(), "relay {number} ended by itself");
+        let was_logical =
+            std::fs::read_to_string(relay.log.with_extension("toml"))?.contains("'logical'");
+        // Its last requests reach the brokers after its successor's.
+        let late = if self.name.contains("outlived") { &world.links[number][..KAFKA] } else { &[] };
+        late.iter().for_each(|link| link.set(Fault::Delay(2500)));
+        sleep(200).await;
+        relay
+            .end(if ["relay stopped", "mode changed"].contains(&self.name) {
+                Signal::SIGTERM
+            } else {
+                Signal::SIGKILL
+            })
+            .await?;
+        sleep(if late.is_empty() { self.length } else { 2500 }).await;
+        late.iter().for_each(|link| link.set(Fault::None));
+        *relay = world.relay(number, was_logical != (self.name == "mode changed"))?;
+        Ok(())
+    }
+
+    async fn transact(&self, world: &World) -> Result<()> {
+        let (client, own) =
+            (postgres::connect(world.database()).await?, format!("held:{}", self.choice));
+        let (transaction, sql) = draft(&world.book, true, |draft| match self.name {
+            "giant transaction" => draft
+                .batch((0..10_000 + self.choice % 20_000).map(|n| format!("giant:{}", n % 500))),
+            "poison message" => poison(draft),
+            _ => draft.publish(&own),
+        });
+        client.batch_execute(&sql).await?;
+        if self.name == "prepared transaction" {
+            client.batch_execute(&format!("PREPARE TRANSACTION '{transaction}'")).await?;
+            sleep(self.length).await;
+            return Ok(());
+        }
+        sleep(if self.name == "slow transaction" { self.length } else { 0 }).await;
+        finish(
+            &world.book,
+            &client,
+            transaction,
+            "",
+            if self.choice.is_multiple_of(5) { Fate::RolledBack } else { Fate::Committed },
+        )
+        .await
+    }
+
+    /// For a while rows are stamped with a day long past, which has a partition or goes to DEFAULT.
+    /// Retention takes them as soon as it thinks that no sink is owed them.
+    async fn roll_over(&self, world: &World) -> Result<bool> {
+        let _turn = world.cluster.lock().await;
+        let (year, month) = (1000 + self.choice % 1000, 10 + self.choice / 1000 % 3);
+        let clock = |time| {
+            format!(
+                "CREATE OR REPLACE FUNCTION courier.stream_time() RETURNS timestamptz LANGUAGE sql AS $$ SELECT {time} $$"
+            )
+        };
+        let partition = format!(
+            "SET lock_timeout = '50ms'; CREATE TABLE courier.stream_{year}{month}01 PARTITION OF courier.stream
+             FOR VALUES FROM ('{year}-{month}-01Z') TO ('{year}-{month}-02Z')"
+        );
+        let _ = postgres::run(world.database(), &partition).await;
+        let began =
+            postgres::run(world.database(), &clock(format!("timestamptz '{year}-{month}-01Z'")))
+                .await
+                .is_ok();
+        sleep(self.length).await;
+        postgres::run(world.database(), &clock("clock_timestamp()".into())).await?;
+        Ok(began)
+    }
+}
+
+fn poison(draft: &mut Draft<'_>) {
+    draft.publish("poison");
+    draft.add(
+        Expect::Rejection,
+        "poison",
+        "SELECT courier.publish('$c', to_jsonb(repeat('x', 1100000)), key => '$n')",
+    );
+    draft.publish("poison");
+}
+
+/// A clean stop lets the standby have everything. Otherwise it misses the last `behind` milliseconds.
+async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
+    let cluster = &mut *world.cluster.lock().await;
+    let end: String = postgres::connect(cluster.primary.port)
+        .await?
+        .query_one("SELECT pg_current_wal_flush_lsn()::text", &[])
+        .await?
+        .get(0);
+    let caught_up = format!("SELECT 1 / (pg_last_wal_replay_lsn() >= '{end}')::integer");
+    persist("the standby", || postgres::run(cluster.standby.port, &caught_up)).await?;
+    {
+        let ledger = &mut *world.book.open();
+        ledger.failovers.insert(ledger.round);
+        ledger.setbacks.extend(behind.map(|_| ledger.round));
+    }
+    if let Some(milliseconds) = behind {
+        cluster.link.set(Fault::Down);
+        sleep(milliseconds).await;
+    }
+    cluster
+        .primary
+        .ctl(if behind.is_some() { "stop -m immediate" } else { "stop -m fast" })
+        .await?;
+    cluster.standby.ctl("promote").await?;
+    std::mem::swap(&mut cluster.primary, &mut cluster.standby);
+    world.move_to(cluster);
+    cluster.link.set(Fault::None);
+    world.commit_prepared().await?;
+    // Making the slot waits for prepared transactions, which their own faults go on to commit.
+    world.command("capture add by_slot").await?;
+    cluster.standby = cluster.primary.standby(cluster.link.port).await?;
+    Ok(())
+}
+
+/// Redis is full, and the others take nothing as large as a message. Kafka's markers must still fit.
+async fn refuse(world: &World, broker: usize, refusing: bool) -> Result<()> {
+    let port = world.ports[broker];
+    match broker {
+        REDIS => {
+            let mut limit = redis::cmd("CONFIG");
+            limit
+                .arg(&["SET", "maxmemory"])
+                .arg(u8::from(refusing))
+                .exec_async(&mut brokers::redis(port).await?)
+                .await?;
+        }
+        NATS => drop(
+            async_nats::jetstream::new(brokers::nats(port).await?)
+                .update_stream(stream_config(if refusing { 64 } else { -1 }))
+                .await?,
+        ),
+        _ => {
+            let (admin, limit) = (
+                brokers::kafka(port).create::<AdminClient<_>>()?,
+                if refusing { "200" } else { "1048588" },
+            );
+            let topics = ["kafka", "kafka-once"].map(|name| {
+                AlterConfig::new(ResourceSpecifier::Topic(name)).set("max.message.bytes", limit)
+            });
+            let results = admin.alter_configs(&topics, &AdminOptions::new()).await?;
+            results
+                .into_iter()
+                .try_for_each(|result| result.map(drop).map_err(|(_, code)| anyhow!(code)))?;
+        }
+    }
+    Ok(())
+}
+
+/// A fault that stays while everything else has to be delivered.
+pub enum Lingering {
+    Outage(usize),
+    Transaction(Client, usize),
+    Poison,
+}
+
+impl Lingering {
+    pub async fn begin(world: &World, random: &mut Rng) -> Result<Option<Self>> {
+        let (kind, broker) = (random.u8(..6), random.usize(..DATABASE));
+        let client = persist("connecting", || postgres::connect(world.database())).await?;
+        let lingering = match kind {
+            0 => {
+                world.links.iter().for_each(|links| links[broker].set(Fault::Down));
+                Self::Outage(broker)
+            }
+            1 => {
+                let (transaction, sql) =
+                    draft(&world.book, true, |draft| draft.publish("lingering"));
+                client.batch_execute(&sql).await?;
+                Self::Transaction(client, transaction)
+            }
+            2 => {
+                let (transaction, sql) = draft(&world.book, true, poison);
+                finish(&world.book, &client, transaction, &sql, Fate::Committed).await?;
+                Self::Poison
+            }
+            _ => return Ok(None),
+        };
+        // So that there are commits from after it began.
+        sleep(300).await;
+        Ok(Some(lingering))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Outage(_) => "lingering outage",
+            Self::Transaction(..) => "lingering transaction",
+            Self::Poison => "lingering poison",
+        }
+    }
+
+    pub fn holds_poison(&self) -> bool {
+        matches!(self, Self::Poison)
+    }
+
+    pub fn concerns(&self, sink: usize, channel: &str) -> bool {
+        match self {
+            Self::Outage(broker) => SINKS[sink].broker == *broker,
+            Self::Transaction(..) => false,
+            Self::Poison => channel == "poison",
+        }
+    }
+
+    pub async fn end(self, world: &World) -> Result<()> {
+        match self {
+            Self::Outage(broker) => {
+                world.links.iter().for_each(|links| links[broker].set(Fault::None))
+            }
+            Self::Transaction(client, transaction) => {
+                finish(&world.book, &client, transaction, "", Fate::Committed).await?
+            }
+            Self::Poison => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,213 @@
+//! The servers, the three relays, and the proxies between them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use anyhow::{Result, ensure};
+use async_nats::jetstream::stream::Config as StreamConfig;
+use futures_util::future::join_all;
+use tokio::sync::Mutex;
+
+use super::consumers::{SINKS, Sink};
+use super::ledger::Book;
+use super::writers::TABLES;
+use crate::brokers::{self, Broker};
+use crate::postgres::{self, Postgres};
+use crate::process::{Process, free_port, output, persist};
+use crate::proxy::Proxy;
+
+/// Indexes of the brokers, and then of a relay's link to the database.
+pub const REDIS: usize = 0;
+pub const NATS: usize = 1;
+pub const KAFKA: usize = 2;
+pub const LIVE_REDIS: usize = 3;
+pub const LIVE_NATS: usize = 4;
+pub const DATABASE: usize = 5;
+pub const PARTITIONS: i32 = 3;
+
+const SETTINGS: &str = "fsync = off\nshared_buffers = 256MB\nmax_prepared_transactions = 50\nmax_wal_senders = 20
+    max_replication_slots = 20\nwal_keep_size = 512MB\nwal_retrieve_retry_interval = 100ms\ncheckpoint_timeout = 30s";
+
+pub struct World {
+    pub book: Arc<Book>,
+    pub cluster: Mutex<Cluster>,
+    pub brokers: Vec<Mutex<Broker>>,
+    pub ports: Vec<u16>,
+    pub relays: Vec<Mutex<Process>>,
+    /// Each relay's, by the indexes above. Kafka advertises one address, so they share that proxy.
+    pub links: Vec<Vec<Arc<Proxy>>>,
+    pub writers: Proxy,
+    primary: AtomicU16,
+    binary: PathBuf,
+    directory: PathBuf,
+}
+
+pub struct Cluster {
+    pub primary: Postgres,
+    pub standby: Postgres,
+    pub link: Proxy,
+}
+
+pub fn stream_config(max_message_size: i32) -> StreamConfig {
+    let duplicate_window = std::time::Duration::from_secs(600);
+    StreamConfig {
+        name: "jetstream".into(),
+        subjects: vec!["jetstream".into()],
+        max_message_size,
+        duplicate_window,
+        ..Default::default()
+    }
+}
+
+impl World {
+    pub async fn start(directory: &Path, binary: &Path, book: Arc<Book>) -> Result<Self> {
+        let advertised = free_port();
+        let ((kafka, proxied), primary, redis, nats, live_redis, live_nats) = tokio::try_join!(
+            Broker::kafka(directory, advertised, &["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]),
+            Postgres::start(directory, SETTINGS),
+            Broker::redis(directory, true),
+            Broker::nats(directory),
+            Broker::redis(directory, false),
+            Broker::nats(directory),
+        )?;
+        for sink in SINKS.iter().filter(|sink| sink.broker == KAFKA) {
+            brokers::create_topic(kafka.port, sink.name, PARTITIONS).await?;
+        }
+        async_nats::jetstream::new(brokers::nats(nats.port).await?)
+            .create_stream(stream_config(-1))
+            .await?;
+        let (brokers, link) =
+            ([redis, nats, kafka, live_redis, live_nats], Proxy::to(primary.port).await);
+        let (ports, to_kafka) = (
+            Vec::from_iter(brokers.iter().map(|broker| broker.port)),
+            Arc::new(Proxy::between(advertised, proxied).await),
+        );
+        let mut links = Vec::new();
+        for _ in 0..3 {
+            let own =
+                join_all(ports.iter().chain([&primary.port]).map(|port| Proxy::to(*port))).await;
+            links.push(Vec::from_iter(own.into_iter().map(Arc::new)));
+        }
+        links.iter_mut().for_each(|own| own[KAFKA] = to_kafka.clone());
+        let mut world = Self {
+            book,
+            primary: primary.port.into(),
+            writers: Proxy::to(primary.port).await,
+            cluster: Mutex::new(Cluster {
+                standby: primary.standby(link.port).await?,
+                primary,
+                link,
+            }),
+            brokers: brokers.map(Mutex::new).into(),
+            ports,
+            relays: Vec::new(),
+            links,
+            binary: binary.into(),
+            directory: directory.into(),
+        };
+        postgres::run(world.database(), TABLES).await?;
+        for capture in ["by_trigger", "by_slot --via logical", "outbox --outbox"] {
+            world.command(&format!("capture add {capture}")).await?;
+        }
+        world.relays = (0..3)
+            .map(|number| world.relay(number, number == 0).map(Mutex::new))
+            .collect::<Result<_>>()?;
+        Ok(world)
+    }
+
+    /// The primary's port.
+    pub fn database(&self) -> u16 {
+        self.primary.load(Ordering::Relaxed)
+    }
+
+    /// Points every proxy at a new primary.
+    pub fn move_to(&self, cluster: &Cluster) {
+        self.primary.store(cluster.primary.port, Ordering::Relaxed);
+        let proxies =
+            self.links.iter().map(|links| &*links[DATABASE]).chain([&self.writers, &cluster.link]);
+        proxies.for_each(|proxy| proxy.redirect(cluster.primary.port));
+    }
+
+    pub fn relay(&self, number: usize, logical: bool) -> Result<Process> {
+        let links = &self.links[number];
+        // Maintenance runs as often as the shortest retention.
+        let mut config = format!(
+            "database.url = '{}'\nsource.mode = '{}'\nrelay = {{ lease = '2s', drain_timeout = '2s' }}\nretention.dead_letters = '3s'\n",
+            postgres::url(links[DATABASE].port),
+            if logical { "logical" } else { "polling" }
+        );
+        for Sink { name, kind, broker, once } in SINKS {
+            let port = links[broker].port;
+            let address = match broker {
+                KAFKA => format!("brokers = '127.0.0.1:{port}'\nexactly_once = {once}"),
+                REDIS | LIVE_REDIS => format!("url = 'redis://127.0.0.1:{port}'"),
+                _ => format!("url = 'nats://127.0.0.1:{port}'"),
+            };
+            config += &format!(
+                "[sinks.{name}]\ntype = '{kind}'\ntopic = '{name}'\nformat = 'envelope'\n{address}\n"
+            );
+        }
+        let file = self.directory.join(format!("relay-{number}.toml"));
+        std::fs::write(&file, config)?;
+        Process::spawn(
+            Command::new(&self.binary).env_clear().args(["run", "--config"]).arg(&file),
+            &file.with_extension("log"),
+        )
+    }
+
+    pub async fn command(&self, words: &str) -> Result<String> {
+        let mut command = Command::new(&self.binary);
+        command
+            .env_clear()
+            .args(words.split(' '))
+            .env("DATABASE_URL", postgres::url(self.database()));
+        output(command).await
+    }
+
+    pub async fn require_relays(&self) -> Result<()> {
+        for (number, relay) in self.relays.iter().enumerate() {
+            ensure!(relay.lock().await.is_running(), "relay {number} ended by itself");
+        }
+        Ok(())
+    }
+
+    /// Does as an operator would: discards poison, unless that is to be kept, and retries the rest.
+    pub async fn tend_letters(&self, keep_poison: bool) -> Result<()> {
+        let sql =
+            "SELECT sink, channel, min(letter), bool_or(size > 1000000) FROM courier.dead_letters
+                   WHERE error IS NOT NULL AND NOT discarded AND retry_at IS NULL GROUP BY 1, 2";
+        let letters = postgres::connect(self.database()).await?.query(sql, &[]).await?;
+        for letter in letters.iter().filter(|letter| letter.get(3) && !keep_poison) {
+            // The leader may have been quicker.
+            let _ =
+                self.command(&format!("dead-letters discard {}", letter.get::<_, i64>(2))).await;
+        }
+        if letters.iter().any(|letter| !letter.get::<_, bool>(3)) {
+            self.command("dead-letters retry --all").await?;
+        }
+        Ok(())
+    }
+
+    pub async fn commit_prepared(&self) -> Result<()> {
+        let commit = || async {
+            let client = postgres::connect(self.database()).await?;
+            for row in client.query("SELECT gid FROM pg_prepared_xacts", &[]).await? {
+                client
+                    .batch_execute(&format!("COMMIT PREPARED '{}'", row.get::<_, &str>(0)))
+                    .await?;
+            }
+            Ok(())
+        };
+        persist("prepared transactions", commit).await
+    }
+
+    /// Leaves no transaction whose fate could still change.
+    pub async fn end_transactions(&self) -> Result<()> {
+        let sql = "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
+                   WHERE backend_type = 'client backend' AND application_name = '' AND pid <> pg_backend_pid()";
+        postgres::run(self.database(), sql).await?;
+        self.commit_prepared().await
+    }
+}

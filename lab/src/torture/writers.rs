@@ -1,0 +1,210 @@
+//! The application: every way of publishing, each noted in the ledger before it is tried.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
+use tokio_util::sync::CancellationToken;
+
+use super::ledger::{Book, Expect, Fate, Ledger};
+use crate::postgres;
+use crate::process::sleep;
+
+pub const WRITERS: u64 = 5;
+/// About how many publications a transaction makes.
+const MEAN_SIZE: u64 = 10;
+
+pub const TABLES: &str = "
+    CREATE TABLE witness (id bigint PRIMARY KEY);
+    CREATE TABLE by_trigger (n bigint PRIMARY KEY);
+    CREATE TABLE by_slot (n bigint PRIMARY KEY);
+    CREATE TABLE outbox (id uuid DEFAULT gen_random_uuid(), aggregatetype text, aggregateid text, payload jsonb)";
+
+/// A transaction being put together.
+pub struct Draft<'a> {
+    ledger: &'a mut Ledger,
+    transaction: usize,
+    sql: String,
+}
+
+impl Draft<'_> {
+    /// `call` has `$c` for the channel and `$n` for the number, and `channel` may have `$n`.
+    pub fn add(&mut self, expect: Expect, channel: &str, call: &str) {
+        let number = self
+            .ledger
+            .add(self.transaction, expect, |number| channel.replace("$n", &number.to_string()));
+        self.sql += &format!("{call};").replace("$c", channel).replace("$n", &number.to_string());
+    }
+
+    pub fn publish(&mut self, channel: &str) {
+        self.add(Expect::Delivery, channel, "SELECT courier.publish('$c', '$n', key => '$n')");
+    }
+
+    pub fn batch(&mut self, channels: impl Iterator<Item = String>) {
+        let items = channels.map(|channel| {
+            let number = self.ledger.add(self.transaction, Expect::Delivery, |_| channel.clone());
+            format!(r#"{{"channel": "{channel}", "key": "{number}", "payload": {number}}}"#)
+        });
+        let items = items.collect::<Vec<_>>().join(",");
+        self.sql += &format!("SELECT count(*) FROM courier.publish_batch('[{items}]');");
+    }
+
+    /// One kind of work, on channels that are locked in sorted order.
+    fn anything(&mut self, writer: u64, random: &mut Rng) {
+        let (shared, timer) =
+            (format!("shared:{}", random.u8(..40)), format!("timer:{}", self.ledger.round));
+        match random.u8(..14) {
+            0..3 => {
+                self.batch((0..random.usize(10..70)).map(|_| format!("shared:{}", random.u8(..40))))
+            }
+            3 => self.publish(&format!("replayed:{}", random.u8(..4))),
+            4 => self.add(
+                Expect::Delivery,
+                &shared,
+                "SELECT courier.publish_bytes('$c', '$n', key => '$n')",
+            ),
+            5 => self.add(
+                Expect::Delivery,
+                &format!("own:{writer}"),
+                "SELECT courier.publish('$c', '$n', key => '$n', sequenced => false)",
+            ),
+            6 => {
+                let twice = "SELECT courier.publish('$c', '$n', key => '$n', idempotency_key => '$n') FROM generate_series(1, 2)";
+                self.add(Expect::Delivery, &shared, twice);
+            }
+            7 => {
+                self.add(Expect::Delivery, &shared, "SELECT courier.put('$c', '$n', '$n')");
+                self.add(Expect::Delivery, &shared, "SELECT courier.remove('$c', ($n - 1)::text)");
+            }
+            8 => {
+                self.add(
+                    Expect::Delivery,
+                    &timer,
+                    "SELECT courier.put('$c', '$n', '$n', ttl => '0.3 s')",
+                );
+                self.add(Expect::Delivery, &timer, "");
+            }
+            9 => {
+                let schedule = "SELECT courier.schedule('$c', '$n', now() + '0.3 s', key => '$n')";
+                self.add(Expect::Delivery, &timer, schedule);
+                self.add(
+                    Expect::Nothing,
+                    &timer,
+                    &format!("{schedule}; SELECT courier.cancel('$c', '$n')"),
+                );
+            }
+            10 => {
+                self.add(
+                    Expect::Delivery,
+                    "public.by_trigger:$n",
+                    "INSERT INTO by_trigger VALUES ($n)",
+                );
+                self.add(
+                    Expect::DeliveryFromSlot,
+                    "public.by_slot:$n",
+                    "INSERT INTO by_slot VALUES ($n)",
+                );
+                self.add(
+                    Expect::Delivery,
+                    "Order:$n",
+                    "INSERT INTO outbox VALUES (DEFAULT, 'Order', '$n', '$n')",
+                );
+            }
+            _ => {
+                self.publish(&shared);
+                self.add(
+                    Expect::Nothing,
+                    &shared,
+                    "SAVEPOINT s; SELECT courier.publish('$c', '$n', key => '$n'); ROLLBACK TO s",
+                );
+                self.sql += &format!("SELECT pg_sleep({});", random.f64() * 0.03);
+                self.publish(&shared);
+            }
+        }
+    }
+}
+
+/// Returns the transaction's number, and its statements up to its ending.
+pub fn draft(book: &Book, durable: bool, fill: impl FnOnce(&mut Draft<'_>)) -> (usize, String) {
+    let ledger = &mut *book.open();
+    let transaction = ledger.begin(durable);
+    let setting = if durable { "" } else { "SET LOCAL synchronous_commit = off;" };
+    let mut draft = Draft {
+        ledger,
+        transaction,
+        sql: format!("BEGIN; {setting} INSERT INTO witness VALUES ({transaction});"),
+    };
+    fill(&mut draft);
+    (transaction, draft.sql)
+}
+
+/// Runs the rest of a transaction. After an error the connection must not be used again.
+pub async fn finish(
+    book: &Book,
+    client: &Client,
+    transaction: usize,
+    sql: &str,
+    fate: Fate,
+) -> Result<()> {
+    let ending = if fate == Fate::Committed { "COMMIT" } else { "ROLLBACK" };
+    let result = tokio::time::timeout(
+        Duration::from_secs(30),
+        client.batch_execute(&format!("{sql} {ending}")),
+    )
+    .await;
+    if matches!(result, Ok(Ok(()))) || fate == Fate::RolledBack {
+        book.open().end(transaction, fate);
+    }
+    Ok(result??)
+}
+
+/// The first writer shares its channel with nobody, so it must never wait long for a lock.
+pub async fn write(
+    port: u16,
+    book: Arc<Book>,
+    writer: u64,
+    mut random: Rng,
+    rate: u64,
+    stop: CancellationToken,
+) {
+    let pause = Duration::from_micros(1_000_000 * MEAN_SIZE * (WRITERS - 1) / rate);
+    let mut pace = tokio::time::interval(pause);
+    while !stop.is_cancelled() {
+        let Ok(client) = postgres::connect(port).await else {
+            sleep(50).await;
+            pace.reset();
+            continue;
+        };
+        while !stop.is_cancelled() {
+            pace.tick().await;
+            let (transaction, sql) = draft(&book, random.u8(..6) > 0, |draft| {
+                match writer {
+                0 => draft.add(Expect::Delivery, "alone", "SET LOCAL lock_timeout = '2s'; SELECT courier.publish('$c', '$n', key => '$n')"),
+                _ => draft.anything(writer, &mut random),
+            }
+            });
+            let fate = if random.u8(..8) == 0 { Fate::RolledBack } else { Fate::Committed };
+            let Err(error) = finish(&book, &client, transaction, &sql, fate).await else {
+                continue;
+            };
+            let refusal = error.downcast_ref().and_then(tokio_postgres::Error::as_db_error);
+            // Classes 57 and 25 are a server that is stopping, or is still a standby.
+            if let Some(refusal) =
+                refusal.filter(|refusal| !["57", "25"].contains(&&refusal.code().code()[..2]))
+            {
+                let what = if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE {
+                    "had to wait"
+                } else {
+                    "failed"
+                };
+                book.open()
+                    .complaints
+                    .push(format!("a publish of writer {writer} {what}: {}", refusal.message()));
+            }
+            break;
+        }
+    }
+}
