@@ -232,3 +232,24 @@ async fn a_stopped_shard_lets_nothing_pass_and_stops_no_other() {
     db.until(&format!("SELECT max(term) > {term} + 1 FROM courier.cursors")).await;
     assert_eq!(broker.sees(elsewhere as usize).await.len(), elsewhere as usize);
 }
+
+/// JetStream takes one message of a channel at a time, so a batch of one channel would crawl.
+#[tokio::test]
+async fn held_channels_are_released_side_by_side() {
+    let db = Db::new().await;
+    db.run("reshard 1").await;
+    db.publish_many(40, 2).await;
+    db.exec(
+        "SELECT courier.register_sink('out', false, 'infinity', NULL, NULL);
+         SELECT courier.park('out', 0::smallint, 0, array_agg(seq), array_agg(true),
+                             array_agg(CASE WHEN channel_offset = 1 THEN 'refused' END), array_agg(false), NULL)
+         FROM courier.stream",
+    )
+    .await;
+    db.run("dead-letters retry --all").await;
+    let _relay =
+        db.relay(&format!("source.batch_size = 10\n{}", crate::support::Mode::Polling.to_stdout()));
+    let seen = db.sees(40).await;
+    crate::support::assert_in_order(&seen);
+    assert_eq!(seen[..10].iter().filter(|seen| seen.channel == "c:0").count(), 5);
+}

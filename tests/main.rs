@@ -29,6 +29,7 @@ mod replay;
 mod reshard;
 mod sinks;
 mod stores;
+mod stores_agree;
 mod subscribers;
 mod timers;
 mod wal;

@@ -30,6 +30,9 @@ use crate::store::replay::Replay;
 use crate::store::row;
 use crate::telemetry::Telemetry;
 
+/// So many of a sink's shards may have a batch of dead letters in memory. A larger letter takes all turns.
+const RELEASE_TURNS: u32 = 8;
+
 /// What all shards of a sink share, for as long as the process runs.
 pub(crate) struct SinkState {
     pub(crate) config: SinkConfig,
@@ -37,7 +40,6 @@ pub(crate) struct SinkState {
     pub(crate) alarm: Alarm,
     pub(crate) meters: Meters,
     telemetry: Option<Telemetry>,
-    /// One shard at a time has dead letters in memory.
     releasing: Semaphore,
 }
 
@@ -49,7 +51,14 @@ impl SinkState {
         telemetry: Option<Telemetry>,
     ) -> Self {
         let alarm = Alarm::new(format!("sink {}", config.name));
-        Self { config, budget, alarm, meters, telemetry, releasing: Semaphore::new(1) }
+        Self {
+            config,
+            budget,
+            alarm,
+            meters,
+            telemetry,
+            releasing: Semaphore::new(RELEASE_TURNS as usize),
+        }
     }
 }
 

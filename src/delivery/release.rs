@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Delivery, Goal};
+use super::{Delivery, Goal, RELEASE_TURNS};
 use crate::config::OnReject;
 use crate::leadership::Parked;
 
-/// How long a shard's own messages wait while another shard has its turn at the letters.
+/// How long a shard's own messages wait while other shards have their turn at the letters.
 const TURN_PATIENCE: Duration = Duration::from_millis(50);
 
 impl Delivery<'_> {
@@ -17,11 +17,10 @@ impl Delivery<'_> {
     pub(crate) async fn release(&mut self) -> Result<()> {
         let post = self.post;
         let (letters, rows) = (post.letters(), post.sources.settings.batch_size);
-        let Ok(_turn) = tokio::time::timeout(TURN_PATIENCE, post.sink.releasing.acquire()).await
-        else {
-            // The next heartbeat brings us here again.
-            return Ok(());
-        };
+        // Without a turn, the next heartbeat brings us here again.
+        let take_turn =
+            |turns| tokio::time::timeout(TURN_PATIENCE, post.sink.releasing.acquire_many(turns));
+        let Ok(mut _turn) = take_turn(1).await else { return Ok(()) };
         // A letter that the stored cursor does not cover would be read and parked again.
         self.term.flush().await?;
         let mut discarded = letters.discarded(rows).await?;
@@ -35,7 +34,12 @@ impl Delivery<'_> {
                 "discarded dead letters"
             );
         }
-        let mut due = letters.due(rows, post.sink.budget.batch_bytes).await?;
+        let mut due = letters.due(rows, post.sink.budget.batch_bytes, false).await?;
+        if due.is_empty() && letters.any_due().await? {
+            drop(_turn);
+            let Ok(all) = take_turn(RELEASE_TURNS).await else { return Ok(()) };
+            (_turn, due) = (all, letters.due(rows, post.sink.budget.batch_bytes, true).await?);
+        }
         due.retain(|(message, _)| self.cursor.covers(message.seq));
         if !due.is_empty() || !discarded.is_empty() {
             post.lock.letters_due.notify_one();

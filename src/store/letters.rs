@@ -10,14 +10,16 @@ use crate::cursor::Seq;
 use crate::postgres::Pool;
 
 /// For each due skipped letter, itself; for each due held channel, its letters from the first on,
-/// as far as they are of one era and so of this shard.
+/// as far as they are of one era and so of this shard. The channels share the batch, since a sink may
+/// send each one's messages in turn. Unless $5, it ends before a letter of more than $4 bytes.
 const DUE: &str = "
     SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
            removed, created_at, size, previous, previous_bytes, holds
     FROM (
-        SELECT l.*, sum(l.size) OVER (ROWS UNBOUNDED PRECEDING) AS total
+        SELECT l.*, sum(l.size) OVER so_far AS total, max(l.size) OVER so_far AS largest
         FROM (
-            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) >> 48 << 48 AS era
+            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) >> 48 << 48 AS era,
+                   $3 / count(*) OVER () AS share
             FROM (SELECT * FROM @schema@.dead_letters
                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
                   ORDER BY retry_at, seq LIMIT $3) AS marked
@@ -26,12 +28,12 @@ const DUE: &str = "
             (SELECT * FROM @schema@.dead_letters
              WHERE due.skipped IS NULL AND sink = $1 AND channel = due.channel AND holds AND NOT discarded
                AND seq BETWEEN due.era AND due.era + (1::bigint << 48) - 1
-             ORDER BY seq LIMIT $3)
+             ORDER BY seq LIMIT due.share)
             UNION ALL SELECT * FROM @schema@.dead_letters WHERE letter = due.skipped
         ) AS l
-        LIMIT $3
+        WINDOW so_far AS (ROWS UNBOUNDED PRECEDING) LIMIT $3
     ) AS page
-    WHERE total - size < $4";
+    WHERE total - size < $4 AND ($5 OR largest <= $4)";
 
 /// One sink's letters on one shard.
 pub(crate) struct Letters<'a> {
@@ -86,11 +88,22 @@ impl Letters<'_> {
         Ok(found.iter().map(|row| row.get(0)).collect())
     }
 
-    /// The next letters to send again, in order, each with whether it holds its channel.
-    pub(crate) async fn due(&self, rows: usize, bytes: usize) -> Result<Vec<(Message, bool)>> {
+    pub(crate) async fn any_due(&self) -> Result<bool> {
+        let sql = "SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded LIMIT 1";
+        Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
+    }
+
+    /// The next letters to send again, in order, each with whether it holds its channel. One of
+    /// more than `bytes` comes only if `large` ones may.
+    pub(crate) async fn due(
+        &self,
+        rows: usize,
+        bytes: usize,
+        large: bool,
+    ) -> Result<Vec<(Message, bool)>> {
         let found = self
             .pool
-            .query(DUE, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64)])
+            .query(DUE, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
             .await?;
         let letters = found
             .into_iter()

@@ -61,7 +61,7 @@ impl Plan {
             if random.u8(..4) == 0 { random.u64(2500..4000) } else { random.u64(50..1500) };
         Self {
             name: weighted[random.usize(..weighted.len())],
-            delay: random.u64(..4000),
+            delay: random.u64(..10_000),
             length,
             choice: random.usize(..1 << 20),
         }

@@ -1,6 +1,6 @@
 //! The fault campaign.
 //!
-//! Writers publish all the time, and keep a ledger. Each *round* sets off a seeded handful of faults
+//! Writers publish all the time, and keep a ledger. Each *round* sets off some dozens of seeded faults
 //! that overlap, and heals them. One more may linger, while everything that it does not concern has
 //! to arrive; then all that has committed must reach every sink in time. At the end the checker
 //! holds what the brokers have against the ledger.
@@ -113,28 +113,33 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn round(world: &World, random: &mut fastrand::Rng, tally: &mut Tally) -> Result<()> {
     let number = world.book.next_round();
-    let plans: Vec<_> = (0..random.usize(8..20)).map(|_| Plan::draw(random)).collect();
+    let plans: Vec<_> = (0..random.usize(10..50)).map(|_| Plan::draw(random)).collect();
     let mut struck: Vec<_> = try_join_all(plans.iter().map(|plan| plan.strike(world)))
         .await?
         .into_iter()
         .flatten()
         .collect();
-    let healed = Instant::now();
+    let (healed, mut last) = (Instant::now(), None);
     if let Some(lingering) = Lingering::begin(world, random).await? {
         struck.push(lingering.name());
-        settle(world, Some(&lingering)).await?;
+        last = settle(world, Some(&lingering)).await?;
         lingering.end(world).await?;
     }
-    settle(world, None).await?;
-    eprintln!("round {number}: delivered {:.1?} after {}", healed.elapsed(), struck.join(", "));
+    let last = settle(world, None).await?.or(last).unwrap_or("any");
+    eprintln!(
+        "round {number}: delivered in {:.1?}, last to {last}, after {}",
+        healed.elapsed(),
+        struck.join(", ")
+    );
     struck.into_iter().for_each(|name| *tally.faults.entry(name).or_default() += 1);
     tally.recoveries.push(healed.elapsed());
     Ok(())
 }
 
 /// Waits until all that has committed by now is in every sink, but for what a lingering fault concerns.
-async fn settle(world: &World, lingering: Option<&Lingering>) -> Result<()> {
-    let (start, mut tended) = (Instant::now(), None::<Instant>);
+/// Returns the sink that it last had to wait for.
+async fn settle(world: &World, lingering: Option<&Lingering>) -> Result<Option<&'static str>> {
+    let (start, mut tended, mut last) = (Instant::now(), None::<Instant>, None);
     world.book.consult_witness(world.database()).await?;
     loop {
         world.require_relays().await?;
@@ -145,8 +150,9 @@ async fn settle(world: &World, lingering: Option<&Lingering>) -> Result<()> {
         let spared =
             |sink, channel: &str| lingering.is_some_and(|fault| fault.concerns(sink, channel));
         let Some((sink, channel, number)) = world.book.open().first_overdue(spared) else {
-            return Ok(());
+            return Ok(last);
         };
+        last = Some(SINKS[sink].name);
         if start.elapsed() > IN_TIME {
             let beside =
                 lingering.map(|fault| format!(", beside {}", fault.name())).unwrap_or_default();
