@@ -28,7 +28,7 @@ impl Centrifugo {
             "http_server": {"address": "127.0.0.1", "port": port}, "http_api": {"key": "key"}, "usage_stats": {"disabled": true},
             "broker": {"enabled": true, "type": "postgres", "postgres": broker}, "map_broker": {"type": "postgres", "postgres": broker},
             "channel": {"namespaces": [
-                {"name": "chat", "history_size": 100, "history_ttl": "1h"},
+                {"name": "chat", "history_size": 100, "history_ttl": "1h", "history_meta_ttl": "2h"},
                 {"name": "board", "subscription_type": "map", "map": {"mode": "persistent"}},
             ]},
         });

@@ -55,7 +55,8 @@ async fn connects(db: &Db, target: &str, env: &[(&str, &str)]) -> bool {
             command.env_clear().env("HOME", db.directory.path()).envs(env.iter().copied()),
         )
     };
-    let mut psql = run(pg_command("psql").args(["-X", "-w", "-c", "SELECT 1", "-d", target]));
+    let mut psql = run(Command::new(crate::support::setting("PSQL"))
+        .args(["-X", "-w", "-c", "SELECT 1", "-d", target]));
     let mut ours = run(pgcourier().args(["migrate", "--check", "--database", target]));
     let worked = psql.exit_code().await == Some(0);
     assert_eq!(

@@ -39,6 +39,10 @@ const DEFAULTS: [(&str, &str); 8] = [
 
 const DEFAULT_BATCH_SIZE: usize = 512 << 10;
 const SHRUNK_FOR: Duration = Duration::from_secs(600);
+/// The Java client's default, which any topic in use takes. Smaller batches only serve to find the
+/// record at fault, and are so slow that they must not last.
+const SMALL_BATCH_SIZE: usize = 16 << 10;
+const TINY_FOR: Duration = Duration::from_secs(15);
 
 pub(super) struct Cluster {
     pub(super) settings: Settings,
@@ -97,9 +101,19 @@ impl Cluster {
 
     pub(super) fn batch_size(&self) -> usize {
         let shrunk = *self.shrunk.lock().unwrap_or_else(PoisonError::into_inner);
-        shrunk
-            .filter(|(since, _)| since.elapsed() < SHRUNK_FOR)
-            .map_or(self.batch_size, |(_, size)| size)
+        shrunk.map_or(self.batch_size, |(since, size)| {
+            regrown(size, since.elapsed()).min(self.batch_size)
+        })
+    }
+
+    /// Longer than librdkafka should take to report on a record.
+    pub(super) fn report_timeout(&self) -> Duration {
+        let config = self.config();
+        let set = ["message.timeout.ms", "delivery.timeout.ms"]
+            .into_iter()
+            .find_map(|name| config.get(name)?.parse().ok());
+        set.filter(|milliseconds| *milliseconds > 0)
+            .map_or(Duration::MAX, |milliseconds| Duration::from_millis(milliseconds) * 2)
     }
 
     /// Notes that a batch of at most `refused` bytes was too large.
@@ -113,6 +127,15 @@ impl Cluster {
     }
 }
 
+/// The batch size to use once it is so long since batches were shrunk to `size`.
+fn regrown(size: usize, since: Duration) -> usize {
+    match since {
+        _ if since < TINY_FOR => size,
+        _ if since < SHRUNK_FOR => size.max(SMALL_BATCH_SIZE),
+        _ => usize::MAX,
+    }
+}
+
 /// The error's text, without the value of a property, which may be a secret.
 pub(super) fn describe(error: &KafkaError) -> String {
     match error {
@@ -121,5 +144,18 @@ pub(super) fn describe(error: &KafkaError) -> String {
         }
         KafkaError::ClientConfig(_, description, ..) => description.clone(),
         other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn batches_of_one_record_do_not_last() {
+        assert_eq!(
+            [1, 20, 700].map(|seconds| regrown(1, Duration::from_secs(seconds))),
+            [1, SMALL_BATCH_SIZE, usize::MAX]
+        );
     }
 }

@@ -80,7 +80,9 @@ impl Sink for Kafka {
         }
         drop(tally);
         let mut rejected = false;
-        for (index, fate) in fates.await.unwrap_or_default() {
+        for (index, fate) in
+            producer.collect(fates).await.inspect_err(|_| self.link.discard(&producer))?
+        {
             let Some(record) = &records[index] else { continue };
             match fate.map_err(|code| (code, producer.blame(record, code))) {
                 Ok(_) => {

@@ -25,6 +25,7 @@ pub(super) struct Producer {
     pub(super) cluster: Arc<Cluster>,
     /// The `batch.size` that this producer was made with.
     pub(super) batch_size: usize,
+    report_timeout: Duration,
     /// Present until dropped.
     inner: Option<Arc<ThreadedProducer<Context>>>,
     topics: Mutex<Topics>,
@@ -109,6 +110,7 @@ impl Producer {
         Ok(Self {
             cluster: cluster.clone(),
             batch_size,
+            report_timeout: cluster.report_timeout(),
             inner: Some(Arc::new(inner)),
             topics: Mutex::default(),
         })
@@ -143,6 +145,17 @@ impl Producer {
             Some(cause) => self.cluster.failure(format_args!("{error}: {cause}")),
             None => self.cluster.failure(error),
         }
+    }
+
+    /// Waits for a tally, but not for ever: a shard must not hang on a report that never comes.
+    pub(super) async fn collect(
+        &self,
+        fates: oneshot::Receiver<Vec<Fate>>,
+    ) -> Result<Vec<Fate>, Failure> {
+        let fates = tokio::time::timeout(self.report_timeout, fates).await;
+        fates
+            .map(Result::unwrap_or_default)
+            .map_err(|_| self.failure("the client did not report on every record"))
     }
 
     /// Connects and logs in.

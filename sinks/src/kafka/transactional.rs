@@ -192,7 +192,7 @@ impl Claim for KafkaClaim {
         let cursor = format!("{} {position}", self.term);
         let cursor_queued = producer.enqueue_cursor(&self.lane, &cursor, (tally, messages.len()));
         let mut cursor_offset = None;
-        for (index, fate) in fates.await.unwrap_or_default() {
+        for (index, fate) in producer.collect(fates).await? {
             match (records.get(index), fate) {
                 (None, Ok(offset)) => cursor_offset = Some(offset),
                 (Some(_), Ok(_)) => {}
