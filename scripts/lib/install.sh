@@ -113,5 +113,6 @@ need_lab() {
     (cd "$root" && cargo build --locked --release)
     local built=${CARGO_TARGET_DIR:-$root/target}/release
     export PGCOURIER_TEST_KAFKA_JARS PGCOURIER_BINARY=$built/pgcourier
+    # shellcheck disable=SC2034  # The caller runs it.
     lab=$built/pgcourier-lab
 }
