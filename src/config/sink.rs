@@ -30,7 +30,6 @@ pub(crate) struct SinkConfig {
 #[derive(Clone)]
 pub(crate) enum Destination {
     AtLeastOnce(Arc<dyn Sink>),
-    #[cfg_attr(not(any(feature = "kafka", feature = "redis")), expect(dead_code))]
     Once(Arc<dyn OnceSink>),
 }
 

@@ -231,7 +231,8 @@ impl Plan {
                 .await
                 .is_ok();
         sleep(self.length).await;
-        postgres::run(world.database(), &clock("clock_timestamp()".into())).await?;
+        let present = clock("clock_timestamp()".into());
+        persist("the clock", || postgres::run(world.database(), &present)).await?;
         Ok(began)
     }
 }
@@ -275,7 +276,7 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     cluster.link.set(Fault::None);
     world.commit_prepared().await?;
     // Making the slot waits for prepared transactions, which their own faults go on to commit.
-    world.command("capture add by_slot").await?;
+    persist("a new slot", || world.command("capture add by_slot")).await?;
     cluster.standby = cluster.primary.standby(cluster.link.port).await?;
     Ok(())
 }
