@@ -42,10 +42,10 @@ impl Shape {
         };
         let table = format!(
             "(SELECT n, n % {channels} AS c, jsonb_build_object('order', n, 'status', 'paid', 'total', n % 997, 'note', {note}) AS payload
-              FROM generate_series(first, least(first + 999, {rows})) n) AS rows"
+              FROM generate_series(begun, least(begun + 999, {rows})) n) AS rows"
         );
         let statement = statement.replace("@rows", &table);
-        rig.sql(&format!("DO $$ BEGIN FOR first IN 1 .. {rows} BY 1000 LOOP {statement}; COMMIT; END LOOP; END $$")).await
+        rig.sql(&format!("DO $$ BEGIN FOR begun IN 1 .. {rows} BY 1000 LOOP {statement}; COMMIT; END LOOP; END $$")).await
     }
 
     async fn publish(&self, rig: &Rig) -> Result<()> {
