@@ -1,12 +1,11 @@
 //! Centrifugo's stream tables, as the real server makes and writes them.
 
-use std::process::Command;
-
+use pgcourier_lab::peers;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Broker, Db, Kind, Mode, Process, assert_in_order, example, free_port, in_both_modes, on_sinks,
-    setting,
+    Broker, Db, Kind, Mode, Process, assert_in_order, example, free_port, http_client,
+    in_both_modes, json_answer, on_sinks,
 };
 
 in_both_modes!(
@@ -22,34 +21,20 @@ struct Centrifugo {
 
 impl Centrifugo {
     async fn start(db: &Db, prefix: &str, binary: bool) -> Self {
-        let (port, path) = (free_port(), db.directory.path().join("centrifugo.json"));
+        let port = free_port();
         let broker = json!({"dsn": db.url, "table_prefix": prefix, "binary_data": binary, "num_shards": 3, "pool_size": 4});
-        let config = json!({
-            "http_server": {"address": "127.0.0.1", "port": port}, "http_api": {"key": "key"}, "usage_stats": {"disabled": true},
-            "broker": {"enabled": true, "type": "postgres", "postgres": broker}, "map_broker": {"type": "postgres", "postgres": broker},
-            "channel": {"namespaces": [
-                {"name": "chat", "history_size": 100, "history_ttl": "1h", "history_meta_ttl": "2h"},
-                {"name": "board", "subscription_type": "map", "map": {"mode": "persistent"}},
-            ]},
-        });
-        std::fs::write(&path, config.to_string()).unwrap();
-        let mut command = Command::new(setting("CENTRIFUGO"));
-        command.env_clear().arg("--config").arg(path);
+        let namespaces = [
+            json!({"name": "chat", "history_size": 100, "history_ttl": "1h", "history_meta_ttl": "2h"}),
+            json!({"name": "board", "subscription_type": "map", "map": {"mode": "persistent"}}),
+        ];
+        let mut command =
+            peers::centrifugo(db.directory.path(), port, &broker, &namespaces).unwrap();
         Self { port, _server: Process::serve(&mut command, port).await }
     }
 
     async fn call(&self, method: &str, body: Value) {
-        let request = crate::support::http_client()
-            .post(format!("http://127.0.0.1:{}/api/{method}", self.port));
-        let answer: Value = request
-            .header("x-api-key", "key")
-            .json(&body)
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap();
+        let request = http_client().post(format!("http://127.0.0.1:{}/api/{method}", self.port));
+        let answer = json_answer(request.header("x-api-key", "key").json(&body)).await;
         assert!(answer.get("error").is_none(), "{answer}");
     }
 

@@ -1,13 +1,12 @@
 //! An application's own outbox table, and Debezium's reading of the same.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 
+use pgcourier_lab::peers;
 use serde_json::json;
 
 use crate::support::{
-    Broker, Db, Kind, Mode, Process, by_both_routes, eventually, example, free_port, port_of,
-    setting, unique,
+    Broker, Db, Kind, Mode, Process, by_both_routes, eventually, example, port_of, setting, unique,
 };
 
 by_both_routes!(only_inserts_count_under_any_column_names);
@@ -42,7 +41,7 @@ async fn only_inserts_count_under_any_column_names(via: &str) {
 
 /// The converter's settings, and the start of the example's line for it.
 const CONVERTERS: [(&str, &str); 3] = [
-    ("org.apache.kafka.connect.storage.StringConverter", "record_key = \"{key}\""),
+    (peers::STRING_CONVERTER, "record_key = \"{key}\""),
     (
         "org.apache.kafka.connect.json.JsonConverter\nkey.converter.schemas.enable=false",
         "record_key = \"{key.json}\"",
@@ -51,39 +50,16 @@ const CONVERTERS: [(&str, &str); 3] = [
 ];
 
 fn debezium(db: &Db, kinds: &[String]) -> Process {
-    let (kafka, directory) = (port_of("KAFKA"), db.directory.path().display());
-    let properties = |text: String| {
-        let path = format!("{directory}/{}.properties", unique());
-        std::fs::write(&path, text).unwrap();
-        path
-    };
-    let worker = properties(format!(
-        "bootstrap.servers=127.0.0.1:{kafka}\nlisteners=http://127.0.0.1:{}\noffset.storage.file.filename={directory}/offsets
-         plugin.discovery=service_load\nkey.converter={1}\nvalue.converter={1}",
-        free_port(),
-        CONVERTERS[0].0
-    ));
-    let connectors = kinds.iter().zip(CONVERTERS).map(|(kind, (converter, _))| {
-        properties(format!(
-            "name={kind}\nconnector.class=io.debezium.connector.postgresql.PostgresConnector\nplugin.name=pgoutput
-             database.hostname=127.0.0.1\ndatabase.port={}\ndatabase.user=admin\ndatabase.password=\ndatabase.dbname={}
-             topic.prefix={kind}\nslot.name={kind}\npublication.name=debezium\ntable.include.list=public.outbox_{kind}
-             snapshot.mode=no_data\ntransforms=outbox\ntransforms.outbox.type=io.debezium.transforms.outbox.EventRouter
-             key.converter={converter}",
+    let connectors = Vec::from_iter(kinds.iter().zip(CONVERTERS).map(|(kind, (converter, _))| {
+        format!(
+            "name={kind}\ntopic.prefix={kind}\nslot.name={kind}\ntable.include.list=public.outbox_{kind}
+             database.port={}\ndatabase.user=admin\ndatabase.dbname={}\nkey.converter={converter}",
             db.port, db.name
-        ))
-    });
-    let mut java = Command::new("java");
-    java.args([
-        "-Xmx512m",
-        "-XX:+UseSerialGC",
-        "-XX:TieredStopAtLevel=1",
-        "-cp",
-        &format!("{}/*", setting("DEBEZIUM_JARS")),
-    ]);
-    Process::spawn(
-        java.args(["org.apache.kafka.connect.cli.ConnectStandalone", &worker]).args(connectors),
-    )
+        )
+    }));
+    let quick = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
+    let java = peers::debezium(db.directory.path(), port_of("KAFKA"), &quick, &connectors);
+    Process::spawn(&mut java.unwrap())
 }
 
 #[tokio::test]

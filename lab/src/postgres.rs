@@ -21,7 +21,11 @@ pub fn url(port: u16) -> String {
 }
 
 pub async fn connect(port: u16) -> Result<Client> {
-    let (client, connection) = tokio_postgres::connect(&url(port), NoTls).await?;
+    connect_to(&url(port)).await
+}
+
+pub async fn connect_to(url: &str) -> Result<Client> {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
 }
@@ -38,6 +42,23 @@ pub fn program(name: &str) -> Result<Command> {
 /// PostgreSQL refuses to run as root.
 fn server_user() -> Option<User> {
     User::from_name("nobody").ok().flatten().filter(|_| geteuid().is_root())
+}
+
+pub fn give_to_server(directory: &Path) -> Result<()> {
+    let user = server_user();
+    Ok(nix::unistd::chown(
+        directory,
+        user.as_ref().map(|user| user.uid),
+        user.map(|user| user.gid),
+    )?)
+}
+
+/// Makes `command` run as the server's user, in `directory`.
+pub fn as_server<'a>(command: &'a mut Command, directory: &Path) -> &'a mut Command {
+    if let Some(user) = server_user() {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command.current_dir(directory)
 }
 
 impl Postgres {
@@ -75,9 +96,7 @@ impl Postgres {
         let port = free_port();
         let directory = parent.join(format!("postgres-{port}"));
         std::fs::create_dir(&directory)?;
-        if let Some(user) = server_user() {
-            nix::unistd::chown(&directory, Some(user.uid), Some(user.gid))?;
-        }
+        give_to_server(&directory)?;
         Ok(Self { port, directory })
     }
 
@@ -89,13 +108,9 @@ impl Postgres {
 
     fn command(&self, name: &str, arguments: &str) -> Result<Command> {
         let mut command = program(name)?;
-        command
+        as_server(&mut command, &self.directory)
             .args(arguments.split(' '))
-            .current_dir(&self.directory)
             .env("PGPORT", self.port.to_string());
-        if let Some(user) = server_user() {
-            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-        }
         Ok(command)
     }
 }

@@ -18,12 +18,14 @@ pub fn scratch() -> Result<TempDir> {
     Ok(directory)
 }
 
-/// Below the tests' ports and those that the kernel hands to clients, so it stays free for a restart.
+/// Below the ports of `scripts/with-servers` and those that the kernel hands to clients, so it stays
+/// free for a restart.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let base = 2000 + (std::process::id() % 29) as u16 * 200;
+    let base = 10_000 + (std::process::id() % 28) as u16 * 500;
     loop {
         let port = base + TAKEN.fetch_add(1, Ordering::Relaxed);
+        // A trial listener could be inherited by a child that is being spawned, and pass for the server.
         if std::net::TcpStream::connect(("127.0.0.1", port)).is_err() {
             return port;
         }
@@ -32,8 +34,9 @@ pub fn free_port() -> u16 {
 
 /// A variable that the scripts set.
 pub fn setting(name: &str) -> Result<String> {
-    std::env::var(name)
-        .with_context(|| format!("{name} is not set; use scripts/torture or scripts/bench"))
+    std::env::var(name).with_context(|| {
+        format!("{name} is not set; use scripts/test, scripts/torture or scripts/bench")
+    })
 }
 
 pub async fn sleep(milliseconds: u64) {
@@ -89,6 +92,11 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(Pid::from_raw(self.id() as i32), signal)?)
+    }
+
+    /// Waits for the end. There is no code if a signal ended it.
+    pub fn exit_code(&mut self) -> Result<Option<i32>> {
+        Ok(self.child.wait()?.code())
     }
 
     pub fn is_running(&mut self) -> bool {

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, eventually, free_port, scratch};
+use super::{Process, eventually, free_port, http_client, json_answer, scratch};
 
 pub struct Browser {
     session: String,
@@ -49,15 +49,8 @@ impl Browser {
     }
 
     pub async fn call(&self, path: &str, body: Value) -> Value {
-        let response = super::http_client()
-            .post(format!("{}{path}", self.session))
-            .json(&body)
-            .send()
-            .await
-            .unwrap();
-        let (status, mut answer) = (response.status(), response.json::<Value>().await.unwrap());
-        assert!(status.is_success(), "{path}: {answer}");
-        answer["value"].take()
+        let request = http_client().post(format!("{}{path}", self.session));
+        json_answer(request.json(&body)).await["value"].take()
     }
 
     pub async fn open(&self, url: &str) {
@@ -96,14 +89,7 @@ impl Browser {
     }
 
     pub async fn screenshot(&self) -> Vec<u8> {
-        let answer: Value = super::http_client()
-            .get(format!("{}/screenshot", self.session))
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap();
+        let answer = json_answer(http_client().get(format!("{}/screenshot", self.session))).await;
         BASE64_STANDARD.decode(answer["value"].as_str().unwrap()).unwrap()
     }
 }

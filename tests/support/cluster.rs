@@ -1,11 +1,10 @@
 //! A PostgreSQL cluster that one test has to itself.
 
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use nix::unistd::{User, geteuid};
+use pgcourier_lab::postgres::{as_server, give_to_server, program};
 use tempfile::TempDir;
 
 use super::{Proxy, free_port, scratch, setting};
@@ -17,13 +16,8 @@ pub struct Cluster {
 }
 
 /// One of PostgreSQL's programs, of the version under test.
-pub fn pg_command(program: &str) -> Command {
-    Command::new(Path::new(&std::env::var("PG_BIN").expect("run scripts/test")).join(program))
-}
-
-/// PostgreSQL refuses to run as root.
-fn server_user() -> Option<User> {
-    geteuid().is_root().then(|| User::from_name("nobody").unwrap().unwrap())
+pub fn pg_command(name: &str) -> Command {
+    program(name).unwrap()
 }
 
 impl Cluster {
@@ -44,9 +38,7 @@ impl Cluster {
     /// A directory and a port, for `initdb` or `pg_basebackup` to fill `data` in.
     pub fn without_data() -> Self {
         let directory = scratch();
-        if let Some(user) = server_user() {
-            nix::unistd::chown(directory.path(), Some(user.uid), Some(user.gid)).unwrap();
-        }
+        give_to_server(directory.path()).unwrap();
         Self { port: free_port(), directory }
     }
 
@@ -103,10 +95,7 @@ impl Cluster {
     }
 
     pub fn as_server<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        if let Some(user) = server_user() {
-            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-        }
-        command.current_dir(&self.directory)
+        as_server(command, self.directory.path())
     }
 
     pub fn log(&self) -> String {

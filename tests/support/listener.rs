@@ -55,3 +55,12 @@ pub fn http_client() -> reqwest::Client {
     });
     CLIENT.clone()
 }
+
+/// Sends a request that must succeed.
+pub async fn json_answer(request: reqwest::RequestBuilder) -> serde_json::Value {
+    let response = request.send().await.unwrap();
+    let (status, url) = (response.status(), response.url().clone());
+    let answer = response.json().await.unwrap();
+    assert!(status.is_success(), "{url}: {answer}");
+    answer
+}

@@ -9,14 +9,14 @@ mod process;
 mod seen;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Kind};
 pub use browser::Browser;
 pub use cluster::{Cluster, pg_command};
 pub use database::{Db, Mode, pgcourier};
-pub use listener::{Listener, http_client};
+pub use listener::{Listener, http_client, json_answer};
+pub use pgcourier_lab::process::free_port;
 pub use pgcourier_lab::proxy::{Fault, Proxy};
 pub use process::Process;
 pub use seen::{Seen, assert_in_order, first_deliveries};
@@ -36,8 +36,7 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 
 /// A variable that `scripts/with-servers` sets, without its prefix.
 pub fn setting(name: &str) -> String {
-    let name = format!("PGCOURIER_TEST_{name}");
-    std::env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; run scripts/test"))
+    pgcourier_lab::process::setting(&format!("PGCOURIER_TEST_{name}")).unwrap()
 }
 
 /// A program that Cargo built with the tests, by its path in the profile's directory.
@@ -58,16 +57,6 @@ pub fn tls_file(name: &str) -> String {
 /// A file in `config/`.
 pub fn example(name: &str) -> String {
     std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
-}
-
-/// A loopback port that is free, and that the kernel will not hand to a client meanwhile.
-pub fn free_port() -> u16 {
-    static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let base = 10_000 + (std::process::id() % 28) as u16 * 500;
-    std::iter::repeat_with(|| base + TAKEN.fetch_add(1, Ordering::Relaxed))
-        // A trial listener could be inherited by a child that is being spawned, and pass for the server.
-        .find(|port| std::net::TcpStream::connect(("127.0.0.1", *port)).is_err())
-        .unwrap()
 }
 
 /// A name that no other test uses, valid as a database, a topic and a subject.

@@ -2,17 +2,17 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
+use pgcourier_lab::process::Process as Child;
 use tempfile::TempDir;
 
 use super::{eventually, scratch};
 
 pub struct Process {
     child: Child,
-    directory: TempDir,
+    _directory: TempDir,
     output: PathBuf,
 }
 
@@ -26,14 +26,9 @@ impl Process {
     pub fn spawn_into(command: &mut Command, output: Option<&Path>) -> Self {
         let directory = scratch();
         let output = output.map_or_else(|| directory.path().join("out"), Into::into);
-        let append = |path: &Path| File::options().create(true).append(true).open(path).unwrap();
-        command
-            .stdin(Stdio::null())
-            .stdout(append(&output))
-            .stderr(append(&directory.path().join("log")));
-        let child =
-            command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        Self { child, directory, output }
+        command.stdout(File::options().create(true).append(true).open(&output).unwrap());
+        let child = Child::spawn_with_output(command, &directory.path().join("log")).unwrap();
+        Self { child, _directory: directory, output }
     }
 
     /// Spawns a server and waits until it listens on `port`.
@@ -51,7 +46,7 @@ impl Process {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.directory.path().join("log")).unwrap()).into()
+        String::from_utf8_lossy(&std::fs::read(&self.child.log).unwrap()).into()
     }
 
     pub fn output(&self) -> String {
@@ -63,17 +58,17 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+        self.child.signal(signal).unwrap();
     }
 
     pub fn is_running(&mut self) -> bool {
-        self.child.try_wait().unwrap().is_none()
+        self.child.is_running()
     }
 
     /// Waits for the end, and returns the exit status, if not ended by a signal.
     pub async fn exit_code(&mut self) -> Option<i32> {
         eventually("the process ends", async || !self.is_running()).await;
-        self.child.wait().unwrap().code()
+        self.child.exit_code().unwrap()
     }
 
     /// Waits for the end, and checks the exit status.
@@ -90,17 +85,13 @@ impl Process {
 
     /// The most memory that it has had resident, in MB.
     pub fn peak_memory(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() / 1024
+        self.child.memory("VmHWM").unwrap() as u64
     }
 }
 
-/// SIGKILL.
+/// It is then killed with SIGKILL.
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();

@@ -12,7 +12,10 @@ use super::rig::{PARTITIONS, Rig, unique};
 use crate::process::{Process, output};
 use crate::{brokers, postgres};
 
-pub const RATE: &str = "a second";
+const RATE: &str = "a second";
+
+pub const PUBLISH_BATCH: &str = "PERFORM courier.publish_batch((
+    SELECT jsonb_agg(jsonb_build_object('channel', 'orders:' || c, 'payload', payload)) FROM @rows))";
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -49,7 +52,7 @@ impl Shape {
     }
 
     async fn publish(&self, rig: &Rig) -> Result<()> {
-        self.load(rig, "PERFORM courier.publish_batch((SELECT jsonb_agg(jsonb_build_object('channel', 'orders:' || c, 'payload', payload)) FROM @rows))").await
+        self.load(rig, PUBLISH_BATCH).await
     }
 
     async fn prepare(&self, rig: &Rig) -> Result<()> {

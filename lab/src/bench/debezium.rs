@@ -1,6 +1,5 @@
 //! Debezium's PostgreSQL connector with the outbox router, in a standalone Kafka Connect.
 
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -9,8 +8,8 @@ use nix::sys::signal::Signal;
 use super::backlog::Shape;
 use super::floors::stored;
 use super::rig::{PARTITIONS, Rig, unique};
-use crate::brokers;
-use crate::process::{Process, free_port, setting, sleep};
+use crate::process::{Process, sleep};
+use crate::{brokers, peers};
 
 /// Its defaults wait up to 500 ms between polls, and send small batches.
 const TUNING: &str = "max.batch.size=8192
@@ -33,36 +32,21 @@ pub struct Debezium {
 impl Debezium {
     /// Starts it, and sends enough through for its JVM to have compiled the work.
     pub async fn warm(rig: &Rig, shape: Shape) -> Result<Self> {
-        let (topic, strings) = (unique(), "org.apache.kafka.connect.storage.StringConverter");
+        let topic = unique();
         rig.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
         brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
-        let worker = format!(
-            "bootstrap.servers=127.0.0.1:{}\nlisteners=http://127.0.0.1:{}\noffset.storage.file.filename={}/{topic}.offsets
-             plugin.discovery=service_load\nkey.converter={strings}\nvalue.converter={strings}",
-            rig.kafka.port,
-            free_port(),
-            rig.directory.path().display()
-        );
         let connector = format!(
-            "name=outbox\nconnector.class=io.debezium.connector.postgresql.PostgresConnector\nplugin.name=pgoutput
-             database.hostname=127.0.0.1\ndatabase.port={}\ndatabase.user=app\ndatabase.password=\ndatabase.dbname=postgres
-             topic.prefix=bench\npublication.name=debezium\ntable.include.list=public.outbox\nsnapshot.mode=no_data
-             transforms=outbox\ntransforms.outbox.type=io.debezium.transforms.outbox.EventRouter
+            "name=outbox\ntopic.prefix=bench\ntable.include.list=public.outbox
+             database.port={}\ndatabase.user=app\ndatabase.dbname=postgres
              transforms.outbox.route.topic.replacement={topic}\n{TUNING}",
             rig.database.port
         );
-        let mut java = Command::new("java");
-        java.args([
-            "-Xmx512m",
-            "-XX:+UseParallelGC",
-            "-cp",
-            &format!("{}/*", setting("PGCOURIER_TEST_DEBEZIUM_JARS")?),
-        ]);
-        java.arg("org.apache.kafka.connect.cli.ConnectStandalone");
-        java.args([
-            rig.file("worker.properties", &worker)?,
-            rig.file("connector.properties", &connector)?,
-        ]);
+        let mut java = peers::debezium(
+            rig.directory.path(),
+            rig.kafka.port,
+            &["-XX:+UseParallelGC"],
+            &[connector],
+        )?;
         let debezium = Self {
             process: Process::spawn(&mut java, &rig.directory.path().join("debezium.log"))?,
             topic,

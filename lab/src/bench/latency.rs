@@ -20,7 +20,8 @@ use crate::{brokers, postgres};
 
 const WRITERS: usize = 8;
 /// Its name, the microseconds between commits, and how many.
-const LOADS: [(&str, u64, usize); 2] = [("idle", 97_000, 50), ("1,000/s", 1000, 4000)];
+type Load = (&'static str, u64, usize);
+const LOADS: [Load; 2] = [("idle", 71_000, 101), ("1,000/s", 1000, 4000)];
 
 /// Each has `$n` for a number that its payload carries, as `#123#`.
 const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
@@ -56,9 +57,13 @@ pub async fn run(rig: &Rig) -> Result<()> {
             .map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
         numbers.try_filter_map(async |number| Ok(number)).boxed_local()
     });
-    for _ in 0..rig.runs {
+    // Run 0 warms the JVMs for small requests.
+    for run in 0..=rig.runs {
+        let loads = if run == 0 { &[("", 500, 10_000)][..] } else { &LOADS };
         let forwarder = forward(rig).await?;
-        measure(rig, "NOTIFY to Redis", NOTIFY, &mut from_redis).await?;
+        if run > 0 {
+            measure(rig, "NOTIFY to Redis", NOTIFY, loads, &mut from_redis).await?;
+        }
         drop(forwarder);
         for mode in ["polling", "logical"] {
             for (kind, broker, arrivals) in
@@ -67,12 +72,12 @@ pub async fn run(rig: &Rig) -> Result<()> {
                 let mut relay = rig
                     .leading(mode, &format!("{}start = 'latest'", rig.sink(kind, &topic)))
                     .await?;
-                measure(rig, &format!("{mode} to {broker}"), PUBLISH, arrivals).await?;
+                measure(rig, &format!("{mode} to {broker}"), PUBLISH, loads, arrivals).await?;
                 relay.end(Signal::SIGTERM).await?;
             }
         }
         debezium.process.signal(Signal::SIGCONT)?;
-        measure(rig, "Debezium to Kafka", INSERT, &mut from_debezium).await?;
+        measure(rig, "Debezium to Kafka", INSERT, loads, &mut from_debezium).await?;
         debezium.process.signal(Signal::SIGSTOP)?;
     }
     debezium.stop(rig).await
@@ -105,11 +110,12 @@ async fn measure(
     rig: &Rig,
     route: &str,
     statement: &str,
+    loads: &[Load],
     arrivals: &mut Arrivals<'_>,
 ) -> Result<()> {
     let writers = try_join_all((0..WRITERS).map(|_| postgres::connect(rig.database.port))).await?;
     // The first load only warms connections and caches.
-    for (load, pause, count) in [("", 1000, 1000)].into_iter().chain(LOADS) {
+    for (load, pause, count) in [("", 1000, 1000)].into_iter().chain(loads.iter().copied()) {
         let (start, sent) =
             (tokio::time::Instant::now(), RefCell::new(vec![Instant::now(); count]));
         let write = async |(first, client): (usize, &tokio_postgres::Client)| {

@@ -1,31 +1,34 @@
 //! What publishing costs the application, by pgbench with 32 clients.
 
-use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
+use super::backlog::{PUBLISH_BATCH, Shape};
 use super::debezium::OUTBOX;
 use super::rig::Rig;
-use crate::postgres;
-use crate::process::{Process, free_port, output, setting, sleep};
+use crate::process::{Process, free_port, output, sleep};
+use crate::{peers, postgres};
 
 const PAYLOAD: &str =
     "jsonb_build_object('order', :c::integer, 'status', 'paid', 'note', repeat('x', 210))";
 
+const RELAY: &str = "relay";
+
 /// Its name, what reads it meanwhile, and its statement.
 const WAYS: [(&str, &str, &str); 6] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
-    ("publish", "relay", "SELECT courier.publish('orders:' || :c, $p)"),
+    ("publish", RELAY, "SELECT courier.publish('orders:' || :c, $p)"),
     (
         "publish, unsequenced",
-        "relay",
+        RELAY,
         "SELECT courier.publish('orders:' || :c, $p, sequenced => false)",
     ),
     (
         "INSERT with trigger capture",
-        "relay",
+        RELAY,
         "INSERT INTO captured (aggregateid, payload) VALUES (:c, $p)",
     ),
     (
@@ -38,12 +41,7 @@ const WAYS: [(&str, &str, &str); 6] = [
 
 async fn centrifugo(rig: &Rig) -> Result<Process> {
     let broker = json!({"dsn": postgres::url(rig.database.port)});
-    let config = json!({
-        "http_server": {"address": "127.0.0.1", "port": free_port()}, "usage_stats": {"disabled": true},
-        "broker": {"enabled": true, "type": "postgres", "postgres": broker}, "map_broker": {"type": "postgres", "postgres": broker},
-    });
-    let mut command = Command::new(setting("PGCOURIER_TEST_CENTRIFUGO")?);
-    command.env_clear().arg("--config").arg(rig.file("centrifugo.json", &config.to_string())?);
+    let mut command = peers::centrifugo(rig.directory.path(), free_port(), &broker, &[])?;
     let server = Process::spawn(&mut command, &rig.directory.path().join("centrifugo.log"))?;
     sleep(2500).await;
     Ok(server)
@@ -54,11 +52,11 @@ pub async fn run(rig: &Rig) -> Result<()> {
     rig.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}")).await?;
     output(rig.command("capture add captured")).await?;
     // Run 0 makes the channels' rows, and the full-page writes after the checkpoint.
-    for (run, (name, reader, statement)) in
+    for (run, (name, read_by, statement)) in
         (0..=rig.runs).flat_map(|run| WAYS.map(|way| (run, way)))
     {
-        let mut reader = match reader {
-            "relay" => Some(
+        let mut reader = match read_by {
+            RELAY => Some(
                 rig.leading("polling", &format!("{}start = 'latest'", rig.sink("stdout", "out")))
                     .await?,
             ),
@@ -74,7 +72,8 @@ pub async fn run(rig: &Rig) -> Result<()> {
         )?;
         let mut pgbench = postgres::program("pgbench")?;
         pgbench
-            .args("-n -M prepared -c 32 -j 2 -T 5 -f".split(' '))
+            .args("-n -M prepared -c 32 -j 2 -T".split(' '))
+            .args([if run == 0 { "3" } else { "8" }, "-f"])
             .arg(script)
             .arg(postgres::url(rig.database.port));
         let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await?;
@@ -88,7 +87,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
             .zip(figure("actually processed: "))
             .context("pgbench printed no result")?;
         let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await? - wal;
-        if name.contains("publish,") || name == "publish" || name.contains("capture") {
+        if read_by == RELAY {
             rig.until(&format!("SELECT sum(delivered) >= {count} FROM courier.cursors")).await?;
         }
         ensure!(
@@ -102,6 +101,25 @@ pub async fn run(rig: &Rig) -> Result<()> {
             rig.report.add(name, rate, "transactions a second");
             rig.report.add(format!("{name}: WAL"), wal / count, "bytes each");
         }
+    }
+    in_bulk(rig).await
+}
+
+/// The time of one session for each row, with a thousand rows in a statement.
+async fn in_bulk(rig: &Rig) -> Result<()> {
+    let shape = Shape::usual(20_000);
+    let insert =
+        |table| format!("INSERT INTO {table} (aggregateid, payload) SELECT c, payload FROM @rows");
+    let ways = [
+        ("plain INSERT", insert("uncaptured")),
+        ("INSERT with trigger capture", insert("captured")),
+        ("publish_batch", PUBLISH_BATCH.into()),
+    ];
+    for (name, statement) in (0..rig.runs).flat_map(|_| &ways) {
+        let start = Instant::now();
+        shape.load(rig, statement).await?;
+        let each = start.elapsed().as_secs_f64() * 1e6 / shape.rows as f64;
+        rig.report.add(format!("in bulk, {name}"), each, "µs a row");
     }
     Ok(())
 }

@@ -8,15 +8,16 @@ use nix::sys::signal::Signal;
 use super::rig::Rig;
 use crate::process::sleep;
 
-const IDLE_SECONDS: f64 = 8.0;
+const IDLE_SECONDS: f64 = 10.0;
 
 pub async fn run(rig: &Rig) -> Result<()> {
     let three =
         String::from_iter(["stdout", "redis-pubsub", "nats"].map(|kind| rig.sink(kind, kind)));
     rig.reset(64).await?;
-    for mode in (0..rig.runs).flat_map(|_| ["polling", "logical"]) {
+    for mode in ["polling", "logical"] {
         let mut relay = rig.leading(mode, &three).await?;
-        sleep(2000).await;
+        // A backend that falls idle reports its counts up to ten seconds later.
+        sleep(12_000).await;
         // Each of the relay's statements is a transaction.
         let sample = async || {
             anyhow::Ok((
@@ -25,19 +26,21 @@ pub async fn run(rig: &Rig) -> Result<()> {
                     .await?,
             ))
         };
-        let before = sample().await?;
-        sleep(1000 * IDLE_SECONDS as u64).await;
-        let after = sample().await?;
-        rig.report.add(
-            format!("idle, {mode}, 64 shards, 3 sinks"),
-            100.0 * (after.0 - before.0) / IDLE_SECONDS,
-            "% of a core",
-        );
-        rig.report.add(
-            format!("idle, {mode}: statements"),
-            (after.1 - before.1) / IDLE_SECONDS,
-            "a second",
-        );
+        for _ in 0..rig.runs {
+            let before = sample().await?;
+            sleep(1000 * IDLE_SECONDS as u64).await;
+            let after = sample().await?;
+            rig.report.add(
+                format!("idle, {mode}, 64 shards, 3 sinks"),
+                100.0 * (after.0 - before.0) / IDLE_SECONDS,
+                "% of a core",
+            );
+            rig.report.add(
+                format!("idle, {mode}: statements"),
+                (after.1 - before.1) / IDLE_SECONDS,
+                "a second",
+            );
+        }
         relay.end(Signal::SIGTERM).await?;
     }
     for _ in 0..rig.runs {
@@ -65,6 +68,20 @@ pub async fn run(rig: &Rig) -> Result<()> {
             rig.report.add(name, start.elapsed().as_secs_f64(), "s");
         }
     }
+    timers(rig).await
+}
+
+async fn timers(rig: &Rig) -> Result<()> {
+    let _relay = rig.leading("polling", &rig.sink("stdout", "out")).await?;
+    let schedule = "
+        SELECT courier.schedule('timer:' || n, to_jsonb(due), due)
+        FROM generate_series(1, 1000) AS n, LATERAL (SELECT now() + interval '1s' + n * interval '2ms') AS d (due)";
+    let lateness = "
+        SELECT max(extract(epoch FROM created_at - (payload #>> '{}')::timestamptz))
+        FROM courier.stream WHERE channel LIKE 'timer:%'";
+    rig.sql(schedule).await?;
+    rig.until("NOT EXISTS (TABLE courier.scheduled)").await?;
+    rig.report.add("the latest of 1,000 timers", rig.number(lateness).await?, "s");
     Ok(())
 }
 
