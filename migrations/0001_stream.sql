@@ -1,5 +1,9 @@
 -- The stream, its channels, and the settings that writers depend on.
 
+-- Replaced for a moment while a partition is made; see fence_default.
+CREATE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql
+    AS 'SELECT clock_timestamp()';
+
 CREATE TABLE @schema@.stream (
     shard          smallint NOT NULL,
     seq            bigint NOT NULL,
@@ -13,13 +17,13 @@ CREATE TABLE @schema@.stream (
     payload        jsonb,
     payload_bytes  bytea,
     removed        boolean NOT NULL DEFAULT false,
-    created_at     timestamptz NOT NULL,
+    created_at     timestamptz NOT NULL DEFAULT @schema@.stream_time(),
     previous       jsonb,
     previous_bytes bytea,
     -- Bytes of text in the row, so that a read can be bounded without unpacking any payload.
     size           integer NOT NULL,
     -- Written with synchronous_commit off: possibly visible before it is durable.
-    async_commit   boolean NOT NULL
+    async_commit   boolean NOT NULL DEFAULT current_setting('synchronous_commit') = 'off'
 ) PARTITION BY RANGE (created_at);
 
 CREATE INDEX stream_by_seq ON @schema@.stream (shard, seq);
@@ -82,16 +86,26 @@ CREATE FUNCTION @schema@.max_payload() RETURNS integer LANGUAGE sql STABLE AS 'S
 CREATE FUNCTION @schema@.follows_failover() RETURNS boolean LANGUAGE sql STABLE AS 'SELECT true';
 -- How many reshards there have been.
 CREATE FUNCTION @schema@.era() RETURNS integer LANGUAGE sql STABLE AS 'SELECT 0';
-CREATE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql
-    AS 'SELECT clock_timestamp()';
+-- The first seq of an era; see reshard.
+CREATE FUNCTION @schema@.era_start(era bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS 'SELECT era << 48';
 
 -- Hash partitioning rests on hashtextextended, so PostgreSQL keeps it the same across versions.
 CREATE FUNCTION @schema@.shard_of(channel text) RETURNS smallint LANGUAGE sql STABLE AS $$
     SELECT ((hashtextextended(channel COLLATE "C", 0) & 2147483647) % @schema@.shard_count())::smallint
 $$;
 
-CREATE FUNCTION @schema@.sequence_of(shard integer) RETURNS regclass LANGUAGE sql STABLE AS $$
-    SELECT ('@schema@.stream_seq_' || shard::text)::regclass
+-- Writes the sequences into sequence_of as a constant, which spares each publish a lookup by name.
+CREATE FUNCTION @schema@.list_sequences(count integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format(
+        'CREATE OR REPLACE FUNCTION @schema@.sequence_of(shard integer) RETURNS regclass LANGUAGE sql STABLE AS %L',
+        format('SELECT (%L::regclass[])[shard + 1]',
+               ARRAY(SELECT '@schema@.stream_seq_' || shard FROM generate_series(0, count - 1) AS shard)));
+END $$;
+DO $$ BEGIN PERFORM @schema@.list_sequences(@shards@); END $$;
+
+CREATE FUNCTION @schema@.next_seq(channel text) RETURNS bigint LANGUAGE sql AS $$
+    SELECT nextval(@schema@.sequence_of(@schema@.shard_of(channel)))
 $$;
 
 -- How many shards have ever had rows, which a reshard to fewer leaves as it is.
@@ -103,6 +117,14 @@ $$;
 -- Every advisory lock of this installation has its key from here.
 CREATE FUNCTION @schema@.lock_key(name text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended(('pgcourier @schema@ ' || name) COLLATE "C", 0)
+$$;
+
+-- Shared by the relays that have a sink, and held by the leader of one of its shards.
+CREATE FUNCTION @schema@.member_key(sink text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT @schema@.lock_key('member ' || sink)
+$$;
+CREATE FUNCTION @schema@.lead_key(sink text, shard integer) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT @schema@.lock_key('lead ' || shard::text || ' ' || sink)
 $$;
 
 -- Epochs.
@@ -131,13 +153,26 @@ EXCEPTION WHEN OTHERS THEN
     CREATE OR REPLACE FUNCTION @schema@.timeline() RETURNS text LANGUAGE sql AS 'SELECT NULL::text';
 END $$;
 
-CREATE FUNCTION @schema@.epoch_of(seed bigint) RETURNS text LANGUAGE sql AS $$
-    SELECT lpad(to_hex(hashtextextended(concat(
-        pg_sequence_last_value('@schema@.epoch_salt'),
+CREATE FUNCTION @schema@.epoch_on(timeline text, seed bigint) RETURNS text LANGUAGE sql AS $$
+    SELECT right(to_hex((1::bigint << 32) | hashtextextended(
         CASE WHEN @schema@.follows_failover()
-             THEN concat(' ', '@schema@.stream'::regclass::oid, ' ', @schema@.timeline()) END
-    ), seed) & 4294967295), 8, '0')
+             THEN '@schema@.stream'::regclass::oid::text || ' ' || coalesce(timeline, '') ELSE '' END COLLATE "C",
+        seed # pg_sequence_last_value('@schema@.epoch_salt'))), 8)
 $$;
+
+CREATE FUNCTION @schema@.epoch_of(seed bigint) RETURNS text LANGUAGE sql AS $$
+    SELECT @schema@.epoch_on(@schema@.timeline(), seed)
+$$;
+
+-- IMMUTABLE, so that it is a constant in a plan. A plan ends with its session, and a session sees
+-- the timeline change only when a standby is promoted.
+CREATE FUNCTION @schema@.primary_timeline() RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF pg_is_in_recovery() THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'cannot publish on a standby';
+    END IF;
+    RETURN @schema@.timeline();
+END $$;
 
 -- A random salt, because a counter would repeat its values after a restore.
 CREATE FUNCTION @schema@.rotate_epoch() RETURNS void

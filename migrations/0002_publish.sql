@@ -14,6 +14,9 @@ BEGIN
 END $$;
 
 -- A database in another encoding can hold bytes that no relay could read.
+CREATE FUNCTION @schema@.is_unicode() RETURNS boolean LANGUAGE sql IMMUTABLE
+    AS $$ SELECT getdatabaseencoding() = 'UTF8' $$;
+
 CREATE FUNCTION @schema@.require_unicode(argument text, value text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -67,7 +70,7 @@ CREATE FUNCTION @schema@.advance(
 BEGIN
     INSERT INTO @schema@.channels AS c (channel, top_offset) VALUES (p_channel, advance)
     ON CONFLICT (channel) DO UPDATE SET top_offset = c.top_offset + advance, used_at = now()
-    RETURNING c.top_offset, @schema@.epoch_of(c.epoch_seed) INTO top_offset, epoch;
+    RETURNING c.top_offset, @schema@.epoch_on(@schema@.primary_timeline(), c.epoch_seed) INTO top_offset, epoch;
 END $$;
 
 -- Records an idempotency key for `result`, or returns the publication that already has it.
@@ -92,7 +95,7 @@ DECLARE
 BEGIN
     IF problem IS NOT NULL THEN
         PERFORM @schema@.refuse(problem);
-    ELSIF getdatabaseencoding() <> 'UTF8' THEN
+    ELSIF NOT @schema@.is_unicode() THEN
         PERFORM @schema@.require_unicode(argument, value)
         FROM (VALUES ('channel', channel), ('payload', payload::text), ('key', key),
                      ('type', type), ('headers', headers::text)) AS given (argument, value);
@@ -116,14 +119,13 @@ CREATE FUNCTION @schema@.append(
 BEGIN
     INSERT INTO @schema@.stream (
         shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
-        removed, created_at, previous, previous_bytes, size, async_commit)
+        removed, previous, previous_bytes, size)
     VALUES (
-        @schema@.shard_of(p_channel), nextval(@schema@.sequence_of(@schema@.shard_of(p_channel))),
+        @schema@.shard_of(p_channel), @schema@.next_seq(p_channel),
         at.id, p_channel, at.channel_offset, at.epoch, p_key, p_type, p_headers, p_payload, p_bytes,
-        p_payload IS NULL AND p_bytes IS NULL, @schema@.stream_time(), p_previous, p_previous_bytes,
+        p_payload IS NULL AND p_bytes IS NULL, p_previous, p_previous_bytes,
         @schema@.size_of(p_channel, payload_size, p_key, p_type, p_headers)
-            + coalesce(octet_length(p_previous::text), octet_length(p_previous_bytes), 0),
-        current_setting('synchronous_commit') = 'off')
+            + coalesce(octet_length(p_previous::text), octet_length(p_previous_bytes), 0))
     RETURNING @schema@.ring(shard) INTO rang;
 END $$;
 
@@ -158,15 +160,43 @@ BEGIN
     RETURN result;
 END $$;
 
+-- PostgreSQL prepares each expression anew in each transaction, and that, with the calls, is most
+-- of what publish_one costs. So the usual call does the same here with as few as it can.
 CREATE FUNCTION @schema@.publish(
     channel text, payload jsonb, key text DEFAULT NULL, type text DEFAULT NULL,
     headers jsonb DEFAULT NULL, id uuid DEFAULT NULL, idempotency_key text DEFAULT NULL,
     sequenced boolean DEFAULT true
 ) RETURNS @schema@.published
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    size   integer;
+    result @schema@.published;
 BEGIN
-    RETURN @schema@.publish_one(
-        channel COLLATE "C", payload, NULL, key, type, headers, id, idempotency_key, sequenced);
+    IF NOT sequenced OR idempotency_key IS NOT NULL OR NOT @schema@.is_unicode() THEN
+        RETURN @schema@.publish_one(
+            channel COLLATE "C", payload, NULL, key, type, headers, id, idempotency_key, sequenced);
+    END IF;
+    size := octet_length(payload::text);
+    IF (octet_length(channel) BETWEEN 1 AND 1024 AND size <= @schema@.max_payload() AND sequenced
+        AND key IS NULL AND type IS NULL AND headers IS NULL) IS NOT true THEN
+        IF @schema@.problem_with(channel, size, key, type, headers, NULL, sequenced) IS NOT NULL THEN
+            PERFORM @schema@.checked_size(channel, payload, NULL, key, type, headers, NULL, sequenced);
+        END IF;
+        size := @schema@.size_of('', size, key, type, headers);
+    END IF;
+    INSERT INTO @schema@.channels AS c (channel, top_offset) VALUES (channel, 1)
+    ON CONFLICT ON CONSTRAINT channels_pkey DO UPDATE SET top_offset = c.top_offset + 1, used_at = now()
+    RETURNING coalesce(id, gen_random_uuid()), c.top_offset,
+              @schema@.epoch_on(@schema@.primary_timeline(), c.epoch_seed)
+    INTO result.id, result.channel_offset, result.epoch;
+    INSERT INTO @schema@.stream (shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, size)
+    VALUES (@schema@.shard_of(channel), @schema@.next_seq(channel), result.id, channel, result.channel_offset,
+            result.epoch, key, type, headers, payload, size + octet_length(channel));
+    IF NOT pg_try_advisory_xact_lock_shared(@schema@.lock_key('bell')) THEN
+        PERFORM @schema@.ring(@schema@.shard_of(channel));
+    END IF;
+    RETURN result;
 END $$;
 
 CREATE FUNCTION @schema@.publish_bytes(

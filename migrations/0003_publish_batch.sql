@@ -35,7 +35,7 @@ BEGIN
         PERFORM @schema@.refuse('publications must be an array');
     ELSIF jsonb_array_length(publications) > 100000 THEN
         PERFORM @schema@.refuse('publications must hold at most 100000 items');
-    ELSIF getdatabaseencoding() <> 'UTF8' THEN
+    ELSIF NOT @schema@.is_unicode() THEN
         PERFORM @schema@.require_unicode('publications', publications::text);
     END IF;
     SELECT format('publications[%s]: %s', place - 1, @schema@.problem_with_item(item)) INTO problem
@@ -78,7 +78,7 @@ BEGIN
         INSERT INTO @schema@.channels AS c (channel, top_offset)
         SELECT DISTINCT channel, 0 FROM unnest(items) WHERE sequenced ORDER BY channel
         ON CONFLICT (channel) DO UPDATE SET used_at = now()
-        RETURNING channel, top_offset, @schema@.epoch_of(epoch_seed) AS epoch
+        RETURNING channel, top_offset, @schema@.epoch_on(@schema@.primary_timeline(), epoch_seed) AS epoch
     )
     SELECT array_agg(channel ORDER BY channel), array_agg(top_offset ORDER BY channel),
            array_agg(epoch ORDER BY channel), array_agg(0)
@@ -114,12 +114,10 @@ BEGIN
     -- unnest yields the array's order, and seq is drawn in it.
     WITH written AS (
         INSERT INTO @schema@.stream (
-            shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload,
-            created_at, size, async_commit)
-        SELECT @schema@.shard_of(channel), nextval(@schema@.sequence_of(@schema@.shard_of(channel))),
+            shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, size)
+        SELECT @schema@.shard_of(channel), @schema@.next_seq(channel),
                id, channel, channel_offset, epoch, key, type, headers, payload,
-               @schema@.stream_time(), @schema@.size_of(channel, payload_size, key, type, headers),
-               current_setting('synchronous_commit') = 'off'
+               @schema@.size_of(channel, payload_size, key, type, headers)
         FROM unnest(items, results) AS u (
             place, channel, payload, payload_size, key, type, headers, asked_id, idempotency_key,
             sequenced, id, channel_offset, epoch, suppressed)

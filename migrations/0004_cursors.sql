@@ -111,10 +111,10 @@ END $$;
 
 -- Makes this session one of the sink's relays.
 CREATE FUNCTION @schema@.join_sink(p_sink text, p_identity text, p_settings jsonb) RETURNS void LANGUAGE sql AS $$
-    SELECT pg_advisory_lock_shared(@schema@.lock_key('member ' || p_sink));
+    SELECT pg_advisory_lock_shared(@schema@.member_key(p_sink));
     DELETE FROM @schema@.relays WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM @schema@.relays WHERE sink = p_sink AND pid NOT IN (
-            SELECT pid FROM @schema@.advisory_locks WHERE key = @schema@.lock_key('member ' || p_sink))
+            SELECT pid FROM @schema@.advisory_locks WHERE key = @schema@.member_key(p_sink))
         FOR UPDATE SKIP LOCKED));
     INSERT INTO @schema@.relays VALUES (p_sink, pg_backend_pid(), p_identity, p_settings)
     ON CONFLICT (sink, pid) DO UPDATE SET identity = p_identity, settings = p_settings;

@@ -259,12 +259,10 @@ BEGIN
         ORDER BY channel, sequenced, key NULLS FIRST
     ), written AS (
         INSERT INTO @schema@.stream (
-            shard, seq, id, channel, channel_offset, epoch, key, type, headers, removed,
-            created_at, size, async_commit)
-        SELECT @schema@.shard_of(channel), nextval(@schema@.sequence_of(@schema@.shard_of(channel))),
+            shard, seq, id, channel, channel_offset, epoch, key, type, headers, removed, size)
+        SELECT @schema@.shard_of(channel), @schema@.next_seq(channel),
                gen_random_uuid(), channel, channel_offset, epoch, key, type, headers, true,
-               @schema@.stream_time(), @schema@.size_of(channel, 0, key, type, headers),
-               current_setting('synchronous_commit') = 'off'
+               @schema@.size_of(channel, 0, key, type, headers)
         FROM numbered WHERE key IS NOT NULL
         RETURNING shard
     )

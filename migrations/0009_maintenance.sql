@@ -195,6 +195,6 @@ $$;
 -- Notes which sinks have a relay now, and forgets those of `run --sink` that had none for `keep`.
 CREATE FUNCTION @schema@.forget_unused_sinks(keep interval) RETURNS SETOF text LANGUAGE sql AS $$
     UPDATE @schema@.sinks SET used_at = now()
-    WHERE @schema@.lock_key('member ' || name) IN (SELECT key FROM @schema@.advisory_locks);
+    WHERE @schema@.member_key(name) IN (SELECT key FROM @schema@.advisory_locks);
     DELETE FROM @schema@.sinks WHERE ephemeral AND used_at < now() - keep RETURNING name;
 $$;

@@ -235,11 +235,10 @@ BEGIN
     -- The nested loop yields the array's order, and seq is drawn in it.
     WITH written AS (
         INSERT INTO @schema@.stream (
-            shard, seq, id, channel, key, type, headers, payload, payload_bytes, created_at, size, async_commit)
-        SELECT @schema@.shard_of(channel), nextval(@schema@.sequence_of(@schema@.shard_of(channel))),
-               id, channel, key, type, headers, payload, payload_bytes, @schema@.stream_time(),
-               @schema@.size_of(channel, coalesce(octet_length(payload::text), octet_length(payload_bytes)), key, type, headers),
-               current_setting('synchronous_commit') = 'off'
+            shard, seq, id, channel, key, type, headers, payload, payload_bytes, size)
+        SELECT @schema@.shard_of(channel), @schema@.next_seq(channel),
+               id, channel, key, type, headers, payload, payload_bytes,
+               @schema@.size_of(channel, coalesce(octet_length(payload::text), octet_length(payload_bytes)), key, type, headers)
         FROM unnest(changes) AS change, @schema@.describe_change(spec, relation, change)
         RETURNING shard
     )
@@ -250,10 +249,9 @@ CREATE FUNCTION @schema@.this_transaction() RETURNS jsonb LANGUAGE sql AS $$
     SELECT jsonb_build_object('txid', pg_current_xact_id()::text::bigint & 4294967295, 'time', clock_timestamp())
 $$;
 
--- The settings make a row read the same whoever wrote it.
 CREATE FUNCTION @schema@.capture_change() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC'
-SET DateStyle = 'ISO' SET IntervalStyle = 'postgres' SET extra_float_digits = 1 SET bytea_output = 'hex' AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+@row_text_settings@ AS $$
 DECLARE
     spec     jsonb := TG_ARGV[0];
     relation oid := coalesce(pg_partition_root(TG_RELID), TG_RELID);

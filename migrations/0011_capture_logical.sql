@@ -124,8 +124,8 @@ END $$;
 CREATE FUNCTION @schema@.append_captured(
     slot text, from_lsn pg_lsn, from_number bigint, to_lsn pg_lsn, to_number bigint, tables jsonb
 ) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET jit = off
-SET DateStyle = 'ISO' SET IntervalStyle = 'postgres' SET extra_float_digits = 1 SET bytea_output = 'hex' AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+@row_text_settings@ AS $$
 BEGIN
     -- As durable as the application's commits, and at least on disk: the slot is told to forget them.
     SET LOCAL synchronous_commit TO DEFAULT;

@@ -188,8 +188,8 @@ END $$;
 -- after its publication. With logical capture they travel through the WAL, as the changes do. Only
 -- a step of one row waits for a lock, so the application is never the victim of a deadlock.
 CREATE FUNCTION @schema@.backfill_step(p_name text, size integer, OUT published bigint, OUT done boolean)
-LANGUAGE plpgsql SET row_security = off SET lock_timeout = '200ms' SET jit = off SET enable_sort = off SET TimeZone = 'UTC'
-SET DateStyle = 'ISO' SET IntervalStyle = 'postgres' SET extra_float_digits = 1 SET bytea_output = 'hex' AS $$
+LANGUAGE plpgsql SET row_security = off SET lock_timeout = '200ms' SET jit = off SET enable_sort = off
+@row_text_settings@ AS $$
 DECLARE
     c        @schema@.captures;
     k        record;

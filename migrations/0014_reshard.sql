@@ -10,12 +10,12 @@ LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
     SELECT EXISTS (
             SELECT FROM @schema@.cursors c,
                  unnest((c.holes + int8multirange(int8range(c.highest + 1, NULL)))
-                        * int8multirange(int8range(0, era::bigint << 48))) AS owed,
+                        * int8multirange(int8range(0, @schema@.era_start(era)))) AS owed,
                  LATERAL (SELECT FROM @schema@.stream s
                           WHERE s.shard = c.shard AND s.seq >= lower(owed) AND s.seq < upper(owed)
                           ORDER BY s.seq LIMIT 1) AS one
             WHERE c.sink = p_sink)
-        OR EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink AND state = 'asked' AND lower(span) < era::bigint << 48)
+        OR EXISTS (SELECT FROM @schema@.replays WHERE sink = p_sink AND state = 'asked' AND lower(span) < @schema@.era_start(era))
 $$;
 
 CREATE FUNCTION @schema@.reshard(count integer) RETURNS void
@@ -44,9 +44,10 @@ BEGIN
 
     SET LOCAL lock_timeout = '40ms';
     LOCK TABLE ONLY @schema@.stream IN EXCLUSIVE MODE;
+    PERFORM @schema@.list_sequences(@schema@.shards_ever());
     FOR shard IN 0 .. count - 1 LOOP
         -- Unlike setval, RESTART is undone with its transaction.
-        EXECUTE format('ALTER SEQUENCE @schema@.stream_seq_%s RESTART %s', shard, era::bigint << 48);
+        EXECUTE format('ALTER SEQUENCE @schema@.stream_seq_%s RESTART %s', shard, @schema@.era_start(era));
         PERFORM nextval(@schema@.sequence_of(shard));
     END LOOP;
     EXECUTE format('CREATE OR REPLACE FUNCTION @schema@.shard_count() RETURNS integer LANGUAGE sql STABLE AS %L', 'SELECT ' || count);

@@ -12,7 +12,7 @@ BEGIN
                    ELSE (SELECT count(*) FROM %1$s s WHERE s.shard = u.shard AND s.seq BETWEEN first.seq AND last.seq)
                END)::bigint, min(first.created_at)
         FROM unnest($1, $2) WITH ORDINALITY AS u (shard, span, place), generate_series(0, @schema@.era()::bigint) AS era,
-             unnest(span * int8multirange(int8range(era << 48, (era + 1) << 48))) AS part,
+             unnest(span * int8multirange(int8range(@schema@.era_start(era), @schema@.era_start(era + 1)))) AS part,
              LATERAL (SELECT seq, created_at FROM %1$s s WHERE s.shard = u.shard AND s.seq >= lower(part)
                       AND s.seq < upper(part) ORDER BY seq LIMIT 1) AS first,
              LATERAL (SELECT seq FROM %1$s s WHERE s.shard = u.shard AND s.seq >= first.seq
@@ -60,7 +60,7 @@ CREATE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE SET jit = of
     WITH held AS MATERIALIZED (SELECT * FROM @schema@.advisory_locks), backlog AS MATERIALIZED (
         SELECT * FROM @schema@.backlogs
     ), live AS MATERIALIZED (
-        SELECT r.* FROM @schema@.relays r JOIN held h ON (h.key, h.pid) = (@schema@.lock_key('member ' || r.sink), r.pid)
+        SELECT r.* FROM @schema@.relays r JOIN held h ON (h.key, h.pid) = (@schema@.member_key(r.sink), r.pid)
     ), letters AS MATERIALIZED (
         SELECT sink, shard, channel, count(*) AS letters, bool_or(holds) AS holds FROM @schema@.dead_letters GROUP BY 1, 2, 3
     ), shards AS (
@@ -69,7 +69,7 @@ CREATE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE SET jit = of
                (SELECT count(*) FROM unnest(c.holes)) AS holes, c.last_error, c.delivered, c.overtaken_at,
                coalesce(l.held, 0) AS held_channels, coalesce(l.letters, 0) AS dead_letters
         FROM @schema@.cursors c JOIN @schema@.sinks k ON k.name = c.sink
-        CROSS JOIN LATERAL (SELECT @schema@.lock_key(concat('lead ', c.shard, ' ', c.sink)) IN (SELECT key FROM held)) AS lock (led)
+        CROSS JOIN LATERAL (SELECT @schema@.lead_key(c.sink, c.shard) IN (SELECT key FROM held)) AS lock (led)
         LEFT JOIN backlog b ON (b.sink, b.shard) = (c.sink, c.shard)
         LEFT JOIN (SELECT sink, shard, count(*) FILTER (WHERE holds) AS held, sum(letters) AS letters FROM letters GROUP BY 1, 2) AS l
             ON (l.sink, l.shard) = (c.sink, c.shard)

@@ -284,3 +284,31 @@ async fn epochs_can_be_kept_through_a_failover() {
     db.publish("a", 2).await;
     assert_eq!(db.value::<i64>("SELECT count(DISTINCT epoch) FROM courier.stream").await, 1);
 }
+
+/// A plan holds the timeline as a constant, and a session outlives its server's promotion.
+#[tokio::test]
+async fn a_session_from_before_the_promotion_publishes_in_the_new_epoch() {
+    let db = Db::alone("").await;
+    db.publish("a", 1).await;
+    let (standby, _link) = db.cluster().standby().await;
+    let session = pgcourier_lab::postgres::connect_to(
+        &db.url.replace(&db.port.to_string(), &standby.port.to_string()),
+    )
+    .await
+    .unwrap();
+    let publish = "SELECT courier.publish('a', '2')";
+    for _ in 0..8 {
+        assert_eq!(
+            session.batch_execute(publish).await.unwrap_err().code().unwrap().code(),
+            "25006"
+        );
+    }
+    standby.ctl(&["promote"]);
+    session.batch_execute(publish).await.unwrap();
+    let current =
+        "SELECT array_agg(epoch = (courier.top('a')).epoch ORDER BY seq) FROM courier.stream";
+    assert_eq!(
+        session.query_one(current, &[]).await.unwrap().get::<_, Vec<bool>>(0),
+        [false, true]
+    );
+}

@@ -150,7 +150,12 @@ async fn a_bad_argument_is_named() {
         ("publish(repeat('é', 513), '1')", "channel"),
         ("publish('a', NULL)", "payload"),
         ("publish_bytes('a', repeat('x', 16777217)::bytea)", "payload is 16777217 bytes"),
+        ("publish('a', to_jsonb(repeat('x', 16777215)))", "payload is 16777217 bytes"),
         ("publish('a', '1', key => '')", "key"),
+        ("publish('a', '1', key => repeat('x', 1025))", "key"),
+        ("publish('a', '1', idempotency_key => repeat('x', 1025))", "idempotency_key"),
+        ("put('a', 'k', '1', ttl => '101 years')", "ttl"),
+        ("put('a', 'k', '1', version => 1, version_epoch => repeat('x', 1025))", "version_epoch"),
         ("publish('a', '1', type => repeat('x', 1025))", "type"),
         ("publish('a', '1', idempotency_key => '')", "idempotency_key"),
         ("publish('a', '1', sequenced => NULL)", "sequenced"),
@@ -185,6 +190,23 @@ async fn a_bad_argument_is_named() {
         assert!(failure.starts_with(&format!("22023 {named}")), "{call}: {failure}");
     }
     db.exec("SELECT courier.publish(repeat('x', 1024), '1', key => repeat('k', 1024), idempotency_key => repeat('i', 1024))").await;
+}
+
+/// `publish` has a short way for calls without an idempotency key.
+#[tokio::test]
+async fn each_way_of_publishing_writes_the_same_row() {
+    let db = Db::new().await;
+    for (channel, more) in
+        [("a", ""), ("b", ", key => 'k', type => 'T', headers => '{\"h\": \"v\"}'")]
+    {
+        db.exec(&format!(
+            "SELECT courier.publish('{channel}', '[1]'{more}), courier.publish('{channel}', '[1]'{more}, idempotency_key => 'i')"
+        ))
+        .await;
+    }
+    let kinds = "SELECT count(DISTINCT to_jsonb(s) - '{seq,id,channel_offset,created_at}'::text[]) FROM courier.stream s
+                 WHERE epoch = (courier.top(channel)).epoch GROUP BY epoch ~ '^[0-9a-f]{8}$' HAVING count(*) = 4";
+    assert_eq!(db.value::<i64>(kinds).await, 2);
 }
 
 #[tokio::test]

@@ -62,6 +62,10 @@ CREATE TABLE @schema@.migrations (
 );
 ";
 
+/// For functions that turn rows into JSON, so that a row reads the same whoever wrote it.
+const ROW_TEXT_SETTINGS: &str = "SET TimeZone = 'UTC' SET DateStyle = 'ISO' \
+    SET IntervalStyle = 'postgres' SET extra_float_digits = 1 SET bytea_output = 'hex'";
+
 /// The SQL that takes the schema from version `after` to [`LATEST`].
 pub(crate) fn script(schema: &Schema, shards: u16, after: u32) -> String {
     let mut script = String::from(if after == 0 { PREAMBLE } else { "" });
@@ -74,6 +78,7 @@ pub(crate) fn script(schema: &Schema, shards: u16, after: u32) -> String {
              INSERT INTO @schema@.migrations (version, oldest_relay) VALUES ({version}, {oldest_relay});\n"
         );
     }
+    let script = script.replace("@row_text_settings@", ROW_TEXT_SETTINGS);
     schema.sql(&script.replace("@shards@", &shards.to_string()))
 }
 
