@@ -163,14 +163,18 @@ async fn more_channels_than_the_client_can_have_in_flight() {
     let db = Db::new().await;
     let broker = Broker::on(Kind::JetStream, &db, crate::support::port_of("NATS"));
     db.publish_many(12_000, 12_000).await;
-    let _relay = db.relay(&format!(
+    let config = format!(
         "{}create_stream = {{ name = '{1}', subjects = '{1}.>' }}",
         broker.sink("s"),
         broker.prefix
-    ));
-    db.drained().await;
+    );
     let client = async_nats::connect(format!("127.0.0.1:{}", broker.port)).await.unwrap();
-    let stream = async_nats::jetstream::new(client).get_stream(&broker.prefix).await.unwrap();
+    let streams = async_nats::jetstream::new(client);
+    db.run(&format!("doctor --config {}", db.file(&config))).await;
+    assert!(streams.get_stream(&broker.prefix).await.is_err(), "doctor changes nothing");
+    let _relay = db.relay(&config);
+    db.drained().await;
+    let stream = streams.get_stream(&broker.prefix).await.unwrap();
     assert_eq!(stream.cached_info().state.messages, 12_000);
 }
 

@@ -4,6 +4,19 @@ use std::borrow::Cow;
 
 use crate::{Format, Message};
 
+/// The names of the headers that the relay adds.
+#[cfg(feature = "nats")]
+pub(crate) const OWN: [&str; 8] = [
+    "content-type",
+    "courier-id",
+    "courier-channel",
+    "courier-offset",
+    "courier-epoch",
+    "courier-key",
+    "courier-type",
+    "courier-removed",
+];
+
 /// Calls `add` with each header of `message`: the publisher's, with names passed through `escape`,
 /// and then the relay's own.
 pub(crate) fn each(

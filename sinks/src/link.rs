@@ -1,7 +1,9 @@
 //! A broker connection that all shards share, made on demand.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Failure;
 
@@ -44,7 +46,7 @@ impl<T> Link<T> {
         self.current().take_if(|current| Arc::ptr_eq(current, connection));
     }
 
-    fn current(&self) -> std::sync::MutexGuard<'_, Option<Arc<T>>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    fn current(&self) -> MutexGuard<'_, Option<Arc<T>>> {
+        self.current.lock()
     }
 }

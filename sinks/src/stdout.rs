@@ -13,6 +13,9 @@ pub struct Stdout {
 }
 
 impl Stdout {
+    /// The text of the [`Failure::Closed`] when the pipe's reader has gone.
+    pub const NO_READER: &str = "standard output is closed";
+
     /// A sink that writes each body in `format`, followed by a newline.
     pub fn new(format: Format) -> Self {
         Self { format }
@@ -33,7 +36,7 @@ impl Sink for Stdout {
         match write.await.map_err(Failure::unavailable)? {
             Ok(()) => report.acknowledge_all(),
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                return Err(Failure::Closed("standard output is closed".into()));
+                return Err(Failure::Closed(Self::NO_READER.into()));
             }
             // A part of a line may be out, and a retry would splice another onto it.
             Err(error) => return Err(Failure::Closed(format!("cannot write output: {error}"))),

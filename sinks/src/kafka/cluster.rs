@@ -1,8 +1,8 @@
 //! Client configuration, and what has been learned of the cluster's size limits.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 
@@ -27,7 +27,7 @@ const RESERVED: [&str; 12] = [
 
 const DEFAULTS: [(&str, &str); 8] = [
     ("client.id", "pgcourier"),
-    ("linger.ms", "1"),
+    ("linger.ms", "0"),
     ("socket.nagle.disable", "true"),
     ("socket.keepalive.enable", "true"),
     ("reconnect.backoff.max.ms", "2000"),
@@ -100,7 +100,7 @@ impl Cluster {
     }
 
     pub(super) fn batch_size(&self) -> usize {
-        let shrunk = *self.shrunk.lock().unwrap_or_else(PoisonError::into_inner);
+        let shrunk = *self.shrunk.lock();
         shrunk.map_or(self.batch_size, |(since, size)| {
             regrown(size, since.elapsed()).min(self.batch_size)
         })
@@ -119,7 +119,7 @@ impl Cluster {
     /// Notes that a batch of at most `refused` bytes was too large.
     pub(super) fn shrink_batches(&self, refused: usize) {
         let size = (refused / 8).clamp(1, self.batch_size());
-        *self.shrunk.lock().unwrap_or_else(PoisonError::into_inner) = Some((Instant::now(), size));
+        *self.shrunk.lock() = Some((Instant::now(), size));
     }
 
     pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {

@@ -3,6 +3,8 @@
 mod cluster;
 mod plain;
 mod producer;
+mod reports;
+mod routing;
 mod topics;
 mod transactional;
 

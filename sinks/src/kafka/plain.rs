@@ -16,7 +16,8 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::Settings;
 use super::cluster::Cluster;
-use super::producer::{Producer, Record, Tally};
+use super::producer::{Producer, Record};
+use super::reports::Tally;
 use crate::link::Link;
 use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
 

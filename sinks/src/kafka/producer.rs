@@ -1,25 +1,22 @@
-//! One librdkafka producer: finding topics, queueing records and collecting their fates.
+//! One librdkafka producer: queueing records and collecting their fates.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt};
-use rdkafka::ClientContext;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer};
+use parking_lot::{Mutex, MutexGuard};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
 use tokio::sync::oneshot;
 
 use super::cluster::{Cluster, describe};
+use super::reports::{Context, Fate, Tally, code_of};
+use super::routing::topic_rejection;
 use super::topics::{self, Topics};
 use crate::{Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
-const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
-/// The pauses before asking again for a topic that the broker may be creating.
-const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
+pub(super) const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Producer {
     pub(super) cluster: Arc<Cluster>,
@@ -36,66 +33,6 @@ pub(super) struct Record {
     pub(super) topic: String,
     pub(super) partition: usize,
     pub(super) size: usize,
-}
-
-/// A record's index in its batch, and its offset or error.
-pub(super) type Fate = (usize, Result<i64, Code>);
-
-/// Collects the fates of a batch, and hands them over when the last record lets go of it.
-pub(super) struct Tally {
-    fates: Mutex<Vec<Fate>>,
-    done: Option<oneshot::Sender<Vec<Fate>>>,
-}
-
-impl Tally {
-    pub(super) fn new() -> (Arc<Self>, oneshot::Receiver<Vec<Fate>>) {
-        let (done, fates) = oneshot::channel();
-        (Arc::new(Self { fates: Mutex::default(), done: Some(done) }), fates)
-    }
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        if let Some(done) = self.done.take() {
-            let _ = done.send(std::mem::take(&mut lock(&self.fates)));
-        }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Context {
-    /// A call that times out does not say why; the cause comes here.
-    last_error: Mutex<Option<String>>,
-}
-
-impl ClientContext for Context {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
-            *lock(&self.last_error) = Some(reason.into());
-        }
-    }
-}
-
-impl ProducerContext for Context {
-    type DeliveryOpaque = Box<(Arc<Tally>, usize)>;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
-        let fate = match result {
-            Ok(record) => Ok(rdkafka::Message::offset(record)),
-            Err((error, _)) => Err(code_of(error)),
-        };
-        lock(&ticket.0.fates).push((ticket.1, fate));
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn code_of(error: &KafkaError) -> Code {
-    error.rdkafka_error_code().unwrap_or(Code::Fail)
 }
 
 impl Producer {
@@ -121,7 +58,7 @@ impl Producer {
     }
 
     pub(super) fn topics(&self) -> MutexGuard<'_, Topics> {
-        lock(&self.topics)
+        self.topics.lock()
     }
 
     /// Runs one of librdkafka's blocking calls.
@@ -141,7 +78,7 @@ impl Producer {
     }
 
     pub(super) fn failure(&self, error: impl std::fmt::Display) -> Failure {
-        match lock(&self.inner().context().last_error).take() {
+        match self.inner().context().last_error.lock().take() {
             Some(cause) => self.cluster.failure(format_args!("{error}: {cause}")),
             None => self.cluster.failure(error),
         }
@@ -163,73 +100,6 @@ impl Producer {
         let found =
             self.call(|inner| Ok(inner.client().fetch_cluster_id(METADATA_TIMEOUT))).await?;
         found.map(drop).ok_or_else(|| self.failure("no broker answers"))
-    }
-
-    /// Each message's topic, with the partitions of all of them looked up.
-    pub(super) async fn route(
-        &self,
-        messages: &[Message],
-    ) -> Result<Vec<Result<String, Rejection>>, Failure> {
-        let names: Vec<_> = messages.iter().map(|message| self.topic_of(message)).collect();
-        let distinct: HashSet<&String> = names.iter().flatten().collect();
-        let stale = distinct.into_iter().filter(|name| !self.topics().is_fresh(name));
-        let stale: Vec<String> = stale.cloned().collect();
-        let lookups = futures_util::stream::iter(stale).map(|name| self.look_up(name));
-        lookups.buffer_unordered(16).try_collect::<()>().await?;
-        Ok(names)
-    }
-
-    fn topic_of(&self, message: &Message) -> Result<String, Rejection> {
-        let name = self.cluster.settings.topic.render(message)?;
-        if name == self.cluster.settings.cursor_topic {
-            return Err(Rejection::lasting(format!("topic {name:?} is for the relay's cursors")));
-        }
-        if !topics::is_legal(&name) {
-            return Err(Rejection::lasting(format!(
-                "{name:?} is not a Kafka topic: {}",
-                topics::NAME_RULE
-            )));
-        }
-        Ok(name)
-    }
-
-    async fn look_up(&self, name: String) -> Result<(), Failure> {
-        // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
-        let was_missing = matches!(self.topics().get(&name), Some(Err(_)));
-        let mut pauses = CREATION_PAUSES.iter().filter(|_| !was_missing);
-        let partitions = loop {
-            let code = match self.partitions(&name).await? {
-                Ok(count) => break Ok(count),
-                Err(code) => code,
-            };
-            let being_created =
-                matches!(code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable);
-            match pauses.next().filter(|_| being_created) {
-                Some(pause) => tokio::time::sleep(Duration::from_millis(*pause)).await,
-                None => break Err(topic_rejection(&name, code).ok_or_else(|| self.failure(code))?),
-            }
-        };
-        self.topics().learn(name, partitions);
-        Ok(())
-    }
-
-    pub(super) async fn partitions(&self, name: &str) -> Result<Result<usize, Code>, Failure> {
-        let name = name.to_owned();
-        self.call(move |inner| {
-            let metadata = inner.client().fetch_metadata(Some(&name), METADATA_TIMEOUT)?;
-            Ok(
-                match metadata
-                    .topics()
-                    .first()
-                    .map(|topic| (topic.error(), topic.partitions().len()))
-                {
-                    Some((Some(error), _)) => Err(error.into()),
-                    Some((None, count)) if count > 0 => Ok(count),
-                    _ => Err(Code::LeaderNotAvailable),
-                },
-            )
-        })
-        .await
     }
 
     /// Fails where [`enqueue`](Self::enqueue) would for the topic or the key, but sends nothing.
@@ -321,19 +191,4 @@ impl Drop for Producer {
 
 fn too_large(size: usize, limit: &str) -> Rejection {
     Rejection::lasting(format!("too large: {size} bytes with key and headers is over {limit}"))
-}
-
-fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
-    match code {
-        Code::UnknownTopicOrPartition | Code::UnknownTopic => {
-            Some(Rejection::passing(format!("topic {name:?} does not exist")))
-        }
-        Code::TopicAuthorizationFailed => {
-            Some(Rejection::passing(format!("the Kafka user may not write to topic {name:?}")))
-        }
-        Code::InvalidTopic => {
-            Some(Rejection::lasting(format!("the broker refuses the topic name {name:?}")))
-        }
-        _ => None,
-    }
 }

@@ -16,7 +16,8 @@ use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
 use super::Settings;
 use super::cluster::{Cluster, describe};
-use super::producer::{Context, Producer, TIMEOUT, Tally};
+use super::producer::{Producer, TIMEOUT};
+use super::reports::{Context, Tally};
 use crate::{Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Stored};
 
 /// Produces a record for each message, once as a `read_committed` consumer sees it.

@@ -26,6 +26,7 @@ const MAX_DENIED: usize = 10_000;
 pub(super) struct Server {
     pub(super) settings: Settings,
     addresses: Vec<ServerAddr>,
+    subscription_capacity: usize,
     link: Link<Connection>,
 }
 
@@ -34,6 +35,8 @@ pub(super) struct Connection {
     pub(super) events: watch::Sender<Events>,
     /// The core sink's subscription; see `core::echo`.
     pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
+    /// The core sink lays out one batch while another is on its way, and no more: it takes memory.
+    pub(super) planning: tokio::sync::Semaphore,
     _runtime: oneshot::Sender<()>,
 }
 
@@ -76,12 +79,19 @@ fn denied_subject(error: &ServerError) -> Option<String> {
     serde_json::Deserializer::from_str(quoted).into_iter().next()?.ok()
 }
 
+pub(super) fn text(error: impl ToString) -> String {
+    error.to_string()
+}
+
 pub(super) fn denied(subject: &str) -> Rejection {
     Rejection::passing(format!("the NATS user may not publish to {subject:?}"))
 }
 
 impl Server {
-    pub(super) fn new(settings: Settings) -> Result<Self, InvalidSetting> {
+    pub(super) fn new(
+        settings: Settings,
+        subscription_capacity: usize,
+    ) -> Result<Self, InvalidSetting> {
         settings.tls.prepare()?;
         wire::check_topic(&settings.topic)?;
         let urls = settings.urls.iter().flat_map(|list| list.split(','));
@@ -90,7 +100,7 @@ impl Server {
             let hint = "write nats://[user:password@]host[:port], or tls:// to require TLS";
             InvalidSetting::new("url", "not a NATS URL", hint)
         })?;
-        Ok(Self { settings, addresses, link: Link::default() })
+        Ok(Self { settings, addresses, subscription_capacity, link: Link::default() })
     }
 
     /// A connection that was whole a moment ago.
@@ -116,7 +126,7 @@ impl Server {
             .options()
             .await?
             .name("pgcourier")
-            .subscription_capacity(1)
+            .subscription_capacity(self.subscription_capacity)
             .request_timeout(Some(RESPONSE_TIMEOUT))
             .event_callback(move |event| {
                 recorder.send_modify(|events| events.record(event));
@@ -136,7 +146,13 @@ impl Server {
             std::io::Result::Ok(())
         })?;
         let client = client.await.map_err(std::io::Error::other)?.map_err(std::io::Error::other)?;
-        Ok(Connection { client, events, echo: tokio::sync::Mutex::default(), _runtime })
+        Ok(Connection {
+            client,
+            events,
+            echo: tokio::sync::Mutex::default(),
+            planning: tokio::sync::Semaphore::new(2),
+            _runtime,
+        })
     }
 
     async fn options(&self) -> std::io::Result<ConnectOptions> {
@@ -168,15 +184,6 @@ impl Server {
 }
 
 impl Connection {
-    /// Waits until a publish to `subject` is refused, from now on.
-    pub(super) async fn denial(&self, subject: &str) {
-        let mut events = self.events.subscribe();
-        let before = events.borrow().denials;
-        let _ = events
-            .wait_for(|events| events.denied.get(subject).is_some_and(|at| *at > before))
-            .await;
-    }
-
     /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
     pub(super) async fn unbroken<T>(
         &self,

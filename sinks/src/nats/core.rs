@@ -7,8 +7,9 @@ use std::collections::HashMap;
 
 use async_trait::async_trait;
 
-use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied};
-use super::{Settings, wire};
+use super::Settings;
+use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied, text};
+use super::wire::{self, Outgoing};
 use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
 
 /// async-nats queues this many events and drops the rest.
@@ -20,48 +21,41 @@ pub struct Core(Server);
 impl Core {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        Server::new(settings).map(Self)
+        // See `open_echo`.
+        Server::new(settings, 1).map(Self)
     }
 
-    /// Queues one wave and notes each message's index and subject in `sent`. A subject may be
-    /// denied by itself, so a channel's part of the wave ends where its subject changes.
-    async fn publish(
+    /// Lays out one wave, each message with its index. A subject may be denied by itself, so a
+    /// channel's part of the wave ends where its subject changes.
+    fn plan(
         &self,
-        connection: &Connection,
+        max_payload: usize,
         messages: &[Message],
         report: &mut Report,
-        sent: &mut Vec<(usize, async_nats::Subject)>,
-    ) -> Result<(), String> {
-        let client = &connection.client;
-        let (mut wave, mut subject_of_channel) = (Wave::default(), HashMap::new());
+    ) -> Vec<(usize, Outgoing)> {
+        let (mut wave, mut planned) = (Wave::default(), Vec::with_capacity(messages.len()));
+        let mut subject_of_channel = HashMap::with_capacity(messages.len());
         for (index, message) in messages.iter().enumerate() {
             if !wave.admits(message) {
                 continue;
             }
-            let out = match wire::encode(&self.0.settings, message, None, client.max_payload()) {
-                Ok(out) => out,
-                Err(rejection) => {
-                    report.reject(index, rejection);
-                    wave.close(message);
+            match wire::encode(&self.0.settings, message, None, max_payload) {
+                Ok(out)
+                    if *subject_of_channel
+                        .entry(&message.channel)
+                        .or_insert_with(|| out.subject.clone())
+                        == out.subject =>
+                {
+                    planned.push((index, out));
                     continue;
                 }
-            };
-            let subject = async_nats::Subject::from(out.subject);
-            if *subject_of_channel.entry(&message.channel).or_insert_with(|| subject.clone())
-                != subject
-            {
-                wave.close(message);
-                continue;
+                Ok(_) => {}
+                Err(rejection) => report.reject(index, rejection),
             }
-            sent.push((index, subject.clone()));
-            client.publish_with_headers(subject, out.headers, out.body).await.map_err(text)?;
+            wave.close(message);
         }
-        Ok(())
+        planned
     }
-}
-
-fn text(error: impl ToString) -> String {
-    error.to_string()
 }
 
 /// Subscribes to an inbox and fills the subscription, which holds one message and is never read.
@@ -99,6 +93,8 @@ async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
 impl Sink for Core {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.0.connection().await?;
+        let _turn = connection.planning.acquire().await;
+        let planned = self.plan(connection.client.max_payload(), messages, report);
         // One send at a time, so that each event belongs to it. A send that is dropped halfway
         // takes the subscription along, so its echo cannot pass for the next one's.
         let mut slot = connection.echo.lock().await;
@@ -108,7 +104,14 @@ impl Sink for Core {
                 Some(open) => open,
                 None => open_echo(&connection).await?,
             };
-            self.publish(&connection, messages, report, &mut sent).await?;
+            for (index, Outgoing { subject, headers, body }) in planned {
+                sent.push((index, subject.clone()));
+                connection
+                    .client
+                    .publish_with_headers(subject, headers, body)
+                    .await
+                    .map_err(text)?;
+            }
             echo(&connection, &open.0).await?;
             *slot = Some(open);
             Ok(())

@@ -1,27 +1,20 @@
-//! The `jetstream` sink.
-//!
-//! Pipelined publishes fail one by one, and deduplication does not mend order. So each channel has
-//! one message in flight, and many channels go at once.
+//! The `jetstream` sink. [`Flight`] sends its batches.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::{Request, RequestErrorKind};
+use async_nats::Request;
 use async_trait::async_trait;
-use futures_util::StreamExt;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::connection::{Connection, Server, denied};
-use super::{Settings, wire};
+use super::Settings;
+use super::connection::{Connection, Server};
+use super::flight::{ACK_TIMEOUT, Flight, REPLY_QUEUE};
+use super::wire::{self, Outgoing};
 use crate::{Failure, InvalidSetting, Message, Rejection, Report, Sink};
 
-/// Channels in flight for one shard.
-const CONCURRENT_CHANNELS: usize = 256;
-const ACK_TIMEOUT: Duration = Duration::from_secs(5);
-/// JetStream's codes for a message, or its headers, over the stream's limit.
-const TOO_LARGE: [u32; 2] = [10054, 10097];
 const STREAM_EXISTS: u32 = 10058;
 
 /// Stores each message in the JetStream stream that listens on its subject.
@@ -55,27 +48,6 @@ impl NewStream {
     }
 }
 
-#[derive(Deserialize)]
-struct Reply {
-    error: Option<ApiError>,
-    stream: Option<String>,
-    total: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct ApiError {
-    #[serde(default)]
-    err_code: u32,
-    #[serde(default)]
-    description: String,
-}
-
-/// Why a channel's run of messages ended early.
-enum Halt {
-    Rejected(Rejection),
-    Unavailable(String),
-}
-
 impl JetStream {
     /// Checks the settings. `name` is the sink's, which keeps two sinks that share a stream from
     /// being taken for each other's repeats.
@@ -92,7 +64,7 @@ impl JetStream {
             return Err(InvalidSetting::new("create_stream", "not a stream's name", hint));
         }
         Ok(Self {
-            server: Server::new(settings)?,
+            server: Server::new(settings, REPLY_QUEUE)?,
             name: name.into(),
             create,
             created: false.into(),
@@ -120,73 +92,48 @@ impl JetStream {
         Ok(())
     }
 
-    /// Stores one channel's messages in turn. Returns those stored, and where and why it stopped.
-    async fn run(
+    /// Lays out `message` with the id by which the stream knows a repeat.
+    pub(super) fn encode(
         &self,
-        connection: &Connection,
-        messages: &[Message],
-        mut indexes: Vec<usize>,
-        failed: &AtomicBool,
-    ) -> (Vec<usize>, Option<(usize, Halt)>) {
-        for (stored, index) in indexes.clone().into_iter().enumerate() {
-            if failed.load(Ordering::Relaxed) {
-                indexes.truncate(stored);
-                break;
-            }
-            if let Err(halt) = self.store(connection, &messages[index]).await {
-                indexes.truncate(stored);
-                return (indexes, Some((index, halt)));
-            }
-        }
-        (indexes, None)
-    }
-
-    async fn store(&self, connection: &Connection, message: &Message) -> Result<(), Halt> {
-        let client = &connection.client;
+        message: &Message,
+        max_payload: usize,
+    ) -> Result<Outgoing, Rejection> {
         let Message { id, shard, seq, generation, .. } = message;
         let id = format!("{id}.{shard}.{seq}.{generation}.{}", self.name);
-        let out = wire::encode(&self.server.settings, message, Some(&id), client.max_payload());
-        let wire::Outgoing { subject, headers, body } = out.map_err(Halt::Rejected)?;
-        let request = Request::new().headers(headers).payload(body).timeout(Some(ACK_TIMEOUT));
-        let reply = tokio::select! {
-          biased;
-          () = connection.denial(&subject) => return Err(Halt::Rejected(denied(&subject))),
-          reply = client.send_request(subject.clone(), request) => reply,
-        };
-        let reply = match reply {
-            Ok(reply) => serde_json::from_slice::<Reply>(&reply.payload).ok(),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    RequestErrorKind::NoResponders | RequestErrorKind::TimedOut
-                ) =>
-            {
-                None
-            }
-            Err(error) => return Err(Halt::Unavailable(error.to_string())),
-        };
-        match reply {
-            Some(Reply { error: Some(error), .. }) if TOO_LARGE.contains(&error.err_code) => {
-                Err(Halt::Rejected(Rejection::lasting(format!("too large: {}", error.description))))
-            }
-            Some(Reply { error: Some(error), .. }) => Err(Halt::Unavailable(error.description)),
-            Some(Reply { stream: Some(_), .. }) => Ok(()),
-            _ => Err(self.explain_silence(connection, &subject).await),
-        }
+        wire::encode(&self.server.settings, message, Some(&id), max_payload)
     }
 
-    /// A subject without a stream and a stream without a leader look alike.
-    async fn explain_silence(&self, connection: &Connection, subject: &str) -> Halt {
-        match api(connection, "STREAM.NAMES", json!({ "subject": subject })).await {
-            Ok(Reply { error: Some(error), .. }) => Halt::Unavailable(error.description),
-            Ok(Reply { total: Some(0), .. }) => {
+    /// Why nothing acknowledged a message. A subject without a stream and a stream without a leader
+    /// look alike, and the latter is an error.
+    pub(super) async fn explain_silence(
+        &self,
+        connection: &Connection,
+        subject: &str,
+    ) -> Result<Rejection, String> {
+        match api(connection, "STREAM.NAMES", json!({ "subject": subject })).await? {
+            Reply { error: Some(error), .. } => Err(error.description),
+            Reply { total: Some(0), .. } => {
                 self.created.store(false, Ordering::Relaxed);
-                Halt::Rejected(Rejection::passing(format!("no stream listens on {subject:?}")))
+                Ok(Rejection::passing(format!("no stream listens on {subject:?}")))
             }
-            Ok(_) => Halt::Unavailable("the stream did not acknowledge a message".into()),
-            Err(cause) => Halt::Unavailable(cause),
+            _ => Err("the stream did not acknowledge a message".into()),
         }
     }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Reply {
+    pub(super) error: Option<ApiError>,
+    pub(super) stream: Option<IgnoredAny>,
+    total: Option<u64>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ApiError {
+    #[serde(default)]
+    pub(super) err_code: u32,
+    #[serde(default)]
+    pub(super) description: String,
 }
 
 async fn api(
@@ -204,35 +151,14 @@ async fn api(
 impl Sink for JetStream {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.server.connection().await?;
-        let mut channels = HashMap::<&str, Vec<usize>>::new();
-        for (index, message) in messages.iter().enumerate() {
-            channels.entry(&message.channel).or_default().push(index);
-        }
-        let channels: Vec<_> = channels.into_values().collect();
-        let failed = AtomicBool::new(false);
         let work = async {
             self.ensure_stream(&connection).await?;
-            let mut runs = futures_util::stream::iter(channels)
-                .map(|indexes| self.run(&connection, messages, indexes, &failed))
-                .buffer_unordered(CONCURRENT_CHANNELS);
-            let mut result = Ok(());
-            while let Some((stored, halt)) = runs.next().await {
-                stored.into_iter().for_each(|index| report.acknowledge(index));
-                match halt {
-                    Some((index, Halt::Rejected(rejection))) => report.reject(index, rejection),
-                    Some((_, Halt::Unavailable(cause))) => {
-                        failed.store(true, Ordering::Relaxed);
-                        result = Err(cause);
-                    }
-                    None => {}
-                }
-            }
-            result
+            Flight::new(self, &connection, messages, report).run().await
         };
         connection.unbroken(work).await.map_err(|cause| self.server.failure(cause))
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.send(&[], &mut Report::new(0)).await
+        self.server.connection().await.map(drop)
     }
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod core;
+mod flight;
 mod jetstream;
 mod wire;
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use async_nats::HeaderMap;
+use async_nats::{HeaderMap, HeaderName, Subject};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode_byte, utf8_percent_encode};
@@ -19,7 +19,7 @@ const SERVER_PREFIX: &str = "Nats-";
 const NOT_IN_HEADER_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':').add(b'%');
 
 pub(super) struct Outgoing {
-    pub(super) subject: String,
+    pub(super) subject: Subject,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
 }
@@ -42,7 +42,11 @@ pub(super) fn encode(
     let mut add = |name: &str, value: &str| {
         let value = escape_header_value(value);
         size += name.len() + value.len() + ": \r\n".len();
-        map.insert(name, &*value);
+        match headers::OWN.into_iter().find(|own| *own == name) {
+            // Spares checking and copying the name.
+            Some(own) => map.insert(HeaderName::from_static(own), &*value),
+            None => map.insert(name, &*value),
+        }
     };
     headers::each(settings.format, message, escape_header_name, &mut add);
     if let Some(id) = deduplication_id {
@@ -53,7 +57,7 @@ pub(super) fn encode(
             "too large: {size} bytes with headers, and the NATS server's max_payload is {max_payload}"
         )));
     }
-    Ok(Outgoing { subject, headers: map, body })
+    Ok(Outgoing { subject: subject.into(), headers: map, body })
 }
 
 /// Values are escaped when rendered; this checks the text around them.

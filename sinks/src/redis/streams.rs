@@ -4,12 +4,10 @@
 //! `position`. `term` fences an old leader. `serial` counts a claim's commits, so that a script
 //! which the client sends twice runs once, and a promoted replica that lacks a commit is noticed.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use redis::{FromRedisValue, Script, ScriptInvocation};
 
 use super::connection::{Connection, Server};
@@ -33,35 +31,48 @@ return {term, position}";
 /// A script does not roll back, so this one finds every cause of failure before its first write.
 /// The `#!lua` line makes Redis refuse it whole when out of memory or read-only.
 ///
-/// ARGV is term, serial, position, trim strategy and threshold; then for each entry the place of
-/// its key in KEYS, the number of arguments, and the arguments. It returns the unusable keys.
+/// KEYS is the cursor's key, and then each entry's. ARGV is term, serial, position, trim strategy,
+/// threshold and whether entries have headers; then for each entry its body, and if so the number
+/// of its headers' names and values, and those. It returns the places of the unusable keys.
+///
+/// A call costs about as much as an XADD, so one XREAD vouches for the types of a thousand keys.
 const COMMIT_SCRIPT: &str = "#!lua
-local term, serial = unpack(redis.call('HMGET', KEYS[1], 'term', 'serial'))
-if term == ARGV[1] and serial == ARGV[2] then return {} end
-if term ~= ARGV[1] or tonumber(serial) ~= ARGV[2] - 1 then
+local call, keys, args = redis.call, KEYS, ARGV
+local term, serial = unpack(call('HMGET', keys[1], 'term', 'serial'))
+if term == args[1] and serial == args[2] then return {} end
+if term ~= args[1] or tonumber(serial) ~= args[2] - 1 then
   return redis.error_reply('FENCED the stored cursor is not the one that this relay wrote')
 end
-local unusable, trim = {}, ARGV[4]
-for k = 2, #KEYS do
-  local kind = redis.call('TYPE', KEYS[k]).ok
-  if kind ~= 'stream' and kind ~= 'none' then unusable[#unusable + 1] = k end
+local unusable = {}
+for first = 2, #keys, 1000 do
+  local last = math.min(first + 999, #keys)
+  local count = last - first + 1
+  local read = {unpack(keys, first, last)}
+  for n = count + 1, 2 * count do read[n] = '$' end
+  if not redis.acl_check_cmd('XREAD', 'STREAMS', keys[first], '$')
+    or redis.pcall('XREAD', 'STREAMS', unpack(read)) then
+    for k = first, last do
+      local kind = call('TYPE', keys[k]).ok
+      if kind ~= 'stream' and kind ~= 'none' then unusable[#unusable + 1] = k end
+    end
+  end
 end
 if #unusable > 0 then return unusable end
-if not redis.acl_check_cmd('XADD', KEYS[1], '*', 'f', 'v')
-  or not redis.acl_check_cmd('HSET', KEYS[1], 'f', 'v') then
+if not redis.acl_check_cmd('XADD', keys[1], '*', 'f', 'v')
+  or not redis.acl_check_cmd('HSET', keys[1], 'f', 'v') then
   return redis.error_reply('NOPERM the user needs the XADD and HSET commands')
 end
-local at, last = 6, #ARGV
-while at <= last do
-  local key, to = KEYS[tonumber(ARGV[at])], at + 1 + ARGV[at + 1]
+local trim, threshold, headers, at = args[4], args[5], args[6] == '1', 7
+for k = 2, #keys do
+  local to = headers and at + 1 + args[at + 1] or at
   if trim == '' then
-    redis.call('XADD', key, '*', unpack(ARGV, at + 2, to))
+    call('XADD', keys[k], '*', 'message', args[at], unpack(args, at + 2, to))
   else
-    redis.call('XADD', key, trim, '~', ARGV[5], '*', unpack(ARGV, at + 2, to))
+    call('XADD', keys[k], trim, '~', threshold, '*', 'message', args[at], unpack(args, at + 2, to))
   end
   at = to + 1
 end
-redis.call('HSET', KEYS[1], 'serial', ARGV[2], 'position', ARGV[3])
+call('HSET', keys[1], 'serial', args[2], 'position', args[3])
 return {}";
 
 /// Lua unpacks fewer than 8,000 values.
@@ -147,36 +158,38 @@ impl OnceSink for Streams {
 }
 
 impl StreamsClaim {
-    /// The stream's key and the entry's fields and values.
+    /// Adds the entry of `message` to `call`, and returns its stream's key.
     fn encode(
         &self,
         connection: &Connection,
         message: &Message,
-    ) -> Result<(String, Vec<Bytes>), Rejection> {
+        body: &mut Vec<u8>,
+        call: &mut ScriptInvocation<'_>,
+    ) -> Result<String, Rejection> {
         let Settings { topic, format, .. } = &self.server.settings;
         let key = topic.render(message)?;
         let installation = key.strip_prefix(CURSOR_PREFIX).and_then(|rest| rest.get(..32));
         if installation.is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
             return Err(Rejection::lasting(format!("{key:?} is reserved for the relay's cursors")));
         }
-        let body = format.body(message);
-        connection.check_size(&body)?;
-        let mut fields = vec![Bytes::from_static(b"message"), body];
+        body.clear();
+        format.write(message, body);
+        connection.check_size(body)?;
+        call.key(&key).arg(&body[..]);
         if *format == Format::Raw {
             if message.headers.len() > MAX_HEADERS {
                 return Err(Rejection::lasting(format!("more than {MAX_HEADERS} headers")));
             }
+            let mut fields = Vec::new();
             headers::each(
                 *format,
                 message,
                 |name| headers::disarm(name, name == "message"),
-                |name, value| {
-                    fields
-                        .extend([name, value].map(|text| Bytes::copy_from_slice(text.as_bytes())));
-                },
+                |name, value| fields.extend([name.to_owned(), value.to_owned()]),
             );
+            call.arg(fields.len()).arg(fields);
         }
-        Ok((key, fields))
+        Ok(key)
     }
 
     /// The start of a call of the commit script.
@@ -191,19 +204,20 @@ impl StreamsClaim {
         };
         let mut call = COMMIT.key(&self.cursor_key);
         call.arg(self.term).arg(serial).arg(position).arg(strategy).arg(threshold);
+        call.arg(self.server.settings.format == Format::Raw);
         call
     }
 
     /// Redis refuses a script for any one key that the user may not touch, without always saying
-    /// which. Finds them by calling an empty script on each.
-    async fn denied_keys(&self, keys: &HashMap<String, usize>) -> Result<Vec<usize>, Failure> {
+    /// which. Finds their indexes by calling an empty script on each.
+    async fn denied_keys(&self, keys: &[String]) -> Result<Vec<usize>, Failure> {
         let connection = self.server.connection().await?;
-        let probes = keys.iter().map(|(key, place)| {
+        let probes = keys.iter().enumerate().map(|(index, key)| {
             let mut wire = connection.wire();
             async move {
                 let reply =
                     redis::cmd("EVAL").arg("return 0").arg(1).arg(key).exec_async(&mut wire).await;
-                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(*place)
+                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(index)
             }
         });
         Ok(futures_util::future::join_all(probes).await.into_iter().flatten().collect())
@@ -219,19 +233,11 @@ impl Claim for StreamsClaim {
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
         let connection = self.server.connection().await?;
         let mut call = self.call(self.serial + 1, position);
-        let (mut keys, mut places, mut rejected) = (HashMap::new(), Vec::new(), Vec::new());
+        let (mut keys, mut rejected) = (Vec::with_capacity(messages.len()), Vec::new());
+        let mut body = Vec::new();
         for (index, message) in messages.iter().enumerate() {
-            match self.encode(&connection, message) {
-                Ok((key, fields)) => {
-                    let next = keys.len() + 2;
-                    let place = *keys.entry(key).or_insert_with_key(|key| {
-                        call.key(key);
-                        next
-                    });
-                    places.push(place);
-                    call.arg(place).arg(fields.len());
-                    fields.iter().for_each(|field| _ = call.arg(&field[..]));
-                }
+            match self.encode(&connection, message, &mut body, &mut call) {
+                Ok(key) => keys.push(key),
                 Err(rejection) => rejected.push((index, rejection)),
             }
         }
@@ -243,7 +249,11 @@ impl Claim for StreamsClaim {
                 self.serial += 1;
                 return Ok(Commit::Stored);
             }
-            Ok(unusable) => (unusable, "the Redis key exists and is not a stream"),
+            // Lua counts from 1, and the first key is the cursor's.
+            Ok(places) => (
+                places.iter().map(|place| place.saturating_sub(2)).collect(),
+                "the Redis key exists and is not a stream",
+            ),
             Err(failure) if is_denied_key(&failure.to_string()) => {
                 match self.denied_keys(&keys).await? {
                     denied if denied.is_empty() => return Err(failure),
@@ -252,8 +262,8 @@ impl Claim for StreamsClaim {
             }
             Err(failure) => return Err(failure),
         };
-        let rejected = (0..places.len()).filter(|index| unusable.contains(&places[*index]));
-        Ok(Commit::Rejected(rejected.map(|index| (index, Rejection::passing(reason))).collect()))
+        let rejected = unusable.into_iter().map(|index| (index, Rejection::passing(reason)));
+        Ok(Commit::Rejected(rejected.collect()))
     }
 
     async fn verify(&mut self) -> Result<(), Failure> {

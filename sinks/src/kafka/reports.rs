@@ -1,0 +1,67 @@
+//! What librdkafka reports, from a thread of its own: each record's fate, and errors.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::DeliveryResult;
+use rdkafka::producer::ProducerContext;
+use tokio::sync::oneshot;
+
+/// A record's index in its batch, and its offset or error.
+pub(super) type Fate = (usize, Result<i64, Code>);
+
+/// Collects the fates of a batch, and hands them over when the last record lets go of it.
+pub(super) struct Tally {
+    fates: Mutex<Vec<Fate>>,
+    done: Option<oneshot::Sender<Vec<Fate>>>,
+}
+
+impl Tally {
+    pub(super) fn new() -> (Arc<Self>, oneshot::Receiver<Vec<Fate>>) {
+        let (done, fates) = oneshot::channel();
+        (Arc::new(Self { fates: Mutex::default(), done: Some(done) }), fates)
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        if let Some(done) = self.done.take() {
+            let _ = done.send(std::mem::take(&mut self.fates.lock()));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Context {
+    /// A call that times out does not say why; the cause comes here.
+    pub(super) last_error: Mutex<Option<String>>,
+}
+
+impl ClientContext for Context {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
+            *self.last_error.lock() = Some(reason.into());
+        }
+    }
+}
+
+impl ProducerContext for Context {
+    type DeliveryOpaque = Box<(Arc<Tally>, usize)>;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
+        let fate = match result {
+            Ok(record) => Ok(rdkafka::Message::offset(record)),
+            Err((error, _)) => Err(code_of(error)),
+        };
+        ticket.0.fates.lock().push((ticket.1, fate));
+    }
+}
+
+pub(super) fn code_of(error: &KafkaError) -> Code {
+    error.rdkafka_error_code().unwrap_or(Code::Fail)
+}
