@@ -20,8 +20,9 @@
 //! | `config` | the configuration file |
 //! | `postgres` | connections, TLS, replication, migrations |
 //! | `telemetry` | the export of spans |
-//! | `cursor`, `metrics`, `retry` | values, with no I/O |
+//! | `beat`, `cursor`, `metrics`, `retry` | values, with no I/O |
 
+mod beat;
 mod capture;
 pub mod channels;
 #[doc(hidden)]

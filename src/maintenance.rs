@@ -76,12 +76,9 @@ async fn forget_sinks(pool: &Pool, retention: Retention) -> Result<()> {
 }
 
 async fn extend_partitions(pool: &Pool) -> Result<()> {
-    // Validating a large DEFAULT partition can take longer than the pool waits for a query.
-    let loan = pool.borrow().await?;
-    while loan.client.query_one("SELECT @schema@.extend_partitions()", &[]).await?.get(0) {
+    while pool.query_slow("SELECT @schema@.extend_partitions()", &[]).await?.get(0) {
         tokio::time::sleep(STEP_PAUSE).await;
     }
-    loan.hand_back();
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 //! Waiting out a fault, and logging it when it starts and ends rather than at every try.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use parking_lot::{Mutex, MutexGuard};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 /// Jitter can double it.
@@ -37,7 +38,7 @@ impl Alarm {
     }
 
     fn state(&self) -> MutexGuard<'_, Ringing> {
-        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.1.lock()
     }
 }
 

@@ -26,10 +26,7 @@ pub(crate) async fn run(pool: &Pool, metrics: &Metrics) {
 }
 
 async fn step(pool: &Pool, metrics: &Metrics) -> Result<bool> {
-    // The commit may wait for a standby for longer than the pool waits for a query.
-    let loan = pool.borrow().await?;
-    let row = loan.client.query_one("SELECT * FROM @schema@.run_timers()", &[]).await?;
-    loan.hand_back();
+    let row = pool.query_slow("SELECT * FROM @schema@.run_timers()", &[]).await?;
     metrics.expiry_lag.set(row.get(1));
     metrics.schedule_lag.set(row.get(2));
     Ok(row.get(0))

@@ -26,6 +26,7 @@ async fn a_mistake_shows_its_line_and_the_fix_and_no_secret() {
             "verify-full",
         ),
         ("[database]\nurl = postgres://u:SECRET@h".into(), "2 | url = …", "straight quotes"),
+        ("[database]\nurl = 'postgres://u:p@SECRET/x@h/d'".into(), "2 | url = …", "%40"),
         ("[source]\nmode = 'logcal'".into(), "2 | mode = 'logcal'", "did you mean logical?"),
         ("[retention]\nkeep = 7".into(), "2 | keep = 7", "\"7d\""),
         ("[retention]\nmax = '1d'".into(), "2 | max", "use 7days"),

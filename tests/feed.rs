@@ -254,3 +254,21 @@ async fn connections_do_not_grow_with_shards_and_sinks() {
     assert_eq!(db.seen().len(), 10_000);
     assert!(!relay.log().contains("too many connections"));
 }
+
+/// Small rows are read by another statement than large ones, and a read expects more of the same.
+#[tokio::test]
+async fn a_backlog_of_mixed_sizes_arrives_whole() {
+    let db = Db::new().await;
+    db.exec(
+        "SELECT courier.publish('c:' || n % 2, to_jsonb(repeat('x', CASE
+             WHEN n % 1500 = 0 THEN 1500000 WHEN n % 700 = 0 THEN 8191 WHEN n BETWEEN 2000 AND 2600 THEN 8000 ELSE 10 END)))
+         FROM generate_series(1, 5000) n",
+    )
+    .await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let seen = db.sees(5000).await;
+    assert_in_order(&seen);
+    let bytes: usize = seen.iter().map(|seen| seen.data.as_str().unwrap().len()).sum();
+    let published = "SELECT sum(length(payload #>> '{}')) FROM courier.stream";
+    assert_eq!((seen.len(), bytes as i64), (5000, db.value(published).await));
+}

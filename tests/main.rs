@@ -17,6 +17,7 @@ mod feed;
 mod http;
 mod kafka_deployments;
 mod leadership;
+mod limits;
 mod maintenance;
 mod migrate;
 mod models;

@@ -5,6 +5,7 @@
 //! `migrations/0011_capture_logical.sql` turns them into publications.
 
 mod batch;
+pub(crate) mod slot;
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use crate::retry::{Alarm, Retry};
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// A walsender that the server counts as a synchronous standby would hold up every commit.
-pub(crate) const COULD_BE_SYNCHRONOUS: &str = r#"
+const COULD_BE_SYNCHRONOUS: &str = r#"
     regexp_split_to_array(lower(current_setting('synchronous_standby_names')), '[\s,()"]+')
         && ARRAY['*', lower(current_setting('application_name'))]"#;
 
@@ -63,20 +64,25 @@ async fn report(pool: &Pool, error: Option<&str>) -> Result<()> {
 /// The slot to read, if any table is captured through one.
 async fn find_slot(pool: &Pool) -> Result<Option<Slot>> {
     let sql = format!(
-        "SELECT name, secret::text, commit_lsn, number, lost, {COULD_BE_SYNCHRONOUS},
-                format('%I,%I', @schema@.capture_publication(true), @schema@.capture_publication(false))
+        "SELECT name, secret::text, commit_lsn, number, lost, {COULD_BE_SYNCHRONOUS} AS synchronous,
+                format('%I,%I', @schema@.capture_publication(true), @schema@.capture_publication(false)) AS publications
          FROM @schema@.capture_slot JOIN @schema@.capture_slot_state USING (name)
          WHERE EXISTS (SELECT FROM @schema@.captures WHERE via = 'logical')"
     );
     let Some(row) = pool.query(&sql, &[]).await?.pop() else { return Ok(None) };
-    ensure!(!row.get::<_, bool>(4), LOST);
+    ensure!(!row.get::<_, bool>("lost"), LOST);
     ensure!(
-        !row.get::<_, bool>(5),
+        !row.get::<_, bool>("synchronous"),
         "synchronous_standby_names could take the relay for a standby, so the slot is not read and \
          retains WAL; name the standbys there in place of *"
     );
-    let appended = (row.get::<_, PgLsn>(2).into(), row.get(3));
-    Ok(Some(Slot { name: row.get(0), secret: row.get(1), appended, publications: row.get(6) }))
+    let appended = (row.get::<_, PgLsn>("commit_lsn").into(), row.get("number"));
+    Ok(Some(Slot {
+        name: row.get("name"),
+        secret: row.get("secret"),
+        appended,
+        publications: row.get("publications"),
+    }))
 }
 
 /// Returns when the slot is no longer wanted.
@@ -115,7 +121,9 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     async fn run(&mut self, mut batch: Batch, retry: &mut Retry) -> Result<()> {
-        let (mut heard, mut told, mut reported) = (Instant::now(), Instant::now(), false);
+        let began = Instant::now();
+        let (mut heard, mut told) = (began, began);
+        let mut reported = false;
         loop {
             let mut next = tokio::time::timeout(INTERVAL, self.connection.next()).await.ok();
             let mut asked = false;
@@ -141,14 +149,16 @@ impl Reader<'_> {
                 self.connection.confirm(self.confirmed, !asked).await?;
                 told = Instant::now();
             }
-            if !std::mem::replace(&mut reported, true) {
+            // An append that failed before fails again soon after connecting.
+            if !reported && began.elapsed() > 2 * INTERVAL {
+                reported = true;
                 retry.worked();
                 report(self.pool, None).await?;
             }
         }
     }
 
-    /// The commit may wait for a standby for longer than the pool waits for a query.
+    /// Keeps the replication connection alive meanwhile.
     async fn append(&mut self, batch: &mut Batch) -> Result<()> {
         if let Some(taken) = batch.take()? {
             let (pool, slot) = (self.pool, self.slot);
@@ -156,12 +166,11 @@ impl Reader<'_> {
                 let sql =
                     "SELECT @schema@.append_captured($1, $2, $3, $4, $5, $6::text::jsonb)::text";
                 let (from, to) = (PgLsn::from(taken.from.0), PgLsn::from(taken.to.0));
-                let loan = pool.borrow().await?;
-                loan.client
-                    .query(sql, &[&slot, &from, &taken.from.1, &to, &taken.to.1, &taken.tables])
-                    .await?;
-                loan.hand_back();
-                anyhow::Ok(())
+                pool.query_slow(
+                    sql,
+                    &[&slot, &from, &taken.from.1, &to, &taken.to.1, &taken.tables],
+                )
+                .await
             });
             while tokio::time::timeout(INTERVAL, &mut write).await.ok().transpose()?.is_none() {
                 self.connection.confirm(self.confirmed, false).await?;

@@ -5,9 +5,10 @@
 //! that has a subscriber would slow them all.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_postgres::types::Type;
 use tokio_util::task::AbortOnDropHandle;
@@ -32,10 +33,6 @@ pub(super) struct Listener {
     _task: AbortOnDropHandle<()>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Listeners {
     pub(super) fn watch(
         &self,
@@ -43,7 +40,7 @@ impl Listeners {
         schema: &Schema,
         channel: &str,
     ) -> (Arc<Listener>, watch::Receiver<Position>) {
-        let mut listeners = lock(&self.0);
+        let mut listeners = self.0.lock();
         let slot = listeners.entry(schema.name().into()).or_default();
         let listener = slot.upgrade().unwrap_or_else(|| {
             let channels = Arc::<Channels>::default();
@@ -55,7 +52,7 @@ impl Listeners {
             Arc::new(Listener { channels, _task: AbortOnDropHandle::new(task) })
         });
         *slot = Arc::downgrade(&listener);
-        let changes = lock(&listener.channels).entry(channel.into()).or_default().subscribe();
+        let changes = listener.channels.lock().entry(channel.into()).or_default().subscribe();
         (listener, changes)
     }
 }
@@ -74,7 +71,7 @@ async fn listen(server: Server, schema: Schema, channels: Arc<Channels>) {
             }
             Err(error) => {
                 // Each subscriber then asks for itself, and learns of an error that will last.
-                lock(&channels).values().for_each(|channel| channel.send_modify(|_| {}));
+                channels.lock().values().for_each(|channel| channel.send_modify(|_| {}));
                 retry.failed(&error.to_string())
             }
         };
@@ -84,7 +81,7 @@ async fn listen(server: Server, schema: Schema, channels: Arc<Channels>) {
 
 async fn look(server: &Server, sql: &str, channels: &Channels) -> Result<(), Error> {
     let names: Vec<String> = {
-        let mut channels = lock(channels);
+        let mut channels = channels.lock();
         channels.retain(|_, channel| channel.receiver_count() > 0);
         channels.keys().cloned().collect()
     };
@@ -93,7 +90,7 @@ async fn look(server: &Server, sql: &str, channels: &Channels) -> Result<(), Err
         .iter()
         .map(|row| (row.get(0), Position { offset: row.get(1), epoch: row.get(2) }))
         .collect();
-    for (name, channel) in lock(channels).iter() {
+    for (name, channel) in channels.lock().iter() {
         let now = found.remove(name.as_str()).unwrap_or_default();
         channel.send_if_modified(|last| std::mem::replace(last, now) != *last);
     }

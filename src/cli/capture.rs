@@ -1,21 +1,18 @@
 //! `pgcourier capture`. The steps are the functions of `migrations/0012_capture_setup.sql`.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tokio_postgres::types::{Json, ToSql, Type};
 
 use super::output::{Form, print, print_json, print_problems, print_table};
 use crate::Config;
-use crate::capture::COULD_BE_SYNCHRONOUS;
-use crate::postgres::{Client, Connector, Fatal, is_busy, migrate, obstacle_to_replication};
+use crate::capture::slot;
+use crate::postgres::{Client, Connector, Fatal, is_busy, migrate};
 use crate::store::status::{self, Capture};
 
 const ROLES: [&str; 5] = ["id", "aggregatetype", "aggregateid", "type", "payload"];
-/// How long a step is tried that needs a moment without writers.
-const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -122,62 +119,80 @@ pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
     print_table(["capture", "kind", "via", "state", "slot", "retained WAL"], rows)
 }
 
+/// How a table is captured already.
+struct Existing {
+    name: String,
+    via: String,
+    spec: Value,
+}
+
 /// Returns the capture's name.
 async fn add(client: &Client, options: &Add) -> Result<String> {
-    let table = (&options.table as _, Type::TEXT);
     let sql = "SELECT to_regclass($1) IS NOT NULL, c.name, c.via, c.spec
                FROM (SELECT) AS one LEFT JOIN @schema@.captures c ON c.relation = to_regclass($1)";
-    let found = client.ask(sql, std::slice::from_ref(&table)).await?.swap_remove(0);
+    let found = client.ask(sql, &[(&options.table, Type::TEXT)]).await?.swap_remove(0);
     ensure!(
         found.get::<_, bool>(0),
         "there is no table {}\nhint: name it as in SQL, with its schema, and double quotes if it has capitals",
         options.table
     );
-    let existing = found
-        .get::<_, Option<String>>(1)
-        .map(|name| (name, found.get::<_, String>(2), found.get::<_, Value>(3)));
-    let via = options
-        .via
-        .as_deref()
-        .or(existing.as_ref().map(|(_, via, _)| via.as_str()))
-        .unwrap_or("trigger");
-    let logical = via == "logical";
-    let describe = async || {
-        let outbox = options.outbox.then(|| Json(BTreeMap::from_iter(options.column.clone())));
-        let params = [
-            table.clone(),
-            (&logical as _, Type::BOOL),
-            (&outbox as _, Type::JSONB),
-            (&options.exclude as _, Type::TEXT_ARRAY),
-        ];
-        anyhow::Ok(
-            client.ask("SELECT @schema@.capture_spec($1::regclass, $2, $3, $4)", &params).await?[0]
-                .get::<_, Value>(0),
-        )
-    };
-    if let Some((name, was_via, was)) = &existing {
-        // Options that are left out stay as they are.
-        let restated = !options.column.is_empty() || !options.exclude.is_empty();
-        let names = |spec: &Value| (spec["outbox"].clone(), spec["exclude"].clone());
-        ensure!(
-            via == was_via
-                && (!options.outbox || was.get("outbox").is_some())
-                && (!restated || names(&describe().await?) == names(was)),
-            "{name} is captured in another way already\nhint: run pgcourier capture remove first"
-        );
-        let captures = status::load(client).await?.captures;
-        let broken = captures.iter().find(|found| {
-            found.name == *name && ["detached", "rekeyed", "unidentified"].contains(&&*found.state)
-        });
-        if let Some(status::Problem { problem, fix }) = broken.and_then(Capture::problem) {
-            bail!(Fatal::new(problem, fix));
+    match found.get("name") {
+        Some(name) => {
+            confirm(
+                client,
+                options,
+                Existing { name, via: found.get("via"), spec: found.get("spec") },
+            )
+            .await
         }
-        if logical {
-            ensure_slot(client).await?;
-        }
-        return print(format_args!("{name} is captured via {via}")).map(|()| name.clone());
+        None => add_new(client, options).await,
     }
-    let spec = describe().await?;
+}
+
+/// The `spec` of the capture that `options` ask for.
+async fn describe(client: &Client, options: &Add, via: &str) -> Result<Value> {
+    let outbox = options.outbox.then(|| Json(BTreeMap::from_iter(options.column.clone())));
+    let params = [
+        (&options.table as _, Type::TEXT),
+        (&(via == "logical") as _, Type::BOOL),
+        (&outbox as _, Type::JSONB),
+        (&options.exclude as _, Type::TEXT_ARRAY),
+    ];
+    Ok(client.ask("SELECT @schema@.capture_spec($1::regclass, $2, $3, $4)", &params).await?[0]
+        .get(0))
+}
+
+/// Options that are left out stay as they are, and the others must be the same.
+async fn confirm(
+    client: &Client,
+    options: &Add,
+    Existing { name, via, spec }: Existing,
+) -> Result<String> {
+    let restated = !options.column.is_empty() || !options.exclude.is_empty();
+    let names = |spec: &Value| (spec["outbox"].clone(), spec["exclude"].clone());
+    ensure!(
+        options.via.as_ref().is_none_or(|asked| *asked == via)
+            && (!options.outbox || spec.get("outbox").is_some())
+            && (!restated || names(&describe(client, options, &via).await?) == names(&spec)),
+        "{name} is captured in another way already\nhint: run pgcourier capture remove first"
+    );
+    let captures = status::load(client).await?.captures;
+    let broken = captures.iter().find(|found| {
+        found.name == name && ["detached", "rekeyed", "unidentified"].contains(&&*found.state)
+    });
+    if let Some(status::Problem { problem, fix }) = broken.and_then(Capture::problem) {
+        bail!(Fatal::new(problem, fix));
+    }
+    if via == "logical" {
+        slot::ensure(client).await?;
+    }
+    print(format_args!("{name} is captured via {via}")).map(|()| name.clone())
+}
+
+async fn add_new(client: &Client, options: &Add) -> Result<String> {
+    let via = options.via.as_deref().unwrap_or("trigger");
+    let logical = via == "logical";
+    let spec = describe(client, options, via).await?;
     let name = spec["name"].as_str().unwrap_or_default();
     ensure!(
         !options.backfill || spec["key"][0].is_string(),
@@ -191,9 +206,10 @@ async fn add(client: &Client, options: &Add) -> Result<String> {
     );
     let added = async {
         if logical {
-            ensure_slot(client).await?;
+            slot::ensure(client).await?;
         }
-        let params = [table.clone(), (&via as _, Type::TEXT), (&spec as _, Type::JSONB)];
+        let params =
+            [(&options.table as _, Type::TEXT), (&via as _, Type::TEXT), (&spec as _, Type::JSONB)];
         between_writers(
             client,
             options.locking,
@@ -203,53 +219,22 @@ async fn add(client: &Client, options: &Add) -> Result<String> {
         .await
     };
     if let Err(error) = added.await {
-        retire_slot(client).await?;
+        slot::retire(client).await?;
         return Err(error);
     }
     let caveat = if logical { "; its slot retains WAL while no relay runs" } else { "" };
     print(format_args!("capturing {name} via {via}{caveat}")).map(|()| name.into())
 }
 
-async fn ensure_slot(client: &Client) -> Result<()> {
-    let synchronous = client.text_row(&format!("SELECT {COULD_BE_SYNCHRONOUS}")).await? == ["t"];
-    let synchronous = synchronous.then(|| {
-        (
-            "synchronous_standby_names could take the relay for a standby".into(),
-            "name the standbys there".into(),
-        )
-    });
-    if let Some((problem, fix)) = obstacle_to_replication(client).await?.or(synchronous) {
-        bail!(Fatal::new(
-            format!("cannot use --via logical: {problem}"),
-            format!("{fix}, or use --via trigger")
-        ));
-    }
-    let slot = &client.text_row("SELECT @schema@.plan_capture_slot()").await?[0];
-    if !slot.is_empty() {
-        eprintln!("creating the replication slot {slot}, which waits for running transactions");
-        client.batch(crate::postgres::NOTICE_DEPARTURE).await?;
-        client
-            .batch(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"))
-            .await?;
-    }
-    Ok(())
-}
-
-async fn retire_slot(client: &Client) -> Result<()> {
-    // The relay lets go of the slot within a second of the last capture's removal.
-    let dropped = patiently(|| client.batch("SELECT @schema@.retire_capture_slot()")).await;
-    dropped.context("cannot drop the replication slot; run pgcourier capture remove again")
-}
-
 async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
     let sql = "SELECT name, via = 'logical' FROM @schema@.captures
                WHERE CASE WHEN EXISTS (SELECT FROM @schema@.captures WHERE name = $1) THEN name = $1 ELSE relation = to_regclass($1) END";
     let Some(found) = client.ask(sql, &[(&table, Type::TEXT)]).await?.pop() else {
-        retire_slot(client).await?;
+        slot::retire(client).await?;
         bail!("{table} is not captured\nhint: see pgcourier capture list");
     };
     let name: &str = found.get(0);
-    if found.get(1) && !slot_drains(client).await? {
+    if found.get(1) && !slot::drains(client).await? {
         eprintln!(
             "no relay has read the slot to its end; the changes of {name} that are still in it are not published"
         );
@@ -261,26 +246,8 @@ async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
         &[(&name, Type::TEXT)],
     )
     .await?;
-    retire_slot(client).await?;
+    slot::retire(client).await?;
     print(format_args!("no longer capturing {name}"))
-}
-
-/// Gives a running relay the time to append what has committed so far.
-async fn slot_drains(client: &Client) -> Result<bool> {
-    let (end, start) =
-        (client.text_row("SELECT pg_current_wal_flush_lsn()").await?.remove(0), Instant::now());
-    let sql = format!(
-        "SELECT bool_or(confirmed_flush_lsn >= '{end}'),
-                bool_or(NOT lost) AND @schema@.lock_key('maintenance') IN (SELECT key FROM @schema@.advisory_locks)
-         FROM @schema@.capture_slot_state"
-    );
-    loop {
-        let row = client.text_row(&sql).await?;
-        if row[0] == "t" || row[1] != "t" || start.elapsed() > PATIENCE {
-            return Ok(row[0] == "t");
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
 }
 
 async fn between_writers(
@@ -292,7 +259,7 @@ async fn between_writers(
     client
         .batch(&format!("SET lock_timeout = {}", locking.lock_timeout.as_millis().max(1)))
         .await?;
-    let result = patiently(async || client.ask(sql, params).await.map(drop)).await;
+    let result = slot::while_busy(async || client.ask(sql, params).await.map(drop)).await;
     client.batch("SET lock_timeout = 0").await?;
     match result {
         Err(error) if is_busy(&error) => bail!(Fatal::new(
@@ -300,17 +267,5 @@ async fn between_writers(
             "try again when they have ended, or raise --lock-timeout"
         )),
         result => result,
-    }
-}
-
-async fn patiently<F: Future<Output = Result<()>>>(step: impl Fn() -> F) -> Result<()> {
-    let start = Instant::now();
-    loop {
-        match step().await {
-            Err(error) if is_busy(&error) && start.elapsed() < PATIENCE => {
-                tokio::time::sleep(Duration::from_millis(250)).await
-            }
-            result => return result,
-        }
     }
 }

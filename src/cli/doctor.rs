@@ -115,7 +115,7 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         .map(|()| "sessions are the relay's own".into());
     found.add("pooler", direct, "leave room for the relay in max_connections");
     found.add("wal_level", replication(config, &client).await, "");
-    if let Some(name) = &config.table {
+    if let Some(name) = &config.centrifugo_table {
         let readable = async {
             let layout = Layout::find(&client, Some(name)).await?;
             let count =

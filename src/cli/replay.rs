@@ -15,7 +15,7 @@ use crate::postgres::Client;
 const LEFT: &str = "
     SELECT @schema@.replay_left($1), EXISTS (SELECT FROM @schema@.replays WHERE sink = $1 AND state <> 'begun'),
            CASE WHEN (SELECT paused FROM @schema@.sinks WHERE name = $1) THEN 'the sink is resumed'
-                WHEN @schema@.lock_key('member ' || $1) NOT IN (SELECT key FROM @schema@.advisory_locks) THEN 'a relay runs that sink'
+                WHEN @schema@.member_key($1) NOT IN (SELECT key FROM @schema@.advisory_locks) THEN 'a relay runs that sink'
                 ELSE (SELECT 'the sink works again: ' || min(last_error) FROM @schema@.cursors WHERE sink = $1) END";
 
 #[derive(clap::Args)]
@@ -62,7 +62,7 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
             "give a time in the past, and before --to"
         )
     );
-    let before = sinks::require(client, name).await?;
+    let before = sinks::state(client, name).await?;
     let sink = (name as _, Type::TEXT);
     if options.cancel {
         client.ask("SELECT @schema@.cancel_replay($1)::text", std::slice::from_ref(&sink)).await?;
@@ -117,7 +117,7 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
     if options.cancel {
         return print(format_args!("{name} is no longer replaying"));
     }
-    let after = sinks::require(client, name).await?;
+    let after = sinks::state(client, name).await?;
     print(format_args!(
         "replayed to {name}: about {total} rows were gone through, and {} messages sent meanwhile",
         after.delivered - before.delivered

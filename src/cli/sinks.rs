@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio_postgres::types::Type;
 
 use super::output::{Form, print, print_json, print_table};
@@ -11,6 +11,11 @@ use crate::store::status::{self, Sink, age};
 
 /// Longer than the default `drain_timeout`.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
+
+const LEADERS: &str = "
+    SELECT FROM @schema@.cursors JOIN @schema@.advisory_locks
+        ON key = @schema@.lead_key(sink, shard)
+    WHERE sink = $1";
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -36,16 +41,21 @@ pub(super) async fn run(client: &Client, action: Action) -> Result<()> {
     }
 }
 
-/// The state of the sink called `name`.
-pub(super) async fn require(client: &Client, name: &str) -> Result<Sink> {
-    let mut sinks = status::load(client).await?.sinks;
-    match sinks.iter().position(|sink| sink.name == name) {
-        Some(at) => Ok(sinks.swap_remove(at)),
-        None => {
-            let names: Vec<_> = sinks.iter().map(|sink| &sink.name).collect();
-            bail!("there is no sink named {name:?}\nhint: the sinks are {names:?}")
-        }
-    }
+/// Fails unless there is a sink called `name`.
+pub(super) async fn require(client: &Client, name: &str) -> Result<()> {
+    let rows = client.ask("SELECT name FROM @schema@.sinks ORDER BY name", &[]).await?;
+    let names: Vec<&str> = rows.iter().map(|row| row.get(0)).collect();
+    ensure!(
+        names.contains(&name),
+        "there is no sink named {name:?}\nhint: the sinks are {names:?}"
+    );
+    Ok(())
+}
+
+pub(super) async fn state(client: &Client, name: &str) -> Result<Sink> {
+    require(client, name).await?;
+    let found = status::load(client).await?.sinks.into_iter().find(|sink| sink.name == name);
+    found.with_context(|| format!("sink {name} was removed meanwhile"))
 }
 
 async fn list(client: &Client, form: Form) -> Result<()> {
@@ -84,7 +94,7 @@ async fn set_paused(client: &Client, name: &str, paused: bool) -> Result<()> {
 async fn pause(client: &Client, name: &str) -> Result<()> {
     set_paused(client, name, true).await?;
     let start = Instant::now();
-    while require(client, name).await?.shards.iter().any(|shard| shard.leader.is_some()) {
+    while !client.ask(LEADERS, &[(&name, Type::TEXT)]).await?.is_empty() {
         if start.elapsed() > PAUSE_PATIENCE {
             return print(format_args!("paused {name}; a last batch is still in flight"));
         }
@@ -94,8 +104,8 @@ async fn pause(client: &Client, name: &str) -> Result<()> {
 }
 
 async fn remove(client: &Client, name: &str) -> Result<()> {
-    let Sink { relays, backlog, dead_letters, .. } = require(client, name).await?;
-    let sql = "DELETE FROM @schema@.sinks WHERE name = $1 AND pg_try_advisory_xact_lock(@schema@.lock_key('member ' || $1)) RETURNING 1";
+    let Sink { relays, backlog, dead_letters, .. } = state(client, name).await?;
+    let sql = "DELETE FROM @schema@.sinks WHERE name = $1 AND pg_try_advisory_xact_lock(@schema@.member_key($1)) RETURNING 1";
     ensure!(
         !client.ask(sql, &[(&name, Type::TEXT)]).await?.is_empty(),
         "sink {name} is in use by {}\nhint: take it out of their configuration and restart them first, or use sinks pause",

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use pgcourier_sinks::stdout::Stdout;
-use pgcourier_sinks::{Format, Report, Sink};
+use pgcourier_sinks::{Failure, Format, Report, Sink};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::run::Signals;
 use crate::Config;
 use crate::config::{Source, matches};
-use crate::cursor::{Cursor, Seq};
+use crate::cursor::Cursor;
 use crate::feed::{Budget, Feed, Sources};
 use crate::postgres::{Connector, Pool, migrate};
-use crate::store::Layout;
+use crate::store::{Layout, Ranges};
 
 const OWN_STARTS: &str = "
-    SELECT highest, ARRAY(SELECT lower(hole) FROM unnest(holes) AS hole), ARRAY(SELECT upper(hole) FROM unnest(holes) AS hole)
+    SELECT highest, holes
     FROM generate_series(0, @schema@.shard_count() - 1) AS shard, @schema@.cursor_at(shard, 'infinity')";
 
 #[derive(clap::Args)]
@@ -32,8 +32,8 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     let (connector, client) = Connector::find_primary(database.target()?, &database.schema).await?;
     connector.require_own_sessions(&client).await?;
     migrate::check(&client).await?;
-    let layout = Layout::find(&client, config.table.as_deref()).await?;
-    client.settle_in(config.lease).await?;
+    let layout = Layout::find(&client, config.centrifugo_table.as_deref()).await?;
+    client.configure_session(config.lease).await?;
     let pool = Arc::new(
         Pool::beside(&client, connector, 1, config.lease, CancellationToken::new()).await?,
     );
@@ -41,10 +41,12 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     let first_era = era().await?;
     let starts = layout.centrifugo().map_or_else(
         || OWN_STARTS.into(),
-        |table| format!(
-            "SELECT (SELECT coalesce(max(id), 0) FROM {} WHERE shard_id = shard), '{{}}'::bigint[], '{{}}'::bigint[]
+        |table| {
+            format!(
+            "SELECT (SELECT coalesce(max(id), 0) FROM {} WHERE shard_id = shard), int8multirange()
              FROM generate_series(0, ({}) - 1) AS shard", table.table, table.count_shards
-        ),
+        )
+        },
     );
     let starts = client.query(&starts, &[]).await?;
     let sources = Arc::new(Sources::new(
@@ -55,11 +57,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     ));
     let (budget, mut shards) = (Budget::for_one_of(1), JoinSet::new());
     for (shard, row) in (0..).zip(&starts) {
-        let cursor = Cursor::new(
-            row.get(0),
-            None,
-            row.get::<_, Vec<Seq>>(1).into_iter().zip(row.get::<_, Vec<Seq>>(2)),
-        );
+        let cursor = Cursor::new(row.get(0), None, row.try_get::<_, Ranges>(1)?.0);
         shards.spawn(show(
             Feed::new(sources.clone(), budget.clone(), None, shard, cursor),
             pattern.clone(),
@@ -86,8 +84,9 @@ async fn show(mut feed: Feed, pattern: String) -> Result<()> {
     loop {
         let mut batch = feed.next().await?;
         batch.messages.retain(|message| matches(&pattern, &message.channel));
-        if output.send(&batch.messages, &mut Report::new(batch.messages.len())).await.is_err() {
-            return Ok(());
+        match output.send(&batch.messages, &mut Report::new(batch.messages.len())).await {
+            Err(Failure::Closed(cause)) if cause == Stdout::NO_READER => return Ok(()),
+            result => result?,
         }
     }
 }

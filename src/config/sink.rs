@@ -11,7 +11,7 @@ use super::route::Route;
 use super::value::suggest;
 use super::{ConfigError, SinkFactory, Table, brokers};
 
-const MAX_SINKS: usize = 100;
+pub(super) const MAX_SINKS: usize = 100;
 
 #[derive(Clone)]
 pub(crate) struct SinkConfig {

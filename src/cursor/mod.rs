@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 pub(crate) type Seq = i64;
 
-/// A `seq`'s higher bits are its era, which each reshard raises.
+/// A `seq`'s higher bits are its era, which each reshard raises. SQL has this as `era_start`.
 pub(crate) const ERA_BITS: u32 = 48;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -89,7 +89,7 @@ pub(crate) struct Delivery<'a> {
     replay: Replay,
     /// While false, no batch pays for looking up holds.
     has_letters: bool,
-    /// Of the latest batch.
+    /// The era of the latest batch; a reshard begins a new one.
     era: Seq,
 }
 
@@ -130,7 +130,7 @@ impl<'a> Delivery<'a> {
         for unwanted in messages.extract_if(.., is_unwanted) {
             self.cursor.accept(unwanted.seq, unwanted.id);
         }
-        messages.iter_mut().for_each(|message| self.address(message));
+        messages.iter_mut().for_each(|message| self.decorate(message));
         if self.has_letters {
             let parked = post.letters().parked(&messages).await?;
             for letter in messages.extract_if(.., |message| parked.contains(&message.seq)) {
@@ -141,13 +141,13 @@ impl<'a> Delivery<'a> {
         let stopped_by = post.stopped_by.load(Ordering::Relaxed);
         if let Some(at) = messages.iter().position(|message| message.seq == stopped_by) {
             for count in [at, 1].into_iter().filter(|count| *count > 0) {
-                self.settle(messages.drain(..count).collect(), 0, from_wal).await?;
+                self.send_all(messages.drain(..count).collect(), 0, from_wal).await?;
             }
         }
-        self.settle(messages, settled, from_wal).await
+        self.send_all(messages, settled, from_wal).await
     }
 
-    async fn settle(
+    async fn send_all(
         &mut self,
         mut messages: Vec<Message>,
         settled: Seq,
@@ -191,7 +191,7 @@ impl<'a> Delivery<'a> {
         )
     }
 
-    fn address(&self, message: &mut Message) {
+    fn decorate(&self, message: &mut Message) {
         self.post.sink.config.route.decorate(message);
         if self.replay.spans(message.seq) {
             message.generation = self.term.generation;

@@ -75,7 +75,7 @@ pub(super) async fn claim(
     match serde_json::from_str::<Position>(&text) {
         Ok(mut copy) if is_trusted(post, &term, &cursor, &copy).await? => {
             if copy.releases > term.releases {
-                term.settle(&copy.released, &[], true).await?;
+                term.record_releases(&copy.released, &[], true).await?;
             } else if copy.releases < term.releases {
                 let lost = post.letters().released_after(copy.releases).await?;
                 tracing::warn!(

@@ -10,7 +10,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// Shared out evenly among the sinks, within the bounds below.
 const ALL_SINKS: usize = 16 << 20;
 const LEAST_PER_SINK: usize = 2 << 20;
-const MOST_PER_SINK: usize = 8 << 20;
+const MOST_PER_SINK: usize = 5 << 20;
+/// So many shards can be read or in flight at once. Fewer and larger batches cost less.
+const BATCHES: usize = 5;
 
 #[derive(Clone)]
 pub(crate) struct Budget {
@@ -26,7 +28,7 @@ impl Budget {
     pub(crate) fn for_one_of(sinks: usize) -> Self {
         let total = (ALL_SINKS / sinks).clamp(LEAST_PER_SINK, MOST_PER_SINK);
         let semaphore = || Arc::new(Semaphore::new(total));
-        Self { batch_bytes: total / 8, total, polled: semaphore(), streamed: semaphore() }
+        Self { batch_bytes: total / BATCHES, total, polled: semaphore(), streamed: semaphore() }
     }
 
     /// A row larger than the budget takes just over half, so one such is in memory at a time and

@@ -3,9 +3,10 @@
 //! This never waits for a feed. A queue that is full is cut off, and its feed goes back to polling.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use pgcourier_sinks::Message;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
@@ -44,10 +45,6 @@ pub(super) struct Taken {
     pub(super) more: bool,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Wal {
     pub(super) fn new(shards: usize) -> Self {
         Self {
@@ -59,7 +56,7 @@ impl Wal {
     }
 
     pub(super) fn subscribe(&self, shard: Shard, budget: &Budget) -> Option<Subscription> {
-        let mut subscribers = lock(&self.shards[shard as usize]);
+        let mut subscribers = self.shards[shard as usize].lock();
         subscribers.queues.retain(|queue| queue.is_open());
         let queue = Arc::new(Queue {
             budget: budget.clone(),
@@ -74,7 +71,7 @@ impl Wal {
 
     /// The highest `seq` that has come, if anyone subscribes to the shard.
     pub(super) fn head(&self, shard: Shard) -> Option<Seq> {
-        let subscribers = lock(&self.shards[shard as usize]);
+        let subscribers = self.shards[shard as usize].lock();
         subscribers.queues.iter().any(|queue| queue.is_open()).then_some(subscribers.head)
     }
 
@@ -89,7 +86,7 @@ impl Wal {
 
     pub(super) fn dispatch(&self, message: Message, bytes: usize) {
         let Some(shard) = self.shards.get(usize::from(message.shard)) else { return };
-        let mut subscribers = lock(shard);
+        let mut subscribers = shard.lock();
         subscribers.head = subscribers.head.max(message.seq);
         let mut copies = std::iter::repeat_n(message, subscribers.queues.len());
         subscribers
@@ -101,18 +98,18 @@ impl Wal {
     pub(super) fn stop(&self) {
         self.streaming.send_replace(false);
         for shard in &self.shards {
-            lock(shard).queues.drain(..).for_each(|queue| queue.cut_off());
+            shard.lock().queues.drain(..).for_each(|queue| queue.cut_off());
         }
     }
 }
 
 impl Queue {
     fn is_open(&self) -> bool {
-        lock(&self.rows).is_some()
+        self.rows.lock().is_some()
     }
 
     fn push(&self, message: Message, bytes: usize) -> bool {
-        let mut rows = lock(&self.rows);
+        let mut rows = self.rows.lock();
         match rows.as_mut().and_then(|rows| Some((rows, self.budget.try_queue(bytes)?))) {
             Some((rows, memory)) => rows.push_back((message, memory)),
             None => *rows = None,
@@ -122,7 +119,7 @@ impl Queue {
     }
 
     fn cut_off(&self) {
-        *lock(&self.rows) = None;
+        *self.rows.lock() = None;
         self.changed.notify_one();
     }
 }
@@ -134,14 +131,14 @@ impl Subscription {
 
     /// Waits until there are rows or the subscription is cut off.
     pub(super) async fn ready(&self) {
-        while lock(&self.0.rows).as_ref().is_some_and(VecDeque::is_empty) {
+        while self.0.rows.lock().as_ref().is_some_and(VecDeque::is_empty) {
             self.0.changed.notified().await;
         }
     }
 
     /// Up to `limit` rows, or `None` if cut off.
     pub(super) fn take(&self, limit: usize) -> Option<Taken> {
-        let mut rows = lock(&self.0.rows);
+        let mut rows = self.0.rows.lock();
         let rows = rows.as_mut()?;
         let count = limit.min(rows.len());
         let mut taken =

@@ -127,7 +127,10 @@ async fn keep_refusing_synchronous_standbys(pool: &Pool) -> Result<Infallible> {
 async fn receive(connection: &mut Replication, layout: &Layout, wal: &Wal) -> Result<Infallible> {
     let mut status = tokio::time::interval(STATUS_INTERVAL);
     status.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut places, mut heard, mut busy) = (Vec::<Option<usize>>::new(), Instant::now(), false);
+    // Where each of the layout's columns is in a row of the WAL.
+    let mut places = Vec::<Option<usize>>::new();
+    let mut heard = Instant::now();
+    let mut busy = false;
     loop {
         let bytes = tokio::select! {
             bytes = connection.next() => bytes?,

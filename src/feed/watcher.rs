@@ -1,50 +1,33 @@
 //! Telling polling feeds when to read, with one statement for all shards and sinks.
 //!
 //! While rows flow, the watcher probes every few milliseconds and writers send no NOTIFY. When all
-//! is quiet it takes the *bell*, an advisory key that every writer tries to share. A writer that
-//! fails notifies; one that succeeds keeps the bell from being taken until it has committed. So
-//! one probe after taking the bell misses nothing, and the watcher can sleep.
-//!
-//! Only one process can hold the bell. Others sleep as its guests, and the holder notifies them
-//! when it lets go. `poll_interval` is the safety net under all of this.
+//! is quiet it sleeps by the [`bell`]. `poll_interval` is the safety net under all of this.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
 use super::Sources;
+use super::bell::{self, Bell};
+use super::pace::{PAUSE_PER_SHARD, Pace};
 use super::wal::Wal;
-use crate::config::Source;
 use crate::cursor::Seq;
-use crate::postgres::{Client, explain};
+use crate::postgres::{Client, explain, within};
 use crate::retry::{Alarm, Retry};
 use crate::store::Shard;
 use crate::store::centrifugo::Centrifugo;
 
-/// The pause for each shard that had rows, which keeps reads near 1,000 a second at any load.
-const PAUSE_PER_SHARD: Duration = Duration::from_millis(1);
-/// The longest pause while awake, as when a long transaction shares the bell.
-const LONGEST_PAUSE: Duration = Duration::from_millis(60);
-/// This much quiet sends the watcher to sleep, and `DENSE_RINGS` rings within it wake it.
-const QUIET: Duration = Duration::from_millis(50);
-const DENSE_RINGS: u32 = 4;
-
 /// A shard's sequence is read first, so the table is touched only if a value was drawn.
 const PROBE: &str = "
     SELECT drawn, CASE WHEN drawn > known THEN
-        (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END,
-        current_setting('synchronous_standby_names') = ''
+        (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END AS head,
+        current_setting('synchronous_standby_names') = '' AS commits_are_local
     FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
          coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn";
-
-const TAKE_BELL: &str = "
-    SELECT CASE WHEN pg_try_advisory_lock(@schema@.lock_key('bell')) THEN 'held'
-                WHEN pg_try_advisory_xact_lock_shared(@schema@.lock_key('bell')) THEN 'shared'
-                ELSE 'guest' END";
-const RELEASE_BELL: &str = "SELECT pg_advisory_unlock(@schema@.lock_key('bell')), pg_notify('pgcourier @schema@', '')::text";
 
 pub(super) struct Watcher {
     shards: Vec<ShardNews>,
@@ -64,13 +47,6 @@ struct ShardNews {
 pub(super) struct Poller {
     news: watch::Receiver<()>,
     probes: watch::Receiver<()>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Bell {
-    Awake,
-    Held,
-    Guest,
 }
 
 struct Probe {
@@ -187,42 +163,36 @@ impl Watcher {
         let (Sources { pool, wal, .. }, settings) = (sources, sources.settings);
         let mut client = pool.connect().await?;
         let patience = settings.poll_interval + pool.lease;
-        let can_ring = within(patience, prepare(&client, settings, patience)).await?;
-        let longest_pause = if settings.notify {
-            LONGEST_PAUSE.min(settings.poll_interval)
-        } else {
-            settings.poll_interval
-        };
-        let (mut bell, mut drawn, mut active) = (Bell::Awake, 0, Instant::now());
+        let can_ring = within(patience, bell::prepare(&client, settings, patience)).await?;
+        let (mut bell, mut pace) = (Bell::Awake, Pace::new(settings));
         loop {
-            let Probe { drawn: now_drawn, moved, commits_are_local } =
-                within(patience, self.probe(&client, PROBE, wal)).await?;
+            let asked = Instant::now();
+            let probe = within(patience, self.probe(&client, PROBE, wal)).await?;
+            pace.note(asked.elapsed(), probe.drawn, probe.moved);
             retry.worked();
-            if std::mem::replace(&mut drawn, now_drawn) != now_drawn || moved > 0 {
-                active = Instant::now();
-            }
             let polling = self.probes.receiver_count() > 0;
-            if bell != Bell::Awake {
-                let wake = !polling
-                    || !commits_are_local
-                    || self.sleep(&mut client, bell, settings.poll_interval).await;
-                if bell == Bell::Held && wake {
-                    within(patience, client.query(RELEASE_BELL, &[])).await?;
-                } else if bell == Bell::Held {
-                    continue;
+            let may_sleep = can_ring && polling && probe.commits_are_local;
+            match bell {
+                Bell::Awake if !polling => {
+                    let _ = timeout(settings.poll_interval, self.poller_joined.notified()).await;
                 }
-                bell = Bell::Awake;
-            } else if !polling {
-                let _ = tokio::time::timeout(settings.poll_interval, self.poller_joined.notified())
-                    .await;
-            } else {
-                if can_ring && commits_are_local && active.elapsed() > QUIET {
-                    while client.notifications.try_recv().is_ok() {}
-                    bell = within(patience, take_bell(&client)).await?;
+                Bell::Awake => {
+                    if may_sleep && pace.is_quiet() {
+                        bell = within(patience, bell::take(&mut client)).await?;
+                    }
+                    if bell == Bell::Awake {
+                        tokio::time::sleep(pace.pause()).await;
+                    }
                 }
-                if bell == Bell::Awake {
-                    let pause = (PAUSE_PER_SHARD * moved.max(1)).max(active.elapsed() / 4);
-                    tokio::time::sleep(pause.min(longest_pause)).await;
+                Bell::Held | Bell::Guest => {
+                    let pass_on = |shard: usize| {
+                        self.shards.get(shard).map(|shard| self.announce(&shard.news)).is_some()
+                    };
+                    let stays =
+                        may_sleep && bell.sleep(&mut client, settings.poll_interval, pass_on).await;
+                    if !stays {
+                        bell = within(patience, bell.release(&client)).await?;
+                    }
                 }
             }
         }
@@ -249,52 +219,4 @@ impl Watcher {
         let drawn = rows.iter().map(|row| row.get(0)).fold(0, Seq::wrapping_add);
         Ok(Probe { drawn, moved, commits_are_local: rows.iter().all(|row| row.get(2)) })
     }
-
-    /// Passes rings on for `interval`. Returns early, and true, if they come so densely that
-    /// probing is cheaper for the writers.
-    async fn sleep(&self, client: &mut Client, bell: Bell, interval: Duration) -> bool {
-        let deadline = tokio::time::Instant::now() + interval;
-        let (mut rings, mut since) = (0, Instant::now());
-        while let Ok(Some(payload)) =
-            tokio::time::timeout_at(deadline, client.notifications.recv()).await
-        {
-            match payload.parse().ok().and_then(|shard: usize| self.shards.get(shard)) {
-                Some(shard) => self.announce(&shard.news),
-                None if bell == Bell::Guest => return false,
-                None => continue,
-            }
-            if since.elapsed() > QUIET {
-                (rings, since) = (0, Instant::now());
-            }
-            rings += 1;
-            if rings == DENSE_RINGS {
-                return true;
-            }
-        }
-        false
-    }
-}
-
-/// Returns whether writers may be made to ring. A transaction that notified cannot be prepared.
-async fn prepare(client: &Client, settings: Source, patience: Duration) -> Result<bool> {
-    // A frozen relay must not keep the bell, or stop the notification queue from being emptied.
-    client.batch(&format!("SET idle_session_timeout = {}", patience.as_millis())).await?;
-    let can_ring =
-        settings.notify && client.text_row("SHOW max_prepared_transactions").await? == ["0"];
-    if can_ring {
-        client.batch(&format!("LISTEN \"pgcourier \"\"{}\"\"\"", client.schema.name())).await?;
-    }
-    Ok(can_ring)
-}
-
-async fn take_bell(client: &Client) -> Result<Bell> {
-    Ok(match client.query_one(TAKE_BELL, &[]).await?.get(0) {
-        "held" => Bell::Held,
-        "guest" => Bell::Guest,
-        _ => Bell::Awake,
-    })
-}
-
-async fn within<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(patience, work).await.ok().context("the database did not answer")?
 }

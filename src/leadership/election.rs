@@ -23,25 +23,25 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
 /// is paused. It also tries for the maintenance lock.
 const SURVEY: &str = "
     WITH held AS MATERIALIZED (SELECT key, pid FROM @schema@.advisory_locks)
-    SELECT pg_backend_pid(), @schema@.era(),
-           (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))),
-           ARRAY(SELECT pid FROM held WHERE key = @schema@.lock_key('member ' || name) ORDER BY pid),
+    SELECT pg_backend_pid() AS own_pid, @schema@.era(),
+           (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))) AS maintains,
+           ARRAY(SELECT pid FROM held WHERE key = @schema@.member_key(name) ORDER BY pid) AS members,
            ARRAY(SELECT shard::smallint FROM generate_series(0, $3::integer - 1) AS shard
-                 WHERE @schema@.lock_key(concat('lead ', shard, ' ', name)) NOT IN (SELECT key FROM held)),
+                 WHERE @schema@.lead_key(name, shard) NOT IN (SELECT key FROM held)) AS free,
            ARRAY(SELECT shard FROM @schema@.cursors c WHERE sink = name AND parkings > 0 AND EXISTS (
                      SELECT FROM @schema@.dead_letters d
-                     WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0)),
-           ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun'),
-           EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0)
+                     WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0)) AS letters_due,
+           ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun') AS replay_asked,
+           EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0) AS paused
     FROM unnest($1::text[]) AS u (name)";
 
 const JOIN: &str = "SELECT @schema@.join_sink($1, $2, $3)::text";
-const LEAVE: &str = "SELECT pg_advisory_unlock_shared(@schema@.lock_key('member ' || name)) FROM unnest($1::text[]) AS name";
-const TAKE: &str =
-    "SELECT pg_try_advisory_lock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
+const LEAVE: &str =
+    "SELECT pg_advisory_unlock_shared(@schema@.member_key(name)) FROM unnest($1::text[]) AS name";
+const TAKE: &str = "SELECT pg_try_advisory_lock(@schema@.lead_key($1::text, $2::smallint))";
 const RELEASE: &str = "
     WITH vacated AS (UPDATE @schema@.cursors SET leader = NULL, feed = NULL, last_error = NULL WHERE sink = $1 AND shard = $2)
-    SELECT pg_advisory_unlock(@schema@.lock_key(concat('lead ', $2::smallint, ' ', $1::text)))";
+    SELECT pg_advisory_unlock(@schema@.lead_key($1::text, $2::smallint))";
 
 /// The shards that a session leads.
 #[derive(Clone, Copy)]
@@ -107,7 +107,8 @@ pub(crate) async fn elect(
             interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
             interval
         });
-    let (mut member, mut outcome) = (true, Ok(()));
+    let (mut member, mut unwritten) = (true, false);
+    let mut outcome = Ok(());
     while member || !election.held.is_empty() {
         tokio::select! {
             biased;
@@ -124,7 +125,11 @@ pub(crate) async fn elect(
                 }
             }
             _ = heartbeat.tick() => election.survey(member).await?,
-            _ = checkpoint.tick() => locks.flush(election.held.values().map(|held| held.0.clone()).collect()).await?,
+            () = locks.moved.notified(), if !unwritten => unwritten = true,
+            _ = checkpoint.tick(), if unwritten => {
+                unwritten = false;
+                locks.flush(election.held.values().map(|held| held.0.clone()).collect()).await?;
+            }
         }
     }
     outcome
@@ -139,34 +144,34 @@ impl<F: Fn(Job) -> Work> Election<'_, F> {
             .query(SURVEY, &[&self.sinks, &self.maintenance.is_empty(), &(self.shards.ever as i32)])
             .await?;
         for (sink, row) in rows.iter().enumerate() {
-            if row.get::<_, i32>(1) != self.shards.era {
+            if row.get::<_, i32>("era") != self.shards.era {
                 self.stop.cancel();
             }
-            let members: Vec<i32> = row.get(3);
-            let rank = members.iter().position(|pid| *pid == row.get::<_, i32>(0));
+            let members: Vec<i32> = row.get("members");
+            let rank = members.iter().position(|pid| *pid == row.get::<_, i32>("own_pid"));
             ensure!(
                 rank.is_some() || !member,
                 "the session lost its locks; behind a pooler, set direct_url"
             );
             self.locks.renew(asked);
-            if row.get(2) && self.maintenance.is_empty() {
+            if row.get("maintains") && self.maintenance.is_empty() {
                 self.maintenance.spawn((self.start)(Job::Maintain));
             }
-            for shard in row.get::<_, Vec<Shard>>(5) {
+            for shard in row.get::<_, Vec<Shard>>("letters_due") {
                 self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.letters_due.notify_one());
             }
-            for shard in row.get::<_, Vec<Shard>>(6) {
+            for shard in row.get::<_, Vec<Shard>>("replay_asked") {
                 self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.replay_asked.notify_one());
             }
             let Some(rank) = rank.filter(|_| !self.stop.is_cancelled()) else { continue };
             let (in_use, ever) = (self.shards.in_use as Shard, self.shards.ever as Shard);
             for group in [0..in_use, in_use..ever] {
-                let share = if row.get(7) {
+                let share = if row.get("paused") {
                     0
                 } else {
                     share(group.len(), members.len(), rank, &self.sinks[sink])
                 };
-                self.rebalance(sink, group, share, row.get(4)).await?;
+                self.rebalance(sink, group, share, row.get("free")).await?;
             }
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! The lock connection, its lease, and the checkpoints that wait to be written on it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -27,6 +28,8 @@ pub(crate) struct Locks {
     /// How `cursors.leader` names this process.
     pub(super) identity: String,
     pub(super) lease: Duration,
+    /// Signalled when some lock's progress is to be written.
+    pub(super) moved: Notify,
     valid_until: Mutex<Instant>,
     /// Keeps a new term from loading a cursor while its last checkpoint is on the way.
     writing: tokio::sync::Mutex<()>,
@@ -65,6 +68,7 @@ impl Locks {
             client,
             identity,
             lease,
+            moved: Notify::new(),
             valid_until: Mutex::new(Instant::now()),
             writing: tokio::sync::Mutex::default(),
         };
@@ -76,12 +80,11 @@ impl Locks {
 
     /// The server's lease runs from its answer, and ours from before we asked, less a margin.
     pub(super) fn renew(&self, asked: Instant) {
-        *self.valid_until.lock().unwrap_or_else(PoisonError::into_inner) =
-            asked + self.lease * 4 / 5;
+        *self.valid_until.lock() = asked + self.lease * 4 / 5;
     }
 
     fn valid_until(&self) -> Instant {
-        *self.valid_until.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.valid_until.lock()
     }
 
     pub(super) fn are_held(&self) -> bool {
@@ -150,7 +153,7 @@ impl Lock {
     }
 
     pub(super) fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
+        self.progress.lock()
     }
 
     fn take_unwritten(&self) -> Option<Progress> {
@@ -166,6 +169,7 @@ impl Lock {
         let mut progress = self.progress();
         if progress.error.as_deref() != error {
             (progress.error, progress.unwritten) = (error.map(Into::into), true);
+            self.locks.moved.notify_one();
         }
     }
 }

@@ -7,11 +7,10 @@ use pgcourier_sinks::Rejection;
 
 use super::locks::{Lock, Progress};
 use crate::cursor::{Cursor, Seq};
+use crate::store::Ranges;
 
 const BEGIN: &str = "
-    SELECT term, generation, copied_since, parkings, stranded, highest, highest_id,
-           ARRAY(SELECT lower(hole) FROM unnest(holes) AS hole),
-           ARRAY(SELECT upper(hole) FROM unnest(holes) AS hole), releases
+    SELECT term, generation, copied_since, parkings, stranded, highest, highest_id, holes, releases
     FROM @schema@.begin_term($1, $2, $3, $4, $5)";
 
 const SUPERSEDED: &str = "the cursor was changed by someone else";
@@ -50,15 +49,15 @@ impl Term {
         let row = rows
             .first()
             .context("the sink was removed from the database; restart the relay to add it again")?;
-        let holes = row.get::<_, Vec<Seq>>(7).into_iter().zip(row.get::<_, Vec<Seq>>(8));
-        let cursor = Cursor::new(row.get(5), row.get(6), holes);
+        let Ranges(holes) = row.try_get("holes")?;
+        let cursor = Cursor::new(row.get("highest"), row.get("highest_id"), holes);
         let term = Self {
             lock: lock.clone(),
-            number: row.get(0),
-            generation: row.get(1),
-            copied_since: row.get(2),
-            parkings: row.get(3),
-            releases: row.get(9),
+            number: row.get("term"),
+            generation: row.get("generation"),
+            copied_since: row.get("copied_since"),
+            parkings: row.get("parkings"),
+            releases: row.get("releases"),
         };
         let mut progress = lock.progress();
         *progress = Progress {
@@ -69,8 +68,9 @@ impl Term {
             delivered: progress.delivered,
             unwritten: true,
         };
+        locks.moved.notify_one();
         ensure!(
-            !row.get::<_, bool>(4),
+            !row.get::<_, bool>("stranded"),
             "the cursor of shard {shard} is ahead of the stream, as after a partial restore, and going on \
              would skip rows; see \"A stranded cursor\" in the manual"
         );
@@ -97,6 +97,7 @@ impl Term {
         let mut progress = self.lock.progress();
         progress.cursor.clone_from(cursor);
         (progress.from_wal, progress.unwritten) = (from_wal, true);
+        self.lock.locks.moved.notify_one();
     }
 
     pub(crate) fn count_delivered(&self, messages: usize) {
@@ -142,7 +143,7 @@ impl Term {
 
     /// Deletes the letters that are `gone`, and records the new errors of those that `failed`.
     /// `copied` says that a once-only sink has stored them, which counts as one of the `releases`.
-    pub(crate) async fn settle(
+    pub(crate) async fn record_releases(
         &mut self,
         gone: &[Seq],
         failed: &[Parked],

@@ -1,14 +1,15 @@
 //! SQL connections to the primary.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{AsyncMessage, Row, SimpleQueryMessage, Statement};
+use tokio_postgres::{AsyncMessage, Row, RowStream, SimpleQueryMessage, Statement};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -150,7 +151,7 @@ impl Client {
     /// Overrides whatever the role or the database sets, and makes the server end this session
     /// soon after the relay is frozen or cut off. Every query of ours is an index lookup, however
     /// stale the statistics are.
-    pub(crate) async fn settle_in(&self, lease: Duration) -> Result<()> {
+    pub(crate) async fn configure_session(&self, lease: Duration) -> Result<()> {
         let lease = lease.as_millis();
         self.batch(&format!(
             "SET search_path = pg_catalog, pg_temp; SET default_transaction_isolation = 'read committed';
@@ -189,7 +190,7 @@ impl Client {
     }
 
     async fn prepared(&self, sql: &str) -> Result<Statement> {
-        let statements = || self.statements.lock().unwrap_or_else(PoisonError::into_inner);
+        let statements = || self.statements.lock();
         if let Some(statement) = statements().get(sql) {
             return Ok(statement.clone());
         }
@@ -200,6 +201,10 @@ impl Client {
 
     pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         Ok(self.raw.query(&self.prepared(sql).await?, params).await?)
+    }
+
+    pub(super) async fn rows(&self, sql: &str, params: Params<'_>) -> Result<RowStream> {
+        Ok(self.raw.query_raw(&self.prepared(sql).await?, params.iter().copied()).await?)
     }
 
     pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {

@@ -61,6 +61,10 @@ fn url(rest: &str) -> Result<Parameters, String> {
     if login.is_none() && hosts.contains(':') && dbname.contains('@') {
         return Err("the password holds a /, which must be written %2F".into());
     }
+    // Otherwise a part of such a password would be taken for the host, and be logged.
+    if login.is_some() && dbname.contains('@') {
+        return Err("an @ in the password or the database must be written %40, and a / %2F".into());
+    }
     let (hosts, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(host_and_port).unzip();
     found.insert("host".into(), decode(&hosts.join(","))?);
     found.insert("port".into(), ports.join(","));

@@ -16,7 +16,7 @@ mod tls;
 
 pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE};
 pub(crate) use error::{Fatal, explain, is_busy, is_denied};
-pub(crate) use pool::Pool;
+pub(crate) use pool::{PATIENCE, Pool, within};
 pub(crate) use replication::{Replication, SILENCE, obstacle_to_replication};
 pub(crate) use schema::Schema;
 pub(crate) use target::Target;

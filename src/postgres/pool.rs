@@ -1,9 +1,11 @@
 //! The few connections that all reads and maintenance share.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_postgres::Row;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +14,8 @@ use super::client::Params;
 use super::{Client, Connector};
 
 /// A proxy can keep a dead connection open for ever, so no wait is endless.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 
 const LARGE_ROW: usize = 2 << 20;
 
@@ -67,8 +70,8 @@ impl Pool {
     /// A connection outside the pool's count.
     pub(crate) async fn connect(&self) -> Result<Client> {
         let client = self.connector.connect().await?;
-        let same_server = patiently(async {
-            client.settle_in(self.lease).await?;
+        let same_server = within(PATIENCE, async {
+            client.configure_session(self.lease).await?;
             Ok(client.text_row(&self.witness_query()).await? == ["t"])
         });
         let same_server = same_server.await?;
@@ -89,15 +92,52 @@ impl Pool {
         Ok(Loan { client, pool: self, _slot })
     }
 
-    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    /// Passes each row to `take` as it arrives, while it is still in the processor's cache.
+    pub(crate) async fn for_each(
+        &self,
+        patience: Duration,
+        sql: &str,
+        params: Params<'_>,
+        mut take: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
         let loan = self.borrow().await?;
-        let rows = patiently(async { Ok(loan.client.query(sql, params).await) }).await?;
+        let mut largest = 0;
+        let read = async {
+            let mut rows = pin!(loan.client.rows(sql, params).await?);
+            while let Some(row) = rows.try_next().await? {
+                largest = largest.max(row.raw_size_bytes());
+                take(row)?;
+            }
+            Ok(())
+        };
+        let result = within(patience, async { Ok(read.await) }).await?;
         // A connection keeps a buffer as large as the largest row that it has read.
-        match rows.iter().flatten().any(|row| row.raw_size_bytes() > LARGE_ROW) {
+        match largest > LARGE_ROW {
             true => loan.client.close().await,
             false => loan.hand_back(),
         }
-        rows
+        result
+    }
+
+    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        let take = |row| {
+            rows.push(row);
+            Ok(())
+        };
+        self.for_each(PATIENCE, sql, params, take).await?;
+        Ok(rows)
+    }
+
+    /// For a statement that may scan a large table, or whose commit may wait for a standby.
+    pub(crate) async fn query_slow(&self, sql: &str, params: Params<'_>) -> Result<Row> {
+        let mut last = None;
+        let take = |row| {
+            last = Some(row);
+            Ok(())
+        };
+        self.for_each(LONG_PATIENCE, sql, params, take).await?;
+        last.context("the query returned no row")
     }
 
     pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
@@ -110,7 +150,7 @@ impl Pool {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Client>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle.lock()
     }
 }
 
@@ -120,9 +160,10 @@ impl Loan<'_> {
     }
 }
 
-async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, work)
-        .await
-        .ok()
-        .context("the database did not answer in 30 s")?
+pub(crate) async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let result = tokio::time::timeout(patience, work).await.ok();
+    result.with_context(|| format!("the database did not answer in {patience:?}"))?
 }

@@ -73,7 +73,8 @@ async fn supervise(
     let sinks: Vec<_> = config.sinks.iter().map(state).collect();
     let _http = crate::http::serve(config, metrics.clone()).await?;
     let _checks: JoinSet<()> = sinks.iter().cloned().map(check).collect();
-    let (mut retry, mut first) = (Alarm::new("the database").retry(), true);
+    let mut retry = Alarm::new("the database").retry();
+    let mut first = true;
     loop {
         let error = match stop.run_until_cancelled(Session::open(config, first)).await {
             None => return Ok(()),

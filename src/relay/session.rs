@@ -22,7 +22,7 @@ use crate::{capture, maintenance, timers};
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 const FACTS: &str = "
-    SELECT id, @schema@.shard_count(), @schema@.shards_ever(), @schema@.era(), @schema@.note_whereabouts(),
+    SELECT id, @schema@.shard_count(), @schema@.shards_ever(), @schema@.era(), @schema@.note_whereabouts() AS moved,
            @schema@.follows_failover()
     FROM @schema@.installation";
 
@@ -42,7 +42,8 @@ impl Session {
     /// On the `first`, a server that cannot do logical mode is an error. Later, as after a
     /// failover, the relay polls instead.
     pub(super) async fn open(config: &Config, first: bool) -> Result<Self> {
-        let (database, disowned) = (&config.database, CancellationToken::new());
+        let database = &config.database;
+        let disowned = CancellationToken::new();
         let (connector, client) =
             Connector::find_primary(database.target()?, &database.schema).await?;
         let setup = async {
@@ -51,8 +52,8 @@ impl Session {
                 true => migrate::apply(&client, database.shards).await?,
                 false => migrate::check(&client).await?,
             };
-            let layout = Layout::find(&client, config.table.as_deref()).await?;
-            client.settle_in(config.lease).await?;
+            let layout = Layout::find(&client, config.centrifugo_table.as_deref()).await?;
+            client.configure_session(config.lease).await?;
             crate::store::settings::store(&client, config).await?;
             // The lock connection, the watcher's and the walsender's are not in the pool.
             let size = database.max_connections - 2 - usize::from(config.source.logical);
@@ -68,14 +69,18 @@ impl Session {
             check_logical(&pool, &layout).await?;
         }
         let found = pool.query_one(FACTS, &[]).await?;
-        if found.get(4) {
+        if found.get("moved") {
             tracing::warn!(
-                epochs_rotated = found.get::<_, bool>(5),
+                epochs_rotated = found.get::<_, bool>("follows_failover"),
                 "the database has failed over or was restored"
             );
         }
-        let count = |column| found.get::<_, i32>(column) as usize;
-        let mut shards = Shards { in_use: count(1), ever: count(2), era: found.get(3) };
+        let count = |column: &str| found.get::<_, i32>(column) as usize;
+        let mut shards = Shards {
+            in_use: count("shard_count"),
+            ever: count("shards_ever"),
+            era: found.get("era"),
+        };
         if let Some(table) = layout.centrifugo() {
             shards.in_use = centrifugo::shards(&pool, table).await?;
             shards.ever = shards.in_use;
@@ -90,7 +95,7 @@ impl Session {
             locks,
             pool: Arc::new(pool),
             disowned,
-            installation: found.get(0),
+            installation: found.get("id"),
             layout,
             shards,
             was_empty,
@@ -156,12 +161,9 @@ async fn register(pool: &Pool, config: &Config, layout: &Layout, shards: usize) 
             None => Vec::new(),
         };
         let sql = "SELECT @schema@.register_sink($1, $2, $3::text::timestamptz, $4, $5)";
-        let loan = pool.borrow().await?;
-        let row = loan
-            .client
-            .query_one(sql, &[&sink.name, &sink.ephemeral, &sink.start.as_sql(), &source, &starts])
+        let row = pool
+            .query_slow(sql, &[&sink.name, &sink.ephemeral, &sink.start.as_sql(), &source, &starts])
             .await?;
-        loan.hand_back();
         let stored: Option<&str> = row.get(0);
         if stored != source {
             bail!(Fatal::new(

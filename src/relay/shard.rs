@@ -7,6 +7,7 @@ use pgcourier_sinks::Failure;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::beat;
 use crate::delivery::{Delivery, Post};
 use crate::feed::{Batch, Feed};
 use crate::postgres::explain;
@@ -79,7 +80,7 @@ async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
                     break;
                 },
                 () = post.lock.letters_due.notified() => delivery.release().await?,
-                () = tokio::time::sleep(IDLE_CHECK) => delivery.verify().await?,
+                () = tokio::time::sleep_until(beat::next(IDLE_CHECK)) => delivery.verify().await?,
                 () = post.drain.cancelled() => {}
             }
         }

@@ -11,6 +11,7 @@ use tokio_postgres::types::Type;
 use uuid::{Uuid, uuid};
 
 use super::row::{OVERHEAD, typed};
+use super::stream::{owed_rows, within_bytes};
 use crate::postgres::{Client, Fatal};
 
 /// A table has either `key` and `removed`, or `kind`. Only our queries have `size`.
@@ -81,22 +82,19 @@ impl Centrifugo {
             ));
         }
         let binary = columns["data"] == "bytea";
-        let (as_text, asynchronous): (_, bool) = (if binary { "" } else { "::text" }, found.get(4));
-        let read = format!(
-            "SELECT shard_id, id, channel, channel_offset, epoch, {own}, created_at, tags, client_id, user_id,
-                    conn_info, chan_info, CASE WHEN size <= $5 THEN data END,
-                    CASE WHEN size <= $5 THEN prev_data END, size, {asynchronous}
-             FROM (
-                 SELECT s.*, sum(s.size + $6::integer) OVER (ROWS UNBOUNDED PRECEDING) AS total
-                 FROM unnest($2::bigint[], $3::bigint[]) AS owed (first, past), LATERAL (
-                     SELECT *, octet_length(concat(channel, tags, conn_info, chan_info))
-                         + coalesce(octet_length(data{as_text}), 0) + coalesce(octet_length(prev_data{as_text}), 0) AS size
-                     FROM {table} WHERE shard_id = $1 AND id >= owed.first AND id < owed.past ORDER BY id LIMIT $4
-                 ) AS s
-                 LIMIT $4
-             ) AS page
-             WHERE total - size - $6 < $5::integer"
+        let as_text = if binary { "" } else { "::text" };
+        let asynchronous: bool = found.get(4);
+        let selected = format!(
+            "shard_id, id, channel, channel_offset, epoch, {own}, created_at, tags, client_id, user_id,
+             conn_info, chan_info, CASE WHEN size <= $5 THEN data END,
+             CASE WHEN size <= $5 THEN prev_data END, size, {asynchronous}"
         );
+        let rows = format!(
+            "SELECT *, octet_length(concat(channel, tags, conn_info, chan_info))
+                 + coalesce(octet_length(data{as_text}), 0) + coalesce(octet_length(prev_data{as_text}), 0) AS size
+             FROM {table}"
+        );
+        let read = within_bytes(&selected, &owed_rows(&rows, "shard_id", "id"));
         let count_shards = format!(
             "SELECT greatest((SELECT count(*) FROM {shard_lock}), (SELECT max(shard_id) + 1 FROM {table}))::integer"
         );

@@ -18,7 +18,7 @@ const DUE: &str = "
     FROM (
         SELECT l.*, sum(l.size) OVER so_far AS total, max(l.size) OVER so_far AS largest
         FROM (
-            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) >> 48 << 48 AS era,
+            SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) / @schema@.era_start(1) AS era,
                    $3 / count(*) OVER () AS share
             FROM (SELECT * FROM @schema@.dead_letters
                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
@@ -27,7 +27,7 @@ const DUE: &str = "
         ) AS due, LATERAL (
             (SELECT * FROM @schema@.dead_letters
              WHERE due.skipped IS NULL AND sink = $1 AND channel = due.channel AND holds AND NOT discarded
-               AND seq BETWEEN due.era AND due.era + (1::bigint << 48) - 1
+               AND seq >= @schema@.era_start(due.era) AND seq < @schema@.era_start(due.era + 1)
              ORDER BY seq LIMIT due.share)
             UNION ALL SELECT * FROM @schema@.dead_letters WHERE letter = due.skipped
         ) AS l

@@ -3,6 +3,7 @@
 pub(crate) mod centrifugo;
 mod layout;
 pub(crate) mod letters;
+mod ranges;
 pub(crate) mod replay;
 pub(crate) mod row;
 pub(crate) mod settings;
@@ -11,6 +12,7 @@ pub(crate) mod stream;
 pub(crate) mod triage;
 
 pub(crate) use layout::Layout;
+pub(crate) use ranges::Ranges;
 
 /// A shard's number, as the database has it.
 pub(crate) type Shard = i16;

@@ -4,15 +4,14 @@ use anyhow::Result;
 use jiff::Timestamp;
 use pgcourier_sinks::Message;
 
-use super::Shard;
+use super::{Ranges, Shard};
 use crate::config::matches;
 use crate::cursor::Seq;
 use crate::postgres::Pool;
 
 const LOAD: &str = "
-    SELECT ARRAY(SELECT lower(part) FROM unnest(span) AS part), ARRAY(SELECT upper(part) FROM unnest(span) AS part),
-           since, until, pattern
-    FROM @schema@.replays WHERE sink = $1 AND shard = $2 AND state <> 'asked'";
+    SELECT span, since, until, pattern FROM @schema@.replays
+    WHERE sink = $1 AND shard = $2 AND state <> 'asked'";
 
 /// By default, of no rows.
 #[derive(Default)]
@@ -28,8 +27,8 @@ impl Replay {
         let Some(row) = pool.query(LOAD, &[&sink, &shard]).await?.pop() else {
             return Ok(Self::default());
         };
-        let span = row.get::<_, Vec<Seq>>(0).into_iter().zip(row.get::<_, Vec<Seq>>(1)).collect();
-        Ok(Self { span, since: row.get(2), until: row.get(3), pattern: row.get(4) })
+        let Ranges(span) = row.try_get(0)?;
+        Ok(Self { span, since: row.get(1), until: row.get(2), pattern: row.get(3) })
     }
 
     /// Whether the row at `seq` is read because of the replay.

@@ -1,7 +1,7 @@
 //! The settings that belong to the installation rather than to one relay.
 //!
 //! One that a relay's configuration leaves out stays as it is, so a relay started without the file
-//! neither resets a limit nor prunes by the defaults.
+//! neither resets a limit nor prunes by the defaults. `[retention]` counts as one setting.
 
 use std::time::Duration;
 

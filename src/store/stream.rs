@@ -1,80 +1,137 @@
 //! Reading the stream.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use pgcourier_sinks::Message;
+use tokio_postgres::Row;
 use uuid::Uuid;
 
-use super::{Layout, Shard, row};
+use super::row::{self, OVERHEAD};
+use super::{Layout, Shard};
 use crate::cursor::{Cursor, Holder, Seq};
-use crate::postgres::Pool;
+use crate::postgres::{PATIENCE, Pool};
 
-/// One statement, so one snapshot, reads the holes and what lies above them: otherwise a channel's
-/// later row could be seen without its earlier one.
+/// While no row is larger, a read asks for as many as should fit, and drops any that are too many.
+/// That spares the server a running sum of their sizes, which is a third of its work.
+const SMALL_ROW: usize = 8 << 10;
+
+/// A row of more than $5 bytes comes without what makes it large.
+const SELECTED: &str = "
+    shard, seq, id, channel, channel_offset, epoch, key, type, CASE WHEN size <= $5 THEN headers END,
+    CASE WHEN size <= $5 THEN payload END, CASE WHEN size <= $5 THEN payload_bytes END,
+    removed, created_at, size,
+    CASE WHEN size <= $5 THEN previous END, CASE WHEN size <= $5 THEN previous_bytes END,
+    async_commit";
+
+static OWED: LazyLock<String> =
+    LazyLock::new(|| owed_rows("SELECT * FROM @schema@.stream", "shard", "seq"));
+static READ_SMALL: LazyLock<String> =
+    LazyLock::new(|| format!("SELECT {SELECTED} FROM {} LIMIT $4", *OWED));
+static READ: LazyLock<String> = LazyLock::new(|| within_bytes(SELECTED, &OWED));
+
+/// A FROM clause: up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
 ///
-/// `seq > x OR seq = ANY (holes)` would be sorted whole before its LIMIT. The lateral join is an
-/// ordered index scan for each range. It stops after the row that passes $5 bytes, and a row larger
-/// than $5 by itself comes without its payload.
-const READ: &str = "
-    SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers,
-           CASE WHEN size <= $5 THEN payload END, CASE WHEN size <= $5 THEN payload_bytes END,
-           removed, created_at, size,
-           CASE WHEN size <= $5 THEN previous END, CASE WHEN size <= $5 THEN previous_bytes END,
-           async_commit
-    FROM (
-        SELECT s.*, sum(s.size + $6::integer) OVER (ROWS UNBOUNDED PRECEDING) AS total
-        FROM unnest($2::bigint[], $3::bigint[]) AS owed (first, past), LATERAL (
-            SELECT * FROM @schema@.stream
-            WHERE shard = $1 AND seq >= owed.first AND seq < owed.past ORDER BY seq LIMIT $4
-        ) AS s
-        LIMIT $4
-    ) AS page
-    WHERE total - size - $6 < $5::integer";
+/// One statement, so one snapshot, reads the holes and what lies above them: otherwise a channel's
+/// later row could be seen without its earlier one. `seq > x OR seq = ANY (holes)` would be sorted
+/// whole before its LIMIT; the lateral join is an ordered index scan for each range.
+pub(super) fn owed_rows(rows: &str, shard: &str, seq: &str) -> String {
+    format!(
+        "unnest($2::bigint[], $3::bigint[]) AS owed (first, past), LATERAL (
+             {rows} WHERE {shard} = $1 AND {seq} >= owed.first AND {seq} < owed.past ORDER BY {seq} LIMIT $4
+         ) AS s"
+    )
+}
+
+/// A query for `columns` of the first $4 [`owed_rows`], which ends with the one that passes $5 bytes.
+pub(super) fn within_bytes(columns: &str, owed: &str) -> String {
+    format!(
+        "SELECT {columns} FROM (
+             SELECT s.*, sum(s.size + {OVERHEAD}) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM {owed} LIMIT $4
+         ) AS page
+         WHERE total - size - {OVERHEAD} < $5::integer"
+    )
+}
+
+/// How much to read: at most `rows`, and at most one row past `bytes`.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    /// Whether to expect small rows only. The page then ends before any other.
+    small: bool,
+}
+
+impl Limits {
+    pub(crate) fn new(rows: usize, bytes: usize) -> Self {
+        Self { rows: rows.min(bytes / OVERHEAD), bytes, small: true }
+    }
+
+    /// These limits, fitted to rows like those of `page`: the server would fetch more in vain.
+    pub(crate) fn after(self, page: &Page) -> Self {
+        let fitting = (self.bytes * page.messages.len()).checked_div(page.bytes);
+        Self {
+            rows: fitting.map_or(self.rows, |fitting| self.rows.min(fitting + 1)),
+            bytes: page.oversized.unwrap_or(self.bytes),
+            small: page.largest <= SMALL_ROW,
+        }
+    }
+}
 
 /// The result of one read.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Page {
     pub(crate) messages: Vec<Message>,
     /// Their weight in a memory budget.
     pub(crate) bytes: usize,
     /// Every visible row that was owed, up to this, is in `messages`. `Seq::MAX` if that is all.
     pub(crate) reached: Seq,
-    /// The size of the next row, if that was too large for this read.
+    /// The weight of the next row, if that needs more memory than this read had.
     pub(crate) oversized: Option<usize>,
+    /// The size of the largest row that the read met.
+    largest: usize,
 }
 
-/// Reads what `cursor` still owes: at most `rows`, and at most one row past `bytes`. The rows are
-/// durable when this returns.
+/// Reads what `cursor` still owes. The rows are durable when this returns.
 pub(crate) async fn read(
     pool: &Pool,
     layout: &Layout,
     shard: Shard,
     cursor: &Cursor,
-    rows: usize,
-    bytes: usize,
+    Limits { rows, bytes, small }: Limits,
 ) -> Result<Page> {
+    let (sql, whole_up_to) = match layout.centrifugo() {
+        Some(table) => (&table.read, bytes),
+        None if small => (&*READ_SMALL, SMALL_ROW.min(bytes)),
+        None => (&*READ, bytes),
+    };
+    let (mut page, mut maybe_unflushed) = (Page::default(), false);
+    let take = |row: Row| {
+        if page.largest > whole_up_to || page.bytes >= bytes {
+            return Ok(());
+        }
+        maybe_unflushed |= row.get::<_, bool>(layout.columns().len());
+        let (message, weight) = layout.decode(row::values(&row))?;
+        ensure!(message.seq > page.reached, "the stream was not read in order");
+        page.largest = page.largest.max(weight - OVERHEAD);
+        if page.largest <= whole_up_to {
+            page.reached = message.seq;
+            page.bytes += weight;
+            page.messages.push(message);
+        } else if page.largest > bytes {
+            page.oversized = Some(weight);
+        }
+        Ok(())
+    };
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.owed().unzip();
-    let (limit, budget, overhead) = (rows as i64, i32::try_from(bytes)?, row::OVERHEAD as i32);
-    let sql = layout.centrifugo().map_or(READ, |table| &table.read);
-    let found = pool.query(sql, &[&shard, &firsts, &pasts, &limit, &budget, &overhead]).await?;
-    if found.iter().any(|row| row.get::<_, bool>(layout.columns().len())) {
+    let (limit, size) = (rows as i64, i32::try_from(whole_up_to)?);
+    pool.for_each(PATIENCE, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
+    if maybe_unflushed {
         // A durable commit of ours flushes the WAL past every commit that we have seen.
         pool.query("UPDATE @schema@.installation SET flushed_at = now()", &[]).await?;
     }
-    let mut page =
-        Page { messages: Vec::with_capacity(found.len()), bytes: 0, reached: 0, oversized: None };
-    for row in found {
-        let (message, weight) = layout.decode(row::values(&row))?;
-        ensure!(message.seq > page.reached, "the stream was not read in order");
-        if weight - row::OVERHEAD > bytes {
-            return Ok(Page { oversized: Some(weight), ..page });
-        }
-        page.reached = message.seq;
-        page.bytes += weight;
-        page.messages.push(message);
-    }
-    if page.messages.len() < rows && page.bytes < bytes {
+    if page.largest <= whole_up_to && page.messages.len() < rows && page.bytes < bytes {
         page.reached = Seq::MAX;
     }
     Ok(page)
@@ -122,7 +179,7 @@ pub(crate) async fn id_at(
     shard: Shard,
     seq: Seq,
 ) -> Result<Option<Uuid>> {
-    let page =
-        read(pool, layout, shard, &Cursor::new(seq - 1, None, []), 1, i32::MAX as usize).await?;
+    let limits = Limits { rows: 1, bytes: i32::MAX as usize, small: false };
+    let page = read(pool, layout, shard, &Cursor::new(seq - 1, None, []), limits).await?;
     Ok(page.messages.first().filter(|message| message.seq == seq).map(|message| message.id))
 }

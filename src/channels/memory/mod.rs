@@ -5,13 +5,14 @@ mod limits;
 mod reading;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use channel::Channel;
 use futures_util::stream::BoxStream;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -46,13 +47,13 @@ impl MemoryStore {
 
     /// Moves the store's clock on, so that a test need not wait for a `ttl` or a `deliver_at`.
     pub fn advance(&self, by: Duration) {
-        self.world.lock().unwrap_or_else(PoisonError::into_inner).ahead += by;
+        self.world.lock().ahead += by;
         self.changes.send_replace(());
     }
 
     /// Runs `call` on all channels, once their timers have caught up.
     fn with_all<T>(&self, call: impl FnOnce(&mut BTreeMap<String, Channel>, Timestamp) -> T) -> T {
-        let world = &mut *self.world.lock().unwrap_or_else(PoisonError::into_inner);
+        let world = &mut *self.world.lock();
         let now = Timestamp::now().checked_add(world.ahead).unwrap_or(Timestamp::MAX);
         world.channels.values_mut().for_each(|channel| channel.run_timers(now));
         call(&mut world.channels, now)

@@ -1,0 +1,99 @@
+//! How long the watcher waits between probes while it is awake.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Source;
+use crate::cursor::Seq;
+
+/// The pause for each shard that had rows, which keeps reads under 2,000 a second at any load.
+pub(super) const PAUSE_PER_SHARD: Duration = Duration::from_micros(500);
+/// This much quiet sends the watcher to sleep.
+pub(super) const QUIET: Duration = Duration::from_millis(50);
+/// The longest pause while awake, as when a long transaction shares the bell.
+const LONGEST_PAUSE: Duration = Duration::from_millis(60);
+/// A database with no processor to spare answers late. While more than `BUSY` publications a second
+/// may be the cause, it is read less often: the pause is `DEFERENCE` times the lateness.
+const BUSY: f64 = 2000.0;
+const DEFERENCE: u32 = 32;
+/// The rate is taken over this long.
+const WINDOW: Duration = Duration::from_millis(200);
+
+pub(super) struct Pace {
+    longest: Duration,
+    /// The sum of the sequences, and how many shards had new rows, at the last probe.
+    drawn: Seq,
+    moved: u32,
+    active: Instant,
+    /// When the window began and what was drawn by then, and whether the last one was busy.
+    window: (Instant, Seq),
+    busy: bool,
+    /// The quickest probe, and a moving average of how much longer the others took.
+    quickest: Duration,
+    lateness: Duration,
+}
+
+impl Pace {
+    pub(super) fn new(Source { notify, poll_interval, .. }: Source) -> Self {
+        Self {
+            longest: if notify { LONGEST_PAUSE.min(poll_interval) } else { poll_interval },
+            drawn: 0,
+            moved: 0,
+            active: Instant::now(),
+            window: (Instant::now(), Seq::MAX),
+            busy: false,
+            quickest: Duration::MAX,
+            lateness: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn note(&mut self, took: Duration, drawn: Seq, moved: u32) {
+        self.moved = moved;
+        let (since, before) = self.window;
+        if since.elapsed() > WINDOW {
+            self.busy = drawn.saturating_sub(before) as f64 > BUSY * since.elapsed().as_secs_f64();
+            self.window = (Instant::now(), drawn);
+        }
+        if std::mem::replace(&mut self.drawn, drawn) == drawn && moved == 0 {
+            return;
+        }
+        self.active = Instant::now();
+        // It creeps up, in case the way to the database has become longer.
+        self.quickest = took.min(self.quickest.saturating_add(self.quickest / 1024));
+        // One slow answer, such as a connection's first, must not count for much.
+        let late = (took - self.quickest).min(LONGEST_PAUSE / 16);
+        self.lateness = (self.lateness * 15 + late) / 16;
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.active.elapsed() > QUIET
+    }
+
+    pub(super) fn pause(&self) -> Duration {
+        let for_reads = PAUSE_PER_SHARD * self.moved.max(1);
+        let deferring = if self.busy { self.lateness * DEFERENCE } else { Duration::ZERO };
+        for_reads.max(deferring).max(self.active.elapsed() / 4).min(self.longest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_database_that_is_both_busy_and_late_is_read_less_often() {
+        let pause = |publications: Seq, milliseconds| {
+            let source =
+                Source { logical: false, poll_interval: WINDOW, batch_size: 1, notify: true };
+            let mut pace = Pace::new(source);
+            pace.note(Duration::from_millis(1), 0, 1);
+            pace.window = (Instant::now() - Duration::from_secs(100), 0);
+            (0..99).for_each(|_| {
+                pace.note(Duration::from_millis(milliseconds), 100 * publications, 1)
+            });
+            pace.active += Duration::from_secs(100);
+            pace.pause()
+        };
+        assert_eq!(pause(5000, 5), LONGEST_PAUSE);
+        assert_eq!([pause(5000, 1), pause(500, 5)], [PAUSE_PER_SHARD; 2]);
+    }
+}
