@@ -4,10 +4,12 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::debezium::Debezium;
 use super::floors;
+use super::meter::{Cost, Meter};
 use super::rig::{PARTITIONS, Rig, unique};
 use crate::process::{Process, output};
 use crate::{brokers, postgres};
@@ -75,21 +77,21 @@ fn lines(counter: std::process::Child) -> Result<u64> {
     Ok(String::from_utf8(counter.wait_with_output()?.stdout)?.trim().parse()?)
 }
 
-/// The seconds from starting `count` relays until their checkpoints cover `deliveries`, and the
-/// first one's peak memory.
+/// From starting `count` relays until their checkpoints cover `deliveries`. Only the first is metered.
 async fn time_relays(
     rig: &Rig,
     config: &str,
     count: usize,
     deliveries: u64,
     output: Stdio,
-) -> Result<(f64, f64)> {
+    broker: Option<&Process>,
+) -> Result<Cost> {
     rig.sql("DELETE FROM courier.sinks").await?;
-    let start = Instant::now();
+    let meter = Meter::start(broker)?;
     let mut relays = vec![rig.relay_into(config, output)?];
     relays.extend((1..count).map(|_| rig.relay(config)).collect::<Result<Vec<Process>>>()?);
     rig.until(&format!("SELECT sum(highest) >= {deliveries} FROM courier.cursors")).await?;
-    let measured = (start.elapsed().as_secs_f64(), relays[0].memory("VmHWM")?);
+    let measured = meter.stop(&relays[0], 0.0)?;
     for relay in &mut relays {
         relay.end(Signal::SIGTERM).await?;
     }
@@ -106,22 +108,20 @@ pub async fn drain(rig: &Rig, shape: Shape, kinds: &[&str]) -> Result<()> {
         true => Some(Debezium::warm(rig, shape).await?),
         false => None,
     };
-    // Run 0 warms the broker's JVM.
-    for (run, kind) in (0..=rig.runs).flat_map(|run| kinds.iter().map(move |kind| (run, *kind))) {
-        if run == 0 && !kind.starts_with("kafka") {
-            continue;
-        }
-        let (seconds, memory) = match (kind, &debezium) {
-            ("debezium", Some(debezium)) => debezium.drain(rig, shape).await?,
-            ("copy", _) => (copy(rig, shape.rows).await?, 0.0),
-            _ => drain_to(rig, kind, shape.rows).await?,
-        };
-        if run == 0 {
-            continue;
-        }
-        rig.report.add(format!("{}{kind}", shape.name), shape.rows as f64 / seconds, RATE);
-        if memory > 0.0 {
-            rig.report.add(format!("{}{kind}: memory", shape.name), memory, "MB");
+    // For the broker's JVM to have compiled the work.
+    for kind in kinds.iter().filter(|kind| kind.starts_with("kafka")) {
+        drain_to(rig, kind, shape.rows).await?;
+    }
+    for kind in (0..rig.runs).flat_map(|_| kinds) {
+        let name = format!("{}{kind}", shape.name);
+        match (*kind, &debezium) {
+            ("debezium", Some(debezium)) => {
+                debezium.drain(rig, shape).await?.report(&rig.report, &name, shape.rows)
+            }
+            ("copy", _) => {
+                rig.report.add(name, shape.rows as f64 / copy(rig, shape.rows).await?, RATE)
+            }
+            _ => drain_to(rig, kind, shape.rows).await?.report(&rig.report, &name, shape.rows),
         }
         if let Some(rate) = floors::broker_alone(rig, kind, shape).await? {
             rig.report.add(format!("{}{kind} alone", shape.name), rate, RATE);
@@ -149,13 +149,14 @@ async fn copy(rig: &Rig, rows: u64) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64())
 }
 
-async fn drain_to(rig: &Rig, kind: &str, rows: u64) -> Result<(f64, f64)> {
+async fn drain_to(rig: &Rig, kind: &str, rows: u64) -> Result<Cost> {
     let (name, (counter, input)) = (unique(), line_counter()?);
     if kind.starts_with("kafka") {
         brokers::create_topic(rig.kafka.port, &name, PARTITIONS).await?;
     }
     let before = floors::received(rig, kind, None).await?;
-    let measured = time_relays(rig, &rig.sink(kind, &name), 1, rows, input).await?;
+    let measured =
+        time_relays(rig, &rig.sink(kind, &name), 1, rows, input, rig.broker_of(kind)).await?;
     let arrived = lines(counter)? + floors::received(rig, kind, Some(&name)).await? - before;
     // Core NATS counts the relay's round trips too.
     ensure!(
@@ -170,8 +171,8 @@ pub async fn grow(rig: &Rig, shape: Shape) -> Result<()> {
     shape.prepare(rig).await?;
     for (relays, sinks) in (0..rig.runs).flat_map(|_| [(1, 1), (2, 1), (4, 1), (1, 3)]) {
         let config = String::from_iter((0..sinks).map(|_| rig.sink("redis-pubsub", &unique())));
-        let (seconds, _) =
-            time_relays(rig, &config, relays, sinks * shape.rows, Stdio::null()).await?;
+        let Cost { elapsed: seconds, .. } =
+            time_relays(rig, &config, relays, sinks * shape.rows, Stdio::null(), None).await?;
         rig.report.add(
             format!("{relays} relay(s), {sinks} sink(s)"),
             (sinks * shape.rows) as f64 / seconds,
@@ -181,17 +182,24 @@ pub async fn grow(rig: &Rig, shape: Shape) -> Result<()> {
     Ok(())
 }
 
-/// The relay is frozen while the rows are published. It never looks at the table, or it would find
+/// The relay and its walsender are frozen while the rows are published. It never looks at the table, or it would find
 /// that it is behind and go back to polling, which is faster.
 pub async fn from_wal(rig: &Rig, shape: Shape) -> Result<()> {
-    let config =
-        format!("source.poll_interval = '1h'\nrelay.lease = '10m'\n{}", rig.sink("stdout", "out"));
+    let config = format!(
+        "source.poll_interval = '1h'\nsource.notify = false\nrelay.lease = '10m'\n{}",
+        rig.sink("stdout", "out")
+    );
     for _ in 0..rig.runs {
         rig.reset(8).await?;
         let relay = rig.leading("logical", &config).await?;
         rig.sql("SELECT pg_create_logical_replication_slot('floor', 'pgoutput')").await?;
+        let walsender =
+            Pid::from_raw(rig.number("SELECT pid FROM pg_stat_replication").await? as i32);
         relay.signal(Signal::SIGSTOP)?;
-        shape.publish(rig).await?;
+        kill(walsender, Signal::SIGSTOP)?;
+        let published = shape.publish(rig).await;
+        kill(walsender, Signal::SIGCONT)?;
+        published?;
         let end: String =
             rig.client.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?.get(0);
         let start = Instant::now();
@@ -233,8 +241,8 @@ pub async fn scale(rig: &Rig, rows: u64) -> Result<()> {
         shape.load(rig, &insert).await?;
         rig.sql("SELECT setval(courier.sequence_of(shard), max(seq)) FROM courier.stream GROUP BY shard").await?;
         let config = String::from_iter((0..times).map(|_| rig.sink("stdout", &unique())));
-        let (seconds, memory) =
-            time_relays(rig, &config, 1, times * shape.rows, Stdio::null()).await?;
+        let Cost { elapsed: seconds, memory, .. } =
+            time_relays(rig, &config, 1, times * shape.rows, Stdio::null(), None).await?;
         let name = format!(
             "{} rows, {} channels, {shards} shards, {times} sink(s)",
             shape.rows, shape.channels

@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::backlog::Shape;
 use super::floors::stored;
+use super::meter::{Cost, Meter};
 use super::rig::{PARTITIONS, Rig, unique};
 use crate::process::{Process, sleep};
 use crate::{brokers, peers};
@@ -57,8 +58,8 @@ impl Debezium {
         Ok(debezium)
     }
 
-    /// The seconds that a backlog takes once it is woken, and its peak memory.
-    pub async fn drain(&self, rig: &Rig, shape: Shape) -> Result<(f64, f64)> {
+    /// What a backlog takes once it is woken.
+    pub async fn drain(&self, rig: &Rig, shape: Shape) -> Result<Cost> {
         let watcher = brokers::consumer(rig.kafka.port, &self.topic, 0)?;
         let goal = stored(&watcher, &self.topic)? + shape.rows;
         self.process.signal(Signal::SIGSTOP)?;
@@ -67,15 +68,17 @@ impl Debezium {
             .load(rig, "INSERT INTO outbox (aggregateid, payload) SELECT c, payload FROM @rows")
             .await?;
         rig.sql("CHECKPOINT").await?;
-        let start = Instant::now();
+        let (start, earlier) = (Instant::now(), self.process.busy()?);
+        let meter = Meter::start(Some(&rig.kafka.process))?;
         self.process.signal(Signal::SIGCONT)?;
         while stored(&watcher, &self.topic)? < goal {
             ensure!(start.elapsed().as_secs() < 600, "Debezium does not deliver");
+            self.process.memory("VmRSS").context("Debezium has ended")?;
             sleep(100).await;
         }
-        let seconds = start.elapsed().as_secs_f64();
+        let cost = meter.stop(&self.process, earlier)?;
         self.process.signal(Signal::SIGSTOP)?;
-        Ok((seconds, self.process.memory("VmHWM")?))
+        Ok(cost)
     }
 
     pub async fn stop(self, rig: &Rig) -> Result<()> {

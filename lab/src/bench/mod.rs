@@ -4,6 +4,7 @@ mod backlog;
 mod debezium;
 mod floors;
 mod latency;
+mod meter;
 mod publishing;
 mod report;
 mod resting;

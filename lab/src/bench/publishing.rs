@@ -18,8 +18,9 @@ const PAYLOAD: &str =
 const RELAY: &str = "relay";
 
 /// Its name, what reads it meanwhile, and its statement.
-const WAYS: [(&str, &str, &str); 6] = [
+const WAYS: [(&str, &str, &str); 7] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
+    ("its two writes alone", "", "SELECT bare('orders:' || :c, $p)"),
     ("publish", RELAY, "SELECT courier.publish('orders:' || :c, $p)"),
     (
         "publish, unsequenced",
@@ -39,6 +40,16 @@ const WAYS: [(&str, &str, &str); 6] = [
     ("cf_map_publish", "Centrifugo", "SELECT cf_map_publish('orders:' || :c, 'key', $p)"),
 ];
 
+/// The least that gives a channel dense offsets: no check, epoch, shard or ring, and no relay.
+const BARE: &str = "
+    CREATE FUNCTION bare(name text, body jsonb, OUT top bigint) LANGUAGE plpgsql AS $$
+    BEGIN
+        INSERT INTO courier.channels AS c (channel, top_offset) VALUES (name, 1)
+        ON CONFLICT (channel) DO UPDATE SET top_offset = c.top_offset + 1, used_at = now() RETURNING top_offset INTO top;
+        INSERT INTO courier.stream (shard, seq, id, channel, channel_offset, payload, size, async_commit)
+        VALUES (0, nextval('courier.stream_seq_0'), gen_random_uuid(), name, top, body, 270, false);
+    END $$";
+
 async fn centrifugo(rig: &Rig) -> Result<Process> {
     let broker = json!({"dsn": postgres::url(rig.database.port)});
     let mut command = peers::centrifugo(rig.directory.path(), free_port(), &broker, &[])?;
@@ -49,7 +60,8 @@ async fn centrifugo(rig: &Rig) -> Result<Process> {
 
 pub async fn run(rig: &Rig) -> Result<()> {
     rig.reset(8).await?;
-    rig.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}")).await?;
+    rig.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}; {BARE}"))
+        .await?;
     output(rig.command("capture add captured")).await?;
     // Run 0 makes the channels' rows, and the full-page writes after the checkpoint.
     for (run, (name, read_by, statement)) in

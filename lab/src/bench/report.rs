@@ -39,6 +39,7 @@ pub struct Report(RefCell<Vec<Figure>>);
 
 fn rounded(value: f64) -> String {
     match value {
+        999_500.0.. => format!("{:.2} million", value / 1e6),
         10_000.0.. => format!("{:.0},000", value / 1000.0),
         30.0.. => format!("{value:.0}"),
         _ => format!("{value:.2}"),

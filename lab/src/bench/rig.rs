@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 use tokio_postgres::Client;
 
@@ -63,12 +64,15 @@ impl Rig {
         Ok(self.client.query_one(&format!("SELECT ({query})::float8"), &[]).await?.get(0))
     }
 
-    /// Waits in the server, so that waiting takes next to no processor time.
+    /// Each look is a transaction of its own: a long one would keep the cursors' old versions alive.
     pub async fn until(&self, condition: &str) -> Result<()> {
-        self.sql(&format!(
-            "SET LOCAL statement_timeout = '30min'; DO $$ BEGIN WHILE ({condition}) IS NOT true LOOP PERFORM pg_sleep(0.01); END LOOP; END $$"
-        ))
-        .await
+        let look = self.client.prepare(&format!("SELECT ({condition}) IS true")).await?;
+        let start = Instant::now();
+        while !self.client.query_one(&look, &[]).await?.get::<_, bool>(0) {
+            ensure!(start.elapsed().as_secs() < 1800, "gave up waiting until {condition}");
+            tokio::time::sleep((start.elapsed() / 500).max(Duration::from_millis(10))).await;
+        }
+        Ok(())
     }
 
     pub fn file(&self, name: &str, text: &str) -> Result<PathBuf> {
@@ -116,6 +120,15 @@ impl Rig {
         let sinks = config.matches("[sinks.").count();
         self.until(&format!("SELECT count(*) = {sinks} * courier.shard_count() FROM courier.cursors WHERE feed = '{mode}'")).await?;
         Ok(relay)
+    }
+
+    pub fn broker_of(&self, kind: &str) -> Option<&Process> {
+        match kind {
+            "stdout" => None,
+            "redis-pubsub" | "redis-streams" => Some(&self.redis.process),
+            "nats" | "jetstream" => Some(&self.nats.process),
+            _ => Some(&self.kafka.process),
+        }
     }
 
     /// The table of a sink of this `kind`. JetStream's stream and Kafka's topic have its `name`.
