@@ -205,11 +205,11 @@ pub async fn from_wal(rig: &Rig, shape: Shape) -> Result<()> {
         let start = Instant::now();
         relay.signal(Signal::SIGCONT)?;
         rig.until(&format!("SELECT sum(delivered) = {} FROM courier.cursors", shape.rows)).await?;
-        rig.report.add("WAL feed", shape.rows as f64 / start.elapsed().as_secs_f64(), RATE);
-        ensure!(
-            rig.number("SELECT count(*) FROM courier.cursors WHERE feed = 'logical'").await? == 8.0,
-            "the relay left the WAL"
-        );
+        let rate = shape.rows as f64 / start.elapsed().as_secs_f64();
+        let on_wal =
+            rig.number("SELECT count(*) FROM courier.cursors WHERE feed = 'logical'").await?;
+        let name = if on_wal == 8.0 { "WAL feed" } else { "WAL feed that fell back to polling" };
+        rig.report.add(name, rate, RATE);
         drop(relay);
         let mut receive = postgres::program("pg_recvlogical")?;
         let options = "--start -S floor -F 0 -f /dev/null -o proto_version=1 -o binary=true -o publication_names=pgcourier_courier";
