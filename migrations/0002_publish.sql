@@ -13,7 +13,8 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = problem;
 END $$;
 
--- A database in another encoding can hold bytes that no relay could read.
+-- A database in another encoding can hold bytes that no relay could read. IMMUTABLE, so that it is a
+-- constant in a plan.
 CREATE FUNCTION @schema@.is_unicode() RETURNS boolean LANGUAGE sql IMMUTABLE
     AS $$ SELECT getdatabaseencoding() = 'UTF8' $$;
 
