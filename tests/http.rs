@@ -177,13 +177,18 @@ async fn subscribers_are_bounded_and_a_slow_one_costs_no_memory() {
     assert_eq!(refused.status(), 503);
     assert!(refused.text().await.unwrap().contains("256 subscribers"));
     assert_eq!(listener.get("/healthz").await.status(), 200);
-    let idle = Vec::from_iter(
-        (0..300).map(|_| std::net::TcpStream::connect(("127.0.0.1", listener.port)).unwrap()),
-    );
-    assert_eq!(listener.get("/healthz").await.status(), 200);
-    assert!(
+    // Idle connections are cut off after a while, and a full accept queue admits some only later.
+    let mut idle = Vec::new();
+    eventually("the connections are used up", async || {
+        idle.extend(
+            (0..50).map(|_| std::net::TcpStream::connect(("127.0.0.1", listener.port)).unwrap()),
+        );
+        assert_eq!(listener.get("/healthz").await.status(), 200);
         listener.get("/v1/status").await.text().await.unwrap().contains("too many connections")
-    );
+    })
+    .await;
+    assert!(seated.len() + idle.len() > 500);
+    assert_eq!(listener.get("/healthz").await.status(), 200);
     drop((idle, seated));
     eventually("a seat is free", async || {
         listener.get("/v1/channels/quiet/events").await.status() == 200
