@@ -66,8 +66,8 @@ CREATE TABLE @schema@.installation (
     flushed_at        timestamptz,
     -- When rows were last stamped too early; see fence_default.
     backdated_at      timestamptz,
-    -- Seconds. Null until a configuration file sets any of them.
-    retention         double precision[]
+    -- Seconds, by the names in the file. Null until a configuration file sets any of them.
+    retention         jsonb
 );
 INSERT INTO @schema@.installation DEFAULT VALUES;
 
@@ -213,7 +213,7 @@ DO $$ BEGIN PERFORM @schema@.note_whereabouts(); END $$;
 
 -- Applies the settings that belong to the installation, not to one relay. Null leaves one as it is.
 CREATE FUNCTION @schema@.configure(
-    max_payload integer, follows_failover boolean, p_retention double precision[]
+    max_payload integer, follows_failover boolean, p_retention jsonb
 ) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -80,7 +80,7 @@ CREATE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE SET jit = of
                (SELECT sum(delivered) FROM @schema@.cursors WHERE sink = k.name) AS delivered,
                sum(held_channels) AS held_channels, sum(dead_letters) AS dead_letters,
                ARRAY(SELECT channel FROM letters WHERE sink = k.name AND holds ORDER BY channel LIMIT 10) AS first_held,
-               k.source IS NULL AND max(oldest_seconds) > (SELECT coalesce(retention[1], 604800) FROM @schema@.installation)
+               k.source IS NULL AND max(oldest_seconds) > (SELECT coalesce((retention->'keep')::float8, 604800) FROM @schema@.installation)
                    AS pins_retention,
                max(overtaken_at) AS overtaken_at, @schema@.replay_left(k.name) AS replay_left,
                ARRAY(SELECT identity FROM live WHERE sink = k.name ORDER BY 1) AS relays,

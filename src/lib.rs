@@ -22,6 +22,8 @@
 //! | `telemetry` | the export of spans |
 //! | `beat`, `cursor`, `metrics`, `retry` | values, with no I/O |
 
+#![forbid(unsafe_code)]
+
 mod beat;
 mod capture;
 pub mod channels;

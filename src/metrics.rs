@@ -8,6 +8,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::cursor::FeedMode;
+
 pub(crate) type Labels = Vec<(&'static str, String)>;
 pub(crate) type Measure = Gauge<f64, AtomicU64>;
 
@@ -117,8 +119,8 @@ impl Metrics {
             retries: self.retries.get_or_create_owned(&labels),
             parked: self.parked.get_or_create_owned(&labels),
             delay: self.delay.get_or_create_owned(&labels),
-            led: ["polling", "logical"].map(|feed| {
-                self.led.get_or_create_owned(&vec![label("sink", name), label("feed", feed)])
+            led: [FeedMode::Polling, FeedMode::Logical].map(|mode| {
+                self.led.get_or_create_owned(&vec![label("sink", name), label("feed", mode.name())])
             }),
         }
     }
@@ -129,8 +131,8 @@ impl Metrics {
 }
 
 impl Meters {
-    pub(crate) fn leading(&self, from_wal: bool) -> Leading {
-        let gauge = self.led[usize::from(from_wal)].clone();
+    pub(crate) fn leading(&self, mode: FeedMode) -> Leading {
+        let gauge = self.led[mode as usize].clone();
         gauge.inc();
         Leading(gauge)
     }

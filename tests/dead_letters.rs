@@ -21,12 +21,6 @@ async fn publish_with_poison(db: &Db, bytes: usize) {
     .await;
 }
 
-async fn one_shard() -> Db {
-    let db = Db::empty().await;
-    db.command(&["migrate", "--config", &db.file("database.shards = 1")]).ends_with(0).await;
-    db
-}
-
 async fn letters(db: &Db, arguments: &[&str]) -> String {
     db.command(&[&["dead-letters"], arguments].concat()).ends_with(0).await.output()
 }
@@ -44,7 +38,7 @@ fn on_channel(seen: &[Seen], channel: &str) -> Vec<i64> {
 
 /// The payload alone would fit; with headers or an envelope it does not.
 async fn a_rejected_message_holds_only_its_channel(kind: Kind) {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(kind, &db).await;
     publish_with_poison(&db, (1 << 20) - 10).await;
     let relay = db.relay(&broker.sink("s"));
@@ -76,7 +70,7 @@ async fn a_rejected_message_holds_only_its_channel(kind: Kind) {
 
 /// The limit is also far below a batch's size, so innocent batches are refused whole.
 async fn a_limit_that_only_the_broker_knows_keeps_order(kind: Kind) {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::on(kind, &db, port_of(if kind.is_kafka() { "KAFKA" } else { "NATS" }));
     broker.create_topic(Some(5000)).await;
     broker.listen().await;
@@ -108,7 +102,7 @@ async fn a_missing_topic_mends_itself(kind: Kind) {
 }
 
 async fn skip_parks_the_message_and_goes_on(kind: Kind) {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(kind, &db).await;
     publish_with_poison(&db, 2 << 20).await;
     let _relay = db.relay(&format!("{}on_reject = 'skip'", broker.sink("s")));
@@ -122,7 +116,7 @@ async fn skip_parks_the_message_and_goes_on(kind: Kind) {
 }
 
 async fn stop_halts_the_shard_and_skips_nothing(kind: Kind) {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(kind, &db).await;
     publish_with_poison(&db, 2 << 20).await;
     let relay = db.relay(&format!("{}on_reject = 'stop'", broker.sink("s")));
@@ -136,7 +130,7 @@ async fn stop_halts_the_shard_and_skips_nothing(kind: Kind) {
 
 #[tokio::test]
 async fn a_long_queue_behind_a_letter_costs_no_memory_and_outlives_retention() {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::RedisStreams, &db).await;
     let mut redis = broker.redis().get_connection().unwrap();
     let key = format!("{}.c:0", broker.prefix);
@@ -159,7 +153,7 @@ async fn a_long_queue_behind_a_letter_costs_no_memory_and_outlives_retention() {
 
 #[tokio::test]
 async fn old_skipped_letters_are_pruned_and_held_ones_never() {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::Nats, &db).await;
     publish_with_poison(&db, 2 << 20).await;
     let sinks = format!("{}{}on_reject = 'skip'", broker.sink("holding"), broker.sink("skipping"));
@@ -171,7 +165,7 @@ async fn old_skipped_letters_are_pruned_and_held_ones_never() {
 
 #[tokio::test]
 async fn the_commands_explain_what_they_cannot_do() {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::Nats, &db).await;
     db.exec(
         "SELECT courier.publish(E'a\\x1b[2J', '1'), courier.publish(E'a\\x1b[2J', '2', key => 'k')",
@@ -204,7 +198,7 @@ async fn the_commands_explain_what_they_cannot_do() {
 
 #[tokio::test]
 async fn a_bad_message_among_the_waiting_holds_the_channel_again() {
-    let db = one_shard().await;
+    let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::RedisStreams, &db).await;
     publish_with_poison(&db, 2 << 20).await;
     publish_with_poison(&db, 2 << 20).await;

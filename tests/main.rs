@@ -29,6 +29,7 @@ mod redis_deployments;
 mod replay;
 mod reshard;
 mod sinks;
+mod staging;
 mod stores;
 mod stores_agree;
 mod subscribers;

@@ -110,7 +110,7 @@ need_lab() {
     need_postgres
     need redis-server=redis-server nats-server=nats-server
     PGCOURIER_TEST_KAFKA_JARS=$(jars kafka)
-    (cd "$root" && cargo build --locked --release --features pgcourier/jemalloc)
+    (cd "$root" && cargo build --locked --release)
     local built=${CARGO_TARGET_DIR:-$root/target}/release
     export PGCOURIER_TEST_KAFKA_JARS PGCOURIER_BINARY=$built/pgcourier
     # shellcheck disable=SC2034  # The caller runs it.

@@ -1,5 +1,6 @@
 //! How a message is laid out on the wire.
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -22,15 +23,15 @@ pub enum Format {
 }
 
 impl Format {
-    /// The body of `message`. A raw body shares the payload's memory.
-    pub fn body(self, message: &Message) -> Bytes {
+    /// The body of `message`. A raw body is the payload itself.
+    pub fn body(self, message: &Message) -> Cow<'_, Bytes> {
         if let (Self::Raw, Some(payload)) = (self, &message.payload) {
-            return payload.bytes().clone();
+            return Cow::Borrowed(payload.bytes());
         }
         let payload = message.payload.as_ref().map_or(0, |payload| payload.bytes().len());
         let mut body = Vec::with_capacity(payload + 256);
         self.write(message, &mut body);
-        body.into()
+        Cow::Owned(body.into())
     }
 
     /// Appends the body of `message` to `out`.
@@ -163,7 +164,7 @@ mod tests {
     fn envelope_of(change: impl FnOnce(&mut Message)) -> String {
         let mut message = Message { channel: "a\n\"".into(), ..Message::default() };
         change(&mut message);
-        let body = String::from_utf8(Format::Envelope.body(&message).into()).unwrap();
+        let body = String::from_utf8(Format::Envelope.body(&message).to_vec()).unwrap();
         body.strip_prefix(START).unwrap().to_owned()
     }
 
@@ -183,6 +184,6 @@ mod tests {
             message.previous = Some(Payload::Binary(vec![0, 255].into()));
         });
         assert!(rest.ends_with(r#"Z","removed":true,"previous_base64":"AP8="}"#), "{rest}");
-        assert_eq!(Format::Raw.body(&Message::default()), "null");
+        assert_eq!(*Format::Raw.body(&Message::default()), "null");
     }
 }

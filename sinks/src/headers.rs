@@ -4,41 +4,35 @@ use std::borrow::Cow;
 
 use crate::{Format, Message};
 
-/// The names of the headers that the relay adds.
-#[cfg(feature = "nats")]
-pub(crate) const OWN: [&str; 8] = [
-    "content-type",
-    "courier-id",
-    "courier-channel",
-    "courier-offset",
-    "courier-epoch",
-    "courier-key",
-    "courier-type",
-    "courier-removed",
-];
-
 /// Calls `add` with each header of `message`: the publisher's, with names passed through `escape`,
 /// and then the relay's own.
+#[cfg(any(feature = "kafka", feature = "redis"))]
 pub(crate) fn each(
     format: Format,
     message: &Message,
     escape: impl Fn(&str) -> Cow<'_, str>,
     mut add: impl FnMut(&str, &str),
 ) {
-    for (name, value) in &message.headers {
-        if !name.eq_ignore_ascii_case("content-type") {
-            add(&escape(name), value);
-        }
-    }
+    given(message).for_each(|(name, value)| add(&escape(name), value));
+    own(format, message, add);
+}
+
+/// The publisher's headers, but for `content-type`, which is among the relay's [`own`].
+pub(crate) fn given(message: &Message) -> impl Iterator<Item = (&String, &String)> {
+    message.headers.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("content-type"))
+}
+
+/// Calls `add` with each header that the relay adds.
+pub(crate) fn own(format: Format, message: &Message, mut add: impl FnMut(&'static str, &str)) {
     add("content-type", format.content_type(message));
     if format != Format::Raw {
         return;
     }
     add("courier-id", message.id.hyphenated().encode_lower(&mut [0; 36]));
     add("courier-channel", &message.channel);
-    let offset = message.offset.map(|offset| offset.to_string());
+    let mut digits = itoa::Buffer::new();
     let optional = [
-        ("courier-offset", offset.as_deref()),
+        ("courier-offset", message.offset.map(|offset| digits.format(offset))),
         ("courier-epoch", message.epoch.as_deref()),
         ("courier-key", message.key.as_deref()),
         ("courier-type", message.kind.as_deref()),

@@ -24,8 +24,17 @@ pub trait OnceSink: Send + Sync + 'static {
 /// One leader's right to write to a lane. After a [`Failure`] the relay drops it.
 #[async_trait]
 pub trait Claim: Send + Sync {
-    /// Stores all of `messages`, in order, together with `position`; or none of it.
+    /// Stores what was staged and then `messages`, in order, together with `position`; or none of it.
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure>;
+
+    /// Sends `messages` ahead, for the next commit to store. It is offered in a backlog, to a
+    /// destination for which a commit is costly, and that commit follows within about half a second.
+    ///
+    /// `false` declines, and leaves things as they were. If what was staged is lost, as when a later
+    /// rejection aborts a transaction, the call that finds out must fail.
+    async fn stage(&mut self, _messages: &[Message]) -> Result<bool, Failure> {
+        Ok(false)
+    }
 
     /// Fails if the destination has lost this claim's last commit. Called while the lane is idle.
     async fn verify(&mut self) -> Result<(), Failure> {
@@ -38,7 +47,8 @@ pub trait Claim: Send + Sync {
 pub enum Commit {
     /// The messages and the position are stored.
     Stored,
-    /// Nothing is stored, because of the messages at these indexes (at least one).
+    /// Nothing is stored, because of the messages at these indexes (at least one). What was staged
+    /// is still so.
     Rejected(Vec<(usize, Rejection)>),
 }
 

@@ -1,6 +1,6 @@
 //! The contract between the relay and a sink that delivers at least once.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
 
@@ -128,6 +128,7 @@ impl Report {
 #[derive(Debug, Default)]
 pub struct Wave<'a> {
     closed: HashSet<&'a str>,
+    topics: HashMap<&'a str, String>,
 }
 
 impl<'a> Wave<'a> {
@@ -139,6 +140,16 @@ impl<'a> Wave<'a> {
     /// Keeps the rest of this message's channel for a later wave.
     pub fn close(&mut self, message: &'a Message) {
         self.closed.insert(&message.channel);
+    }
+
+    /// Whether `message` goes to the same topic as those before it on its channel. If not, the
+    /// channel is closed. For a destination where a whole topic can fail while another works.
+    pub fn stays_on(&mut self, topic: &str, message: &'a Message) -> bool {
+        let stays = self.topics.entry(&message.channel).or_insert_with(|| topic.into()) == topic;
+        if !stays {
+            self.close(message);
+        }
+        stays
     }
 }
 

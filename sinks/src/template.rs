@@ -87,6 +87,11 @@ impl Template {
         Ok(out)
     }
 
+    /// Whether two messages of one channel can give different results.
+    pub fn varies_within_channel(&self) -> bool {
+        !self.0.iter().all(|part| matches!(part, Part::Text(_) | Part::Channel | Part::Namespace))
+    }
+
     /// Whether the template holds `{key}`.
     pub fn uses_key(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Key | Part::KeyJson))

@@ -11,7 +11,7 @@ use tokio_postgres::Row;
 
 use super::listener::Listeners;
 use super::postgres::{Params, sealed::Run};
-use super::{Error, PgStore, Position, Publication, Subscribe, follow};
+use super::{Access, Error, PgStore, Position, Publication, Subscribe, follow};
 use crate::postgres::{Client, Connector, Schema, Target, explain};
 use crate::{Config, ConfigError};
 
@@ -28,16 +28,21 @@ pub struct Connections {
     listeners: Arc<Listeners>,
 }
 
+pub(super) enum Role {
+    Primary,
+    Replica,
+}
+
 pub(super) struct Server {
     target: Target,
     schema: Schema,
-    is_primary: bool,
+    role: Role,
     state: Mutex<(Option<Arc<Client>>, Instant)>,
 }
 
 impl Server {
-    pub(super) fn new(target: Target, schema: Schema, is_primary: bool) -> Self {
-        Self { target, schema, is_primary, state: Mutex::new((None, Instant::now())) }
+    pub(super) fn new(target: Target, schema: Schema, role: Role) -> Self {
+        Self { target, schema, role, state: Mutex::new((None, Instant::now())) }
     }
 
     async fn client(&self) -> Result<Arc<Client>, Error> {
@@ -45,12 +50,14 @@ impl Server {
         if let Some(client) = current.as_ref().filter(|client| !client.raw.is_closed()) {
             return Ok(client.clone());
         }
-        let found = match self.is_primary {
-            true => Connector::find_primary(&self.target, &self.schema).await.map(|found| found.1),
-            false if Instant::now() < *rests_until => {
+        let found = match self.role {
+            Role::Primary => {
+                Connector::find_primary(&self.target, &self.schema).await.map(|found| found.1)
+            }
+            Role::Replica if Instant::now() < *rests_until => {
                 return Err(Error::Unreachable("the replica is down".into()));
             }
-            false => Connector::first_host(&self.target).connect().await,
+            Role::Replica => Connector::first_host(&self.target).connect().await,
         };
         let client = found.map_err(|error| {
             *rests_until = Instant::now() + REPLICA_REST;
@@ -64,10 +71,10 @@ impl Server {
         &self,
         sql: &str,
         params: Params<'_>,
-        reads: bool,
+        access: Access,
     ) -> Result<Vec<Row>, Error> {
         let client = self.client().await?;
-        let limit = if reads { READ_TIMEOUT } else { Duration::MAX };
+        let limit = if access == Access::Write { Duration::MAX } else { READ_TIMEOUT };
         let result = match tokio::time::timeout(limit, client.raw.query_typed(sql, params)).await {
             Ok(result) => result.map_err(Error::from),
             Err(_) => Err(Error::Unreachable("the database did not answer in 30 s".into())),
@@ -81,16 +88,16 @@ impl Server {
 
 #[async_trait]
 impl Run for Connections {
-    async fn run(&self, sql: &str, params: Params<'_>, reads: bool) -> Result<Vec<Row>, Error> {
-        if reads && !self.replicas.is_empty() {
+    async fn run(&self, sql: &str, params: Params<'_>, access: Access) -> Result<Vec<Row>, Error> {
+        if access == Access::Read && !self.replicas.is_empty() {
             let replica =
                 &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
             // Any error may be the replica's own: one that lags cannot resume a position that is fine.
-            if let Ok(rows) = replica.query(sql, params, reads).await {
+            if let Ok(rows) = replica.query(sql, params, access).await {
                 return Ok(rows);
             }
         }
-        self.primary.query(sql, params, reads).await
+        self.primary.query(sql, params, access).await
     }
 }
 
@@ -120,10 +127,11 @@ impl PgStore<Connections> {
 
 impl Connections {
     fn new(primary: Target, replicas: &[Target], schema: &Schema) -> Self {
-        let server = |target, is_primary| Arc::new(Server::new(target, schema.clone(), is_primary));
-        let replicas = replicas.iter().map(|target| server(target.clone(), false)).collect();
+        let server = |target, role| Arc::new(Server::new(target, schema.clone(), role));
+        let replicas =
+            replicas.iter().map(|target| server(target.clone(), Role::Replica)).collect();
         Self {
-            primary: server(primary, true),
+            primary: server(primary, Role::Primary),
             replicas,
             turn: Arc::default(),
             listeners: Arc::default(),
@@ -139,19 +147,14 @@ impl Connections {
         self.primary.client().await
     }
 
-    /// A query with `@schema@` in it, on a replica if `any` server will do.
+    /// A query with `@schema@` in it.
     pub(crate) async fn read(
         &self,
         sql: &str,
         params: Params<'_>,
-        any: bool,
+        access: Access,
     ) -> Result<Vec<Row>, Error> {
-        let sql = self.primary.schema.sql(sql);
-        if any {
-            self.run(&sql, params, true).await
-        } else {
-            self.primary.query(&sql, params, true).await
-        }
+        self.run(&self.primary.schema.sql(sql), params, access).await
     }
 
     /// Fires when `channel` moves, for as long as the first value is kept.

@@ -13,7 +13,8 @@ use tokio::sync::watch;
 use tokio_postgres::types::Type;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connections::Server;
+use super::Access;
+use super::connections::{Role, Server};
 use super::{Error, Position};
 use crate::postgres::{Schema, Target};
 use crate::retry::Alarm;
@@ -45,7 +46,7 @@ impl Listeners {
         let listener = slot.upgrade().unwrap_or_else(|| {
             let channels = Arc::<Channels>::default();
             let task = tokio::spawn(listen(
-                Server::new(target.clone(), schema.clone(), true),
+                Server::new(target.clone(), schema.clone(), Role::Primary),
                 schema.clone(),
                 channels.clone(),
             ));
@@ -85,7 +86,7 @@ async fn look(server: &Server, sql: &str, channels: &Channels) -> Result<(), Err
         channels.retain(|_, channel| channel.receiver_count() > 0);
         channels.keys().cloned().collect()
     };
-    let rows = server.query(sql, &[(&names, Type::TEXT_ARRAY)], true).await?;
+    let rows = server.query(sql, &[(&names, Type::TEXT_ARRAY)], Access::ReadPrimary).await?;
     let mut found: HashMap<&str, _> = rows
         .iter()
         .map(|row| (row.get(0), Position { offset: row.get(1), epoch: row.get(2) }))

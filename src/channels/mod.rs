@@ -32,6 +32,7 @@ use async_trait::async_trait;
 pub use connections::Connections;
 use futures_util::stream::BoxStream;
 pub use memory::MemoryStore;
+pub(crate) use postgres::sealed::Access;
 pub use postgres::{Executor, PgStore};
 pub use reply::{Entry, Error, Outcome, Page, Position, Publication, Suppressed, Top};
 pub use request::{Data, Headers, History, KeyMode, Order, Publish, Put, Remove, Schedule, State};

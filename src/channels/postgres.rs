@@ -7,8 +7,8 @@ use tokio_postgres::{GenericClient, Row};
 use uuid::Uuid;
 
 use super::{
-    Data, Entry, Error, Headers, History, KeyMode, Order, Outcome, Page, Position, Publication,
-    Publish, Put, Remove, Schedule, State, Store, Suppressed, Top,
+    Access, Data, Entry, Error, Headers, History, KeyMode, Order, Outcome, Page, Position,
+    Publication, Publish, Put, Remove, Schedule, State, Store, Suppressed, Top,
 };
 use crate::postgres::Schema;
 
@@ -19,21 +19,29 @@ pub trait Executor: sealed::Run {}
 impl<E: sealed::Run> Executor for E {}
 
 pub(super) mod sealed {
+    /// What a statement does, which decides where it may run.
+    #[derive(Clone, Copy, PartialEq)]
+    pub enum Access {
+        Write,
+        /// A replica may answer.
+        Read,
+        ReadPrimary,
+    }
+
     #[async_trait::async_trait]
     pub trait Run: Send + Sync {
-        /// `reads` says that a replica may answer.
         async fn run(
             &self,
             sql: &str,
             params: super::Params<'_>,
-            reads: bool,
+            access: Access,
         ) -> Result<Vec<super::Row>, super::Error>;
     }
 }
 
 #[async_trait]
 impl<C: GenericClient + Sync> sealed::Run for &C {
-    async fn run(&self, sql: &str, params: Params<'_>, _: bool) -> Result<Vec<Row>, Error> {
+    async fn run(&self, sql: &str, params: Params<'_>, _: Access) -> Result<Vec<Row>, Error> {
         Ok(self.query_typed(sql, params).await?)
     }
 }
@@ -61,12 +69,12 @@ impl<E: Executor> PgStore<E> {
     }
 
     async fn read(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
-        self.executor.run(&self.schema.sql(sql), params, true).await
+        self.executor.run(&self.schema.sql(sql), params, Access::Read).await
     }
 
     /// Calls a function that returns one row.
     async fn write(&self, sql: &str, params: Params<'_>) -> Result<Row, Error> {
-        Ok(self.executor.run(&self.schema.sql(sql), params, false).await?.swap_remove(0))
+        Ok(self.executor.run(&self.schema.sql(sql), params, Access::Write).await?.swap_remove(0))
     }
 }
 
@@ -179,7 +187,7 @@ impl<E: Executor> Store for PgStore<E> {
         let items: Value = requests.into_iter().map(item).collect::<Result<_, _>>()?;
         let sql = self.schema.sql("SELECT * FROM @schema@.publish_batch($1)");
         self.executor
-            .run(&sql, &[(&items, Type::JSONB)], false)
+            .run(&sql, &[(&items, Type::JSONB)], Access::Write)
             .await?
             .iter()
             .map(outcome)

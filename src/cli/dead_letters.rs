@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 
 use super::output::{print, print_table};
 use crate::postgres::Client;
-use crate::store::triage::Triage;
+use crate::store::triage::{Triage, Verdict};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -56,13 +56,13 @@ pub(super) async fn run(client: &Client, Options { action, sink, channel }: Opti
         super::sinks::require(client, sink).await?;
     }
     let letters = Triage { client, sink, channel };
-    let (which, verb) = match action {
+    let (which, verdict, verb) = match action {
         Action::List { json, limit } => return list(&letters, json, limit as usize).await,
         Action::Show { id } => return print(letters.show(&id).await?),
-        Action::Retry(which) => (which, "retry"),
-        Action::Discard(which) => (which, "discard"),
+        Action::Retry(which) => (which, Verdict::Retry, "retry"),
+        Action::Discard(which) => (which, Verdict::Discard, "discard"),
     };
-    let count = letters.mark(which.id.as_deref(), verb == "discard").await?;
+    let count = letters.mark(which.id.as_deref(), verdict).await?;
     print(format_args!("marked {count} for {verb}; a running relay acts within a second"))
 }
 

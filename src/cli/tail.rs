@@ -39,15 +39,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     );
     let era = || client.text_row("SELECT @schema@.era()");
     let first_era = era().await?;
-    let starts = layout.centrifugo().map_or_else(
-        || OWN_STARTS.into(),
-        |table| {
-            format!(
-            "SELECT (SELECT coalesce(max(id), 0) FROM {} WHERE shard_id = shard), int8multirange()
-             FROM generate_series(0, ({}) - 1) AS shard", table.table, table.count_shards
-        )
-        },
-    );
+    let starts = layout.centrifugo().map_or_else(|| OWN_STARTS.into(), |table| table.heads());
     let starts = client.query(&starts, &[]).await?;
     let sources = Arc::new(Sources::new(
         pool,

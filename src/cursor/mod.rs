@@ -17,6 +17,23 @@ pub(crate) type Seq = i64;
 /// A `seq`'s higher bits are its era, which each reshard raises. SQL has this as `era_start`.
 pub(crate) const ERA_BITS: u32 = 48;
 
+/// How a cursor's rows are read at present.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum FeedMode {
+    #[default]
+    Polling,
+    Logical,
+}
+
+impl FeedMode {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Polling => "polling",
+            Self::Logical => "logical",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(remote = "Self")]
 pub(crate) struct Cursor {

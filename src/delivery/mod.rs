@@ -7,6 +7,7 @@ mod once;
 mod outlet;
 mod release;
 mod round;
+mod staging;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -15,12 +16,13 @@ use anyhow::{Result, anyhow};
 use outlet::Outlet;
 use pgcourier_sinks::{Message, Rejection};
 use round::Round;
+use staging::Staged;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::config::{OnReject, SinkConfig};
-use crate::cursor::{Cursor, ERA_BITS, Seq};
+use crate::cursor::{Cursor, ERA_BITS, FeedMode, Seq};
 use crate::feed::{Batch, Budget, Sources};
 use crate::leadership::{Lock, Parked, Term};
 use crate::metrics::Meters;
@@ -72,6 +74,8 @@ pub(crate) struct Post {
     pub(crate) drain: CancellationToken,
     /// The `seq` of the last message that stopped the shard under `on_reject = "stop"`, or 0.
     pub(crate) stopped_by: AtomicI64,
+    /// The highest `seq` sent since messages were staged that are not yet committed, or 0.
+    pub(crate) at_stake: AtomicI64,
 }
 
 impl Post {
@@ -91,6 +95,9 @@ pub(crate) struct Delivery<'a> {
     has_letters: bool,
     /// The era of the latest batch; a reshard begins a new one.
     era: Seq,
+    staged: Option<Staged>,
+    /// What was at stake when the last term ended.
+    staged_in_vain: Seq,
 }
 
 impl<'a> Delivery<'a> {
@@ -101,6 +108,8 @@ impl<'a> Delivery<'a> {
         Ok(Self {
             has_letters: post.letters().any().await?,
             era: 0,
+            staged: None,
+            staged_in_vain: post.at_stake.load(Ordering::Relaxed),
             replay,
             post,
             retry,
@@ -110,12 +119,13 @@ impl<'a> Delivery<'a> {
         })
     }
 
-    /// Delivers or parks every message of `batch`, and checkpoints.
+    /// Delivers or parks every message of `batch` and checkpoints, or else [stages](staging) it.
     pub(crate) async fn deliver(&mut self, batch: Batch) -> Result<()> {
-        let Batch { mut messages, settled, from_wal, memory: _memory } = batch;
+        let Batch { mut messages, settled, mode, more, memory: _memory } = batch;
         if messages.is_empty() {
+            self.commit_staged().await?;
             self.cursor.give_up(settled);
-            self.term.checkpoint(&self.cursor, from_wal);
+            self.term.checkpoint(&self.cursor, mode);
             return Ok(());
         }
         let post = self.post;
@@ -141,17 +151,21 @@ impl<'a> Delivery<'a> {
         let stopped_by = post.stopped_by.load(Ordering::Relaxed);
         if let Some(at) = messages.iter().position(|message| message.seq == stopped_by) {
             for count in [at, 1].into_iter().filter(|count| *count > 0) {
-                self.send_all(messages.drain(..count).collect(), 0, from_wal).await?;
+                self.send_all(messages.drain(..count).collect(), 0, mode).await?;
             }
+        } else if more && self.stage(&messages, mode).await? {
+            messages.iter().for_each(|message| _ = self.cursor.accept(message.seq, message.id));
+            self.cursor.give_up(settled);
+            return Ok(());
         }
-        self.send_all(messages, settled, from_wal).await
+        self.send_all(messages, settled, mode).await
     }
 
     async fn send_all(
         &mut self,
         mut messages: Vec<Message>,
         settled: Seq,
-        from_wal: bool,
+        mode: FeedMode,
     ) -> Result<()> {
         if self.has_letters {
             self.park(&mut messages, Vec::new()).await?;
@@ -165,7 +179,7 @@ impl<'a> Delivery<'a> {
             }
             // A once-only sink has stored nothing yet of what the cursor has taken in.
             if matches!(self.outlet, Outlet::AtLeastOnce(_)) {
-                self.term.checkpoint(&self.cursor, from_wal);
+                self.term.checkpoint(&self.cursor, mode);
             }
             match rejected.first() {
                 Some(first) if self.post.sink.config.on_reject == OnReject::Stop => {
@@ -176,7 +190,7 @@ impl<'a> Delivery<'a> {
             }
         }
         self.cursor.give_up(settled);
-        self.term.checkpoint(&self.cursor, from_wal);
+        self.term.checkpoint(&self.cursor, mode);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use pgcourier_sinks::{Claim, Lane, Message, OnceSink};
 use serde::{Deserialize, Serialize};
 
 use super::{Goal, Post};
-use crate::cursor::{Cursor, Seq};
+use crate::cursor::{Cursor, FeedMode, Seq};
 use crate::leadership::Term;
 use crate::store::stream;
 
@@ -87,7 +87,7 @@ pub(super) async fn claim(
                 lost.into_iter().for_each(|seq| copy.cursor.reopen(seq));
             }
             if copy.cursor.highest() > cursor.highest() {
-                term.checkpoint(&copy.cursor, false);
+                term.checkpoint(&copy.cursor, FeedMode::Polling);
             }
             Ok((term, copy.cursor, claim))
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use pgcourier_sinks::{Claim, Commit, Failure, Message, Outcome, Report, Sink};
+use pgcourier_sinks::{Claim, Commit, Failure, Message, Report, Sink};
 
 use super::round::Round;
 use super::{Delivery, Goal, Post, once};
@@ -44,7 +44,8 @@ impl Delivery<'_> {
                 if trouble.is_none() && round.rejected.is_empty() {
                     self.working();
                 }
-                self.record(&round.delivered);
+                self.count(round.delivered.len());
+                self.observe(&round.delivered);
                 return Ok(round);
             }
             let cause = trouble.unwrap_or_else(|| "the sink settled no message".into());
@@ -60,6 +61,7 @@ impl Delivery<'_> {
         messages: &mut Vec<Message>,
         goal: Goal,
     ) -> Result<(Round, Option<String>)> {
+        self.note_at_stake(messages);
         match &mut self.outlet {
             Outlet::AtLeastOnce(_) if messages.is_empty() => Ok((Round::default(), None)),
             Outlet::AtLeastOnce(sink) => {
@@ -75,7 +77,9 @@ impl Delivery<'_> {
                 let position = once::position(&self.term, &self.cursor, messages, goal)?;
                 let round = match claim.commit(messages, &position).await? {
                     Commit::Stored => {
-                        Round::in_order(messages, vec![Outcome::Acknowledged; messages.len()])
+                        let staged = self.take_staged();
+                        self.count(staged);
+                        Round::all(messages)
                     }
                     Commit::Rejected(rejections) => Round::refused(messages, rejections),
                 };
@@ -84,10 +88,14 @@ impl Delivery<'_> {
         }
     }
 
-    fn record(&self, delivered: &[Message]) {
+    fn count(&self, delivered: usize) {
+        self.post.sink.meters.delivered.inc_by(delivered as u64);
+        self.term.count_delivered(delivered);
+    }
+
+    /// Records the delay of each, and its span.
+    pub(super) fn observe(&self, delivered: &[Message]) {
         let (sink, now) = (&self.post.sink, jiff::Timestamp::now());
-        sink.meters.delivered.inc_by(delivered.len() as u64);
-        self.term.count_delivered(delivered.len());
         for message in delivered.iter().filter(|message| message.generation == 0) {
             sink.meters.delay.observe(now.duration_since(message.time).as_secs_f64().max(0.0));
             sink.telemetry

@@ -12,11 +12,19 @@ pub(super) struct Round {
 }
 
 impl Round {
+    /// Takes out all of `messages`, as delivered.
+    pub(super) fn all(messages: &mut Vec<Message>) -> Self {
+        Self { delivered: std::mem::take(messages), rejected: Vec::new() }
+    }
+
     /// Takes the settled messages out of `messages`.
     ///
     /// An outcome counts only if everything before it on its channel was acknowledged. So when a
     /// broker acknowledges 2 and 3 but not 1, all three go again, and the channel ends on 3.
     pub(super) fn in_order(messages: &mut Vec<Message>, outcomes: Vec<Outcome>) -> Self {
+        if outcomes.iter().all(|outcome| *outcome == Outcome::Acknowledged) {
+            return Self::all(messages);
+        }
         let (mut round, mut broken) = (Self::default(), HashSet::new());
         for (message, outcome) in std::mem::take(messages).into_iter().zip(outcomes) {
             match outcome {

@@ -33,7 +33,7 @@ pub(crate) use walsender::check_logical;
 use watcher::Watcher;
 
 use crate::config::Source;
-use crate::cursor::{Cursor, Seq, Suspects};
+use crate::cursor::{Cursor, FeedMode, Seq, Suspects};
 use crate::postgres::Pool;
 use crate::store::{Layout, Shard, stream};
 
@@ -79,7 +79,9 @@ pub(crate) struct Batch {
     pub(crate) messages: Vec<Message>,
     /// Once they are delivered, the holes up to this are known to be empty for good.
     pub(crate) settled: Seq,
-    pub(crate) from_wal: bool,
+    pub(crate) mode: FeedMode,
+    /// Whether more rows are known to be waiting.
+    pub(crate) more: bool,
     /// Their share of the sink's memory.
     pub(crate) memory: Option<OwnedSemaphorePermit>,
 }
@@ -137,7 +139,9 @@ impl Feed {
             };
             let gave_up = self.reader.cursor.give_up(batch.settled);
             let moved = next_mode.map(|mode| self.mode = mode).is_some();
-            batch.from_wal = matches!(self.mode, Mode::Streaming(_));
+            if let Mode::Streaming(_) = self.mode {
+                batch.mode = FeedMode::Logical;
+            }
             if gave_up || moved || !batch.messages.is_empty() {
                 return Ok(batch);
             }
@@ -170,6 +174,6 @@ impl Reader {
         memory: Option<OwnedSemaphorePermit>,
     ) -> Batch {
         messages.retain(|message| self.cursor.accept(message.seq, message.id));
-        Batch { messages, settled, from_wal: false, memory }
+        Batch { messages, settled, mode: FeedMode::Polling, more: false, memory }
     }
 }

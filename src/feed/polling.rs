@@ -51,7 +51,8 @@ impl Reader {
         }
         state.caught_up = page.reached == Seq::MAX;
         let settled = page.reached.min(self.settled_before(began));
-        let batch = self.batch(page.messages, settled, Some(memory));
+        let batch =
+            Batch { more: !state.caught_up, ..self.batch(page.messages, settled, Some(memory)) };
         let subscription = if ready && state.caught_up { state.handover.finish() } else { None };
         Ok((batch, subscription.map(Streaming::start)))
     }

@@ -39,7 +39,8 @@ impl Reader {
             return Ok((self.batch(taken.messages, 0, taken.memory), Some(Polling::start(self))));
         }
         let settled = if self.has_late_commits() { 0 } else { Seq::MAX };
-        let mut batch = self.batch(taken.messages, settled, taken.memory);
+        let mut batch =
+            Batch { more: taken.more, ..self.batch(taken.messages, settled, taken.memory) };
         if taken.more || state.audit_at > Instant::now() {
             return Ok((batch, None));
         }

@@ -144,6 +144,8 @@ async fn receive(connection: &mut Replication, layout: &Layout, wal: &Wal) -> Re
             }
         };
         busy = true;
+        // Megabytes can come without a wait, and the feeds that this wakes must get their turn.
+        tokio::task::coop::consume_budget().await;
         match pgoutput::decode(&bytes)? {
             Frame::Keepalive { position, reply } => {
                 wal.advance(position);

@@ -141,11 +141,7 @@ impl Watcher {
             client.batch(&format!("SET idle_session_timeout = {}; {listen}", patience.as_millis())),
         )
         .await?;
-        let probe = format!(
-            "SELECT 0::bigint, (SELECT max(id) FROM {} WHERE shard_id = (place - 1)::smallint AND id > known), true
-             FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place)",
-            table.table
-        );
+        let probe = table.probe();
         loop {
             while client.notifications.try_recv().is_ok() {}
             let moved = within(patience, self.probe(&client, &probe, &sources.wal)).await?.moved;

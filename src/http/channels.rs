@@ -1,7 +1,7 @@
 //! `/v1/channels/{channel}/history` and `/state`. Pages are bounded in rows and in bytes, and
 //! payloads pass through as the text that PostgreSQL prints.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
@@ -17,19 +17,21 @@ use tokio_postgres::types::{ToSql, Type};
 
 use super::refusal::json;
 use super::{Api, Refusal};
+use crate::channels::Access;
 use crate::store::row;
 
 const PAGE_BYTES: i32 = 256 << 10;
 const MOST_ROWS: i32 = 1000;
 
 /// Both queries stop after the row that passes $1 bytes, and leave out a payload larger than that.
-const HISTORY: &str = "
-    SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers,
-           CASE WHEN size <= $1 THEN payload END, CASE WHEN size <= $1 THEN payload_bytes END, removed, created_at, size,
-           CASE WHEN size <= $1 THEN previous END, CASE WHEN size <= $1 THEN previous_bytes END
-    FROM (SELECT *, sum(size) OVER (ORDER BY ordinality) AS total
-          FROM @schema@.history($2, $3, $4, $5, $6, $7) WITH ORDINALITY) AS page
-    WHERE total - size < $1 ORDER BY ordinality";
+static HISTORY: LazyLock<String> = LazyLock::new(|| {
+    format!(
+        "SELECT {} FROM (SELECT *, sum(size) OVER (ORDER BY ordinality) AS total
+                         FROM @schema@.history($2, $3, $4, $5, $6, $7) WITH ORDINALITY) AS page
+         WHERE total - size < $1 ORDER BY ordinality",
+        row::columns_up_to("$1")
+    )
+});
 
 /// A first cut by the stored size spares unpacking what cannot fit.
 const STATE: &str = r"
@@ -93,13 +95,13 @@ async fn fetch(
     api: &Api,
     sql: &str,
     params: &[(&(dyn ToSql + Sync), Type)],
-    any_server: bool,
+    access: Access,
 ) -> Result<(Vec<Row>, Option<OwnedSemaphorePermit>), Refusal> {
     let (mut bytes, mut permit) = (PAGE_BYTES, None);
     loop {
         let mut rows = api
             .channels
-            .read(sql, &[&[(&bytes as _, Type::INT4)], params].concat(), any_server)
+            .read(sql, &[&[(&bytes as _, Type::INT4)], params].concat(), access)
             .await?;
         match rows.iter().position(|row| row.get::<_, i32>("size") > bytes) {
             Some(0) => bytes = rows[0].get("size"),
@@ -127,7 +129,7 @@ pub(super) async fn read_history(
     api: &Api,
     channel: &str,
     range: &Range,
-    any_server: bool,
+    access: Access,
 ) -> Result<(Vec<Message>, Option<OwnedSemaphorePermit>), Refusal> {
     let params = [
         (&channel as _, Type::TEXT),
@@ -137,7 +139,7 @@ pub(super) async fn read_history(
         (&page_size(range.max_rows)? as _, Type::INT4),
         (&range.newest_first as _, Type::BOOL),
     ];
-    let (rows, permit) = fetch(api, HISTORY, &params, any_server).await?;
+    let (rows, permit) = fetch(api, &HISTORY, &params, access).await?;
     let messages = rows.iter().map(|found| Ok(row::decode(row::values(found))?.0));
     Ok((messages.collect::<anyhow::Result<_>>()?, permit))
 }
@@ -155,8 +157,9 @@ pub(super) async fn history(
     range: Result<Query<Range>, QueryRejection>,
 ) -> Result<Response, Refusal> {
     let _turn = take_turn(&api)?;
-    let (messages, permit) = read_history(&api, &channel?, &range?.0, true).await?;
-    let envelopes: Vec<_> = messages.iter().map(|message| Format::Envelope.body(message)).collect();
+    let (messages, permit) = read_history(&api, &channel?, &range?.0, Access::Read).await?;
+    let envelopes: Vec<_> =
+        messages.iter().map(|message| Format::Envelope.body(message).into_owned()).collect();
     let body = [&b"{\"publications\":["[..], &envelopes.join(&b","[..]), b"]}"].concat();
     Ok(json(page(body, permit)))
 }
@@ -175,7 +178,7 @@ pub(super) async fn state(
         (&keys.order_by as _, Type::TEXT),
         (&keys.epoch as _, Type::TEXT),
     ];
-    let (rows, permit) = fetch(&api, STATE, &params, true).await?;
+    let (rows, permit) = fetch(&api, STATE, &params, Access::Read).await?;
     let entries: Vec<&str> = rows.iter().filter_map(|row| row.get(1)).collect();
     let last = &rows[rows.len() - 1];
     let [cursor, epoch] =

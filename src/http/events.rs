@@ -23,6 +23,7 @@ use tokio_postgres::types::Type;
 
 use super::channels::{Range, page, read_history};
 use super::{Api, MOST_SUBSCRIBERS, Refusal};
+use crate::channels::Access;
 use crate::channels::Position;
 
 /// A comment is sent this often, for proxies and to notice a client that has gone.
@@ -97,7 +98,7 @@ fn parse_id(id: &str) -> Option<Position> {
 
 async fn top(api: &Api, channel: &str) -> Result<Position, Refusal> {
     let sql = "SELECT top_offset, epoch FROM @schema@.positions(ARRAY[$1]) WHERE top_offset > 0";
-    let found = api.channels.read(sql, &[(&channel, Type::TEXT)], false).await?.pop();
+    let found = api.channels.read(sql, &[(&channel, Type::TEXT)], Access::ReadPrimary).await?.pop();
     Ok(found.map(|row| Position { offset: row.get(0), epoch: row.get(1) }).unwrap_or_default())
 }
 
@@ -126,7 +127,8 @@ impl Subscriber {
             epoch: self.position.epoch.clone(),
             ..Range::default()
         };
-        let (messages, permit) = read_history(&self.api, &self.channel, &range, false).await?;
+        let (messages, permit) =
+            read_history(&self.api, &self.channel, &range, Access::ReadPrimary).await?;
         self.caught_up = messages.is_empty();
         let mut text = Vec::new();
         for message in messages {

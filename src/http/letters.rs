@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::channels::{page_size, take_turn};
 use super::refusal::json;
 use super::{Api, Refusal};
-use crate::store::triage::Triage;
+use crate::store::triage::{Triage, Verdict};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -52,19 +52,19 @@ pub(super) async fn retry(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
 ) -> Result<Response, Refusal> {
-    mark(&api, id, false).await
+    mark(&api, id, Verdict::Retry).await
 }
 
 pub(super) async fn discard(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
 ) -> Result<Response, Refusal> {
-    mark(&api, id, true).await
+    mark(&api, id, Verdict::Discard).await
 }
 
-async fn mark(api: &Api, id: String, discard: bool) -> Result<Response, Refusal> {
+async fn mark(api: &Api, id: String, verdict: Verdict) -> Result<Response, Refusal> {
     let marked =
-        with(api, Choice::default(), async move |letters| letters.mark(Some(&id), discard).await)
+        with(api, Choice::default(), async move |letters| letters.mark(Some(&id), verdict).await)
             .await?;
     Ok((StatusCode::ACCEPTED, json(format!("{{\"marked\":{marked}}}"))).into_response())
 }

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::cursor::Cursor;
+use crate::cursor::{Cursor, FeedMode};
 use crate::postgres::Client;
 use crate::store::Shard;
 
@@ -53,11 +53,11 @@ pub(crate) struct Lock {
 pub(super) struct Progress {
     pub(super) term: i64,
     pub(super) cursor: Cursor,
-    pub(super) from_wal: bool,
+    pub(super) mode: FeedMode,
     pub(super) error: Option<String>,
     /// How many messages since the last write.
     pub(super) delivered: i64,
-    pub(super) unwritten: bool,
+    unwritten: bool,
 }
 
 impl Locks {
@@ -118,9 +118,8 @@ impl Locks {
             progress().map(|p| (p.term, p.error.as_deref())).unzip();
         let (highest, ids): (Vec<_>, Vec<_>) =
             progress().map(|p| (p.cursor.highest(), p.cursor.highest_id())).unzip();
-        let (holes, feeds): (Vec<_>, Vec<_>) = progress()
-            .map(|p| (p.cursor.holes_text(), if p.from_wal { "logical" } else { "polling" }))
-            .unzip();
+        let (holes, feeds): (Vec<_>, Vec<_>) =
+            progress().map(|p| (p.cursor.holes_text(), p.mode.name())).unzip();
         let delivered: Vec<_> = progress().map(|p| p.delivered).collect();
         let written = self
             .client
@@ -164,12 +163,18 @@ impl Lock {
         })
     }
 
+    /// Changes the progress, and has it written at the next checkpoint.
+    pub(super) fn note(&self, change: impl FnOnce(&mut Progress)) {
+        let mut progress = self.progress();
+        change(&mut progress);
+        progress.unwritten = true;
+        self.locks.moved.notify_one();
+    }
+
     /// Sets or clears the shard's `last_error`.
     pub(crate) fn report(&self, error: Option<&str>) {
-        let mut progress = self.progress();
-        if progress.error.as_deref() != error {
-            (progress.error, progress.unwritten) = (error.map(Into::into), true);
-            self.locks.moved.notify_one();
+        if self.progress().error.as_deref() != error {
+            self.note(|progress| progress.error = error.map(Into::into));
         }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use pgcourier_sinks::Rejection;
 
-use super::locks::{Lock, Progress};
-use crate::cursor::{Cursor, Seq};
+use super::locks::Lock;
+use crate::cursor::{Cursor, FeedMode, Seq};
 use crate::store::Ranges;
 
 const BEGIN: &str = "
@@ -59,16 +59,10 @@ impl Term {
             parkings: row.get("parkings"),
             releases: row.get("releases"),
         };
-        let mut progress = lock.progress();
-        *progress = Progress {
-            term: term.number,
-            cursor: cursor.clone(),
-            from_wal: false,
-            error: progress.error.take(),
-            delivered: progress.delivered,
-            unwritten: true,
-        };
-        locks.moved.notify_one();
+        lock.note(|progress| {
+            (progress.term, progress.mode) = (term.number, FeedMode::Polling);
+            progress.cursor.clone_from(&cursor);
+        });
         ensure!(
             !row.get::<_, bool>("stranded"),
             "the cursor of shard {shard} is ahead of the stream, as after a partial restore, and going on \
@@ -93,11 +87,11 @@ impl Term {
     }
 
     /// Notes that all which `cursor` covers is delivered or parked. It is written within 100 ms.
-    pub(crate) fn checkpoint(&self, cursor: &Cursor, from_wal: bool) {
-        let mut progress = self.lock.progress();
-        progress.cursor.clone_from(cursor);
-        (progress.from_wal, progress.unwritten) = (from_wal, true);
-        self.lock.locks.moved.notify_one();
+    pub(crate) fn checkpoint(&self, cursor: &Cursor, mode: FeedMode) {
+        self.lock.note(|progress| {
+            progress.cursor.clone_from(cursor);
+            progress.mode = mode;
+        });
     }
 
     pub(crate) fn count_delivered(&self, messages: usize) {
@@ -106,7 +100,7 @@ impl Term {
 
     /// Begins or cancels a replay from `cursor`, if that is asked for. The term is then over.
     pub(crate) async fn turn_replay(&self, cursor: &Cursor) -> Result<bool> {
-        self.checkpoint(cursor, false);
+        self.checkpoint(cursor, FeedMode::Polling);
         self.flush().await?;
         let Lock { locks, sink, shard, .. } = &*self.lock;
         Ok(locks

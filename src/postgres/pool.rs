@@ -101,43 +101,42 @@ impl Pool {
         mut take: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
         let loan = self.borrow().await?;
-        let mut largest = 0;
+        let (mut largest, mut abandoned) = (0, false);
         let read = async {
             let mut rows = pin!(loan.client.rows(sql, params).await?);
             while let Some(row) = rows.try_next().await? {
                 largest = largest.max(row.raw_size_bytes());
-                take(row)?;
+                take(row).inspect_err(|_| abandoned = true)?;
             }
             Ok(())
         };
         let result = within(patience, async { Ok(read.await) }).await?;
         // A connection keeps a buffer as large as the largest row that it has read.
         match largest > LARGE_ROW {
+            _ if abandoned => drop(loan),
             true => loan.client.close().await,
             false => loan.hand_back(),
         }
         result
     }
 
-    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    async fn collect(&self, patience: Duration, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         let take = |row| {
             rows.push(row);
             Ok(())
         };
-        self.for_each(PATIENCE, sql, params, take).await?;
+        self.for_each(patience, sql, params, take).await?;
         Ok(rows)
+    }
+
+    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        self.collect(PATIENCE, sql, params).await
     }
 
     /// For a statement that may scan a large table, or whose commit may wait for a standby.
     pub(crate) async fn query_slow(&self, sql: &str, params: Params<'_>) -> Result<Row> {
-        let mut last = None;
-        let take = |row| {
-            last = Some(row);
-            Ok(())
-        };
-        self.for_each(LONG_PATIENCE, sql, params, take).await?;
-        last.context("the query returned no row")
+        self.collect(LONG_PATIENCE, sql, params).await?.pop().context("the query returned no row")
     }
 
     pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {

@@ -1,6 +1,5 @@
 //! The relay: one session with the database after another, until it is told to stop.
 
-mod centrifugo;
 mod session;
 mod shard;
 

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{centrifugo, shard};
+use super::shard;
 use crate::config::Config;
 use crate::delivery::{Post, SinkState};
 use crate::feed::{Sources, check_logical};
@@ -82,12 +82,12 @@ impl Session {
             era: found.get("era"),
         };
         if let Some(table) = layout.centrifugo() {
-            shards.in_use = centrifugo::shards(&pool, table).await?;
+            shards.in_use = table.shards(&pool).await?;
             shards.ever = shards.in_use;
         }
         register(&pool, config, &layout, shards.ever).await?;
         let was_empty = match layout.centrifugo() {
-            Some(table) => centrifugo::audit(&pool, table, &config.sink_names(), false).await?,
+            Some(table) => table.audit(&pool, &config.sink_names(), false).await?,
             None => false,
         };
         let locks = Locks::new(client, config.lease).await?;
@@ -119,8 +119,7 @@ impl Session {
             async move {
                 let foreign = async {
                     if let Some(table) = sources.layout.centrifugo() {
-                        centrifugo::watch(&sources.pool, table, &names, shards.ever, was_empty)
-                            .await;
+                        table.watch(&sources.pool, &names, shards.ever, was_empty).await;
                         stop.cancel();
                     }
                 };
@@ -131,7 +130,8 @@ impl Session {
         let election = elect(&locks, &config.sinks, shards, &stop, |job| match job {
             Job::Lead { sink, lock, drain } => {
                 let (sink, sources) = (sinks[sink].clone(), sources.clone());
-                let post = Post { sink, lock, sources, installation, drain, stopped_by: 0.into() };
+                let (stopped_by, at_stake) = Default::default();
+                let post = Post { sink, lock, sources, installation, drain, stopped_by, at_stake };
                 Box::pin(shard::lead(post, config.drain_timeout))
             }
             Job::Maintain => {
@@ -157,7 +157,7 @@ async fn register(pool: &Pool, config: &Config, layout: &Layout, shards: usize) 
     let source = layout.centrifugo().map(|table| table.table.as_str());
     for sink in &config.sinks {
         let starts = match layout.centrifugo() {
-            Some(table) => centrifugo::starts(pool, table, shards, &sink.name, sink.start).await?,
+            Some(table) => table.starts(pool, shards, &sink.name, sink.start).await?,
             None => Vec::new(),
         };
         let sql = "SELECT @schema@.register_sink($1, $2, $3::text::timestamptz, $4, $5)";

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::beat;
+use crate::cursor::FeedMode;
 use crate::delivery::{Delivery, Post};
 use crate::feed::{Batch, Feed};
 use crate::postgres::explain;
@@ -68,13 +69,14 @@ async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
     let (mut batches, _reader) = read_ahead(feed);
     let superseded = delivery.term.superseded();
     let work = async {
-        let mut _leading = post.sink.meters.leading(false);
+        let mut _leading = post.sink.meters.leading(FeedMode::Polling);
         while !post.drain.is_cancelled() {
             tokio::select! {
                 batch = batches.recv() => {
                     let batch = batch.context("the feed ended")??;
-                    _leading = post.sink.meters.leading(batch.from_wal);
+                    _leading = post.sink.meters.leading(batch.mode);
                     delivery.deliver(batch).await?;
+                    deliver_until_committed(&mut delivery, &mut batches).await?;
                 }
                 () = post.lock.replay_asked.notified() => if delivery.term.turn_replay(&delivery.cursor).await? {
                     break;
@@ -90,6 +92,20 @@ async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
         result = work => result,
         error = superseded => Err(error),
     }
+}
+
+/// Nothing else may come between staged messages and their commit.
+async fn deliver_until_committed(
+    delivery: &mut Delivery<'_>,
+    batches: &mut mpsc::Receiver<Result<Batch>>,
+) -> Result<()> {
+    while let Some(due) = delivery.commit_due() {
+        match tokio::time::timeout_at(due, batches.recv()).await {
+            Ok(batch) => delivery.deliver(batch.context("the feed ended")??).await?,
+            Err(_) => delivery.commit_staged().await?,
+        }
+    }
+    Ok(())
 }
 
 /// Reads one batch while the one before it is in flight. The first error is the last item.

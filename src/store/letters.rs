@@ -9,12 +9,10 @@ use super::{Shard, row};
 use crate::cursor::Seq;
 use crate::postgres::Pool;
 
-/// For each due skipped letter, itself; for each due held channel, its letters from the first on,
+/// A FROM clause. For each due skipped letter, itself; for each due held channel, its letters from the first on,
 /// as far as they are of one era and so of this shard. The channels share the batch, since a sink may
 /// send each one's messages in turn. Unless $5, it ends before a letter of more than $4 bytes.
 const DUE: &str = "
-    SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
-           removed, created_at, size, previous, previous_bytes, holds
     FROM (
         SELECT l.*, sum(l.size) OVER so_far AS total, max(l.size) OVER so_far AS largest
         FROM (
@@ -101,9 +99,10 @@ impl Letters<'_> {
         bytes: usize,
         large: bool,
     ) -> Result<Vec<(Message, bool)>> {
+        let sql = format!("SELECT {}, holds {DUE}", row::COLUMNS.join(", "));
         let found = self
             .pool
-            .query(DUE, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
+            .query(&sql, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
             .await?;
         let letters = found
             .into_iter()

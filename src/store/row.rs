@@ -27,6 +27,19 @@ pub(crate) const COLUMNS: [&str; 16] = [
     "previous_bytes",
 ];
 
+/// [`COLUMNS`] as a select list. A row whose `size` is over `limit`, an expression, comes without
+/// what makes it large. `removed` is null for false, which costs the server less.
+pub(crate) fn columns_up_to(limit: &str) -> String {
+    let selected = COLUMNS.map(|name| match name {
+        "headers" | "payload" | "payload_bytes" | "previous" | "previous_bytes" => {
+            format!("CASE WHEN size <= {limit} THEN {name} END")
+        }
+        "removed" => "removed OR NULL".into(),
+        _ => name.into(),
+    });
+    selected.join(", ")
+}
+
 /// What a message takes in memory beyond its `size`.
 pub(crate) const OVERHEAD: usize = 384;
 
@@ -51,7 +64,7 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
         (None, bytes) => bytes.map(|bytes| Payload::Binary(Bytes::copy_from_slice(bytes))),
     };
     (message.payload, message.previous) = (payload(9), payload(14));
-    message.removed = typed(value(11), &Type::BOOL)?;
+    message.removed = typed::<Option<bool>>(value(11), &Type::BOOL)? == Some(true);
     message.time = typed(value(12), &Type::TIMESTAMPTZ)?;
     let size = usize::try_from(typed::<i32>(value(13), &Type::INT4)?)?;
     Ok((message, size + OVERHEAD))

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 use tokio_postgres::types::Type;
 
 use crate::config::{Config, Retention};
@@ -17,15 +18,17 @@ pub(crate) async fn store(
 ) -> Result<()> {
     let retention =
         retention.map(|Retention { keep, max, idempotency, idle_channels, dead_letters }| {
-            let spans =
-                [Some(keep), max, Some(idempotency), Some(idle_channels), Some(dead_letters)];
-            Vec::from(spans.map(|span| Some(span?.as_secs_f64())))
+            let seconds = |span: Duration| span.as_secs_f64();
+            json!({
+                "keep": seconds(keep), "max": max.map(seconds), "idempotency": seconds(idempotency),
+                "idle_channels": seconds(idle_channels), "dead_letters": seconds(dead_letters),
+            })
         });
     let sql = client.schema.sql("SELECT @schema@.configure($1, $2, $3)");
     let params = [
         (&database.max_payload as _, Type::INT4),
         (&database.rotate_epoch_on_failover as _, Type::BOOL),
-        (&retention as _, Type::FLOAT8_ARRAY),
+        (&retention as _, Type::JSONB),
     ];
     let stored = client.raw.execute_typed(&sql, &params).await;
     stored.map(drop).map_err(|error| migrate::fatal_if_lasting(error.into(), client))
@@ -34,14 +37,14 @@ pub(crate) async fn store(
 pub(crate) async fn retention(pool: &Pool) -> Result<Retention> {
     let row =
         pool.query_one("SELECT coalesce(retention, '{}') FROM @schema@.installation", &[]).await?;
-    let seconds: Vec<Option<f64>> = row.get(0);
-    let span = |at: usize| Duration::try_from_secs_f64((*seconds.get(at)?)?).ok();
+    let seconds: Value = row.get(0);
+    let span = |name: &str| Duration::try_from_secs_f64(seconds[name].as_f64()?).ok();
     let defaults = Retention::default();
     Ok(Retention {
-        keep: span(0).unwrap_or(defaults.keep),
-        max: span(1),
-        idempotency: span(2).unwrap_or(defaults.idempotency),
-        idle_channels: span(3).unwrap_or(defaults.idle_channels),
-        dead_letters: span(4).unwrap_or(defaults.dead_letters),
+        keep: span("keep").unwrap_or(defaults.keep),
+        max: span("max"),
+        idempotency: span("idempotency").unwrap_or(defaults.idempotency),
+        idle_channels: span("idle_channels").unwrap_or(defaults.idle_channels),
+        dead_letters: span("dead_letters").unwrap_or(defaults.dead_letters),
     })
 }

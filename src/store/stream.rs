@@ -17,19 +17,13 @@ use crate::postgres::{PATIENCE, Pool};
 /// That spares the server a running sum of their sizes, which is a third of its work.
 const SMALL_ROW: usize = 8 << 10;
 
-/// A row of more than $5 bytes comes without what makes it large.
-const SELECTED: &str = "
-    shard, seq, id, channel, channel_offset, epoch, key, type, CASE WHEN size <= $5 THEN headers END,
-    CASE WHEN size <= $5 THEN payload END, CASE WHEN size <= $5 THEN payload_bytes END,
-    removed, created_at, size,
-    CASE WHEN size <= $5 THEN previous END, CASE WHEN size <= $5 THEN previous_bytes END,
-    async_commit";
-
+static SELECTED: LazyLock<String> =
+    LazyLock::new(|| row::columns_up_to("$5") + ", async_commit OR NULL");
 static OWED: LazyLock<String> =
     LazyLock::new(|| owed_rows("SELECT * FROM @schema@.stream", "shard", "seq"));
 static READ_SMALL: LazyLock<String> =
-    LazyLock::new(|| format!("SELECT {SELECTED} FROM {} LIMIT $4", *OWED));
-static READ: LazyLock<String> = LazyLock::new(|| within_bytes(SELECTED, &OWED));
+    LazyLock::new(|| format!("SELECT {} FROM {} LIMIT $4", *SELECTED, *OWED));
+static READ: LazyLock<String> = LazyLock::new(|| within_bytes(&SELECTED, &OWED));
 
 /// A FROM clause: up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
 ///
@@ -61,11 +55,13 @@ pub(crate) struct Limits {
     pub(crate) bytes: usize,
     /// Whether to expect small rows only. The page then ends before any other.
     small: bool,
+    /// How many rows to make room for.
+    expected: usize,
 }
 
 impl Limits {
     pub(crate) fn new(rows: usize, bytes: usize) -> Self {
-        Self { rows: rows.min(bytes / OVERHEAD), bytes, small: true }
+        Self { rows: rows.min(bytes / OVERHEAD), bytes, small: true, expected: 0 }
     }
 
     /// These limits, fitted to rows like those of `page`: the server would fetch more in vain.
@@ -75,6 +71,7 @@ impl Limits {
             rows: fitting.map_or(self.rows, |fitting| self.rows.min(fitting + 1)),
             bytes: page.oversized.unwrap_or(self.bytes),
             small: page.largest <= SMALL_ROW,
+            expected: page.messages.len() * 9 / 8,
         }
     }
 }
@@ -99,19 +96,20 @@ pub(crate) async fn read(
     layout: &Layout,
     shard: Shard,
     cursor: &Cursor,
-    Limits { rows, bytes, small }: Limits,
+    Limits { rows, bytes, small, expected }: Limits,
 ) -> Result<Page> {
     let (sql, whole_up_to) = match layout.centrifugo() {
         Some(table) => (&table.read, bytes),
         None if small => (&*READ_SMALL, SMALL_ROW.min(bytes)),
         None => (&*READ, bytes),
     };
-    let (mut page, mut maybe_unflushed) = (Page::default(), false);
+    let mut page = Page { messages: Vec::with_capacity(expected.min(rows)), ..Page::default() };
+    let mut maybe_unflushed = false;
     let take = |row: Row| {
         if page.largest > whole_up_to || page.bytes >= bytes {
             return Ok(());
         }
-        maybe_unflushed |= row.get::<_, bool>(layout.columns().len());
+        maybe_unflushed |= row.get::<_, Option<bool>>(layout.columns().len()) == Some(true);
         let (message, weight) = layout.decode(row::values(&row))?;
         ensure!(message.seq > page.reached, "the stream was not read in order");
         page.largest = page.largest.max(weight - OVERHEAD);
@@ -179,7 +177,7 @@ pub(crate) async fn id_at(
     shard: Shard,
     seq: Seq,
 ) -> Result<Option<Uuid>> {
-    let limits = Limits { rows: 1, bytes: i32::MAX as usize, small: false };
+    let limits = Limits { rows: 1, bytes: i32::MAX as usize, small: false, expected: 1 };
     let page = read(pool, layout, shard, &Cursor::new(seq - 1, None, []), limits).await?;
     Ok(page.messages.first().filter(|message| message.seq == seq).map(|message| message.id))
 }

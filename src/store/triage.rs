@@ -30,6 +30,13 @@ const CONTENT: &str =
 #[error("{0}")]
 pub(crate) struct NoSuchLetter(String);
 
+/// What an operator wants done with a letter.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verdict {
+    Retry,
+    Discard,
+}
+
 /// The letters of one sink or all, on one channel or all.
 pub(crate) struct Triage<'a> {
     pub(crate) client: &'a Client,
@@ -66,7 +73,8 @@ impl Triage<'_> {
     }
 
     /// Marks the letter `id`, or else every rejected one, for a retry or to be discarded. Returns how many.
-    pub(crate) async fn mark(&self, id: Option<&str>, discard: bool) -> Result<i64> {
+    pub(crate) async fn mark(&self, id: Option<&str>, verdict: Verdict) -> Result<i64> {
+        let discard = verdict == Verdict::Discard;
         if id.is_some() {
             let matches = self
                 .query(&format!("SELECT FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2"), id)

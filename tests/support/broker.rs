@@ -107,6 +107,16 @@ impl Broker {
         }
     }
 
+    /// How many offsets the Kafka topic has used: one for each record, aborted or not, and one on
+    /// each partition that a transaction wrote to.
+    pub fn offsets_used(&self) -> i64 {
+        let consumer: BaseConsumer = kafka(self.server).create().unwrap();
+        let end = |partition| {
+            consumer.fetch_watermarks(&self.prefix, partition, Duration::from_secs(30)).unwrap().1
+        };
+        (0..Self::PARTITIONS).map(end).sum()
+    }
+
     /// Subscribes, where the broker pushes.
     pub async fn listen(&self) {
         let (inbox, prefix) = (self.inbox.clone(), &self.prefix);

@@ -77,6 +77,12 @@ impl Db {
         }
     }
 
+    pub async fn with_one_shard() -> Self {
+        let db = Self::empty().await;
+        db.command(&["migrate", "--config", &db.file("database.shards = 1")]).ends_with(0).await;
+        db
+    }
+
     pub async fn migrated(self) -> Self {
         self.command(&["migrate"]).ends_with(0).await;
         self

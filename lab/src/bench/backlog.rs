@@ -105,11 +105,11 @@ async fn time_relays(
 pub async fn drain(rig: &Rig, shape: Shape, kinds: &[&str]) -> Result<()> {
     shape.prepare(rig).await?;
     let debezium = match kinds.contains(&"debezium") {
-        true => Some(Debezium::warm(rig, shape).await?),
+        true => Some(Debezium::warm(rig).await?),
         false => None,
     };
     // For the broker's JVM to have compiled the work.
-    for kind in kinds.iter().filter(|kind| kind.starts_with("kafka")) {
+    for kind in (0..2).flat_map(|_| kinds).filter(|kind| kind.starts_with("kafka")) {
         drain_to(rig, kind, shape.rows).await?;
     }
     for kind in (0..rig.runs).flat_map(|_| kinds) {

@@ -32,7 +32,7 @@ pub struct Debezium {
 
 impl Debezium {
     /// Starts it, and sends enough through for its JVM to have compiled the work.
-    pub async fn warm(rig: &Rig, shape: Shape) -> Result<Self> {
+    pub async fn warm(rig: &Rig) -> Result<Self> {
         let topic = unique();
         rig.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
         brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
@@ -54,7 +54,9 @@ impl Debezium {
         };
         rig.until("SELECT active FROM pg_replication_slots WHERE slot_name = 'debezium' AND confirmed_flush_lsn IS NOT NULL").await?;
         sleep(2000).await;
-        debezium.drain(rig, Shape::usual(shape.rows.clamp(300_000, 500_000))).await?;
+        for _ in 0..2 {
+            debezium.drain(rig, Shape::usual(400_000)).await?;
+        }
         Ok(debezium)
     }
 

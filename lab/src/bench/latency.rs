@@ -12,7 +12,6 @@ use rdkafka::Message;
 use tokio_postgres::{AsyncMessage, NoTls};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::backlog::Shape;
 use super::debezium::Debezium;
 use super::rig::{PARTITIONS, Rig, unique};
 use crate::process::sleep;
@@ -21,7 +20,9 @@ use crate::{brokers, postgres};
 const WRITERS: usize = 8;
 /// Its name, the microseconds between commits, and how many.
 type Load = (&'static str, u64, usize);
-const LOADS: [Load; 2] = [("idle", 71_000, 101), ("1,000/s", 1000, 4000)];
+const LOADS: [Load; 2] = [("idle", 71_000, 151), ("1,000/s", 1000, 6000)];
+/// Until a JVM has compiled its work for small requests, each takes it three times as long.
+const WARMING: [Load; 1] = [("", 1000, 30_000)];
 
 /// Each has `$n` for a number that its payload carries, as `#123#`.
 const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
@@ -38,7 +39,7 @@ fn number_in(body: &[u8]) -> Result<usize> {
 pub async fn run(rig: &Rig) -> Result<()> {
     rig.reset(8).await?;
     rig.sql("CREATE TABLE plain (n integer)").await?;
-    let (debezium, topic) = (Debezium::warm(rig, Shape::usual(0)).await?, unique());
+    let (debezium, topic) = (Debezium::warm(rig).await?, unique());
     brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
     let mut subscriber = brokers::redis_client(rig.redis.port)?.get_async_pubsub().await?;
     subscriber.psubscribe("*").await?;
@@ -57,18 +58,17 @@ pub async fn run(rig: &Rig) -> Result<()> {
             .map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
         numbers.try_filter_map(async |number| Ok(number)).boxed_local()
     });
-    // Run 0 warms the JVMs for small requests.
     for run in 0..=rig.runs {
-        let loads = if run == 0 { &[("", 500, 10_000)][..] } else { &LOADS };
+        let (for_redis, for_kafka) =
+            if run == 0 { (&[][..], &WARMING[..]) } else { (&LOADS[..], &LOADS[..]) };
         let forwarder = forward(rig).await?;
-        if run > 0 {
-            measure(rig, "NOTIFY to Redis", NOTIFY, loads, &mut from_redis).await?;
-        }
+        measure(rig, "NOTIFY to Redis", NOTIFY, for_redis, &mut from_redis).await?;
         drop(forwarder);
         for mode in ["polling", "logical"] {
-            for (kind, broker, arrivals) in
-                [("redis-pubsub", "Redis", &mut from_redis), ("kafka", "Kafka", &mut from_kafka)]
-            {
+            for (kind, broker, loads, arrivals) in [
+                ("redis-pubsub", "Redis", for_redis, &mut from_redis),
+                ("kafka", "Kafka", for_kafka, &mut from_kafka),
+            ] {
                 let mut relay = rig
                     .leading(mode, &format!("{}start = 'latest'", rig.sink(kind, &topic)))
                     .await?;
@@ -77,7 +77,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
             }
         }
         debezium.process.signal(Signal::SIGCONT)?;
-        measure(rig, "Debezium to Kafka", INSERT, loads, &mut from_debezium).await?;
+        measure(rig, "Debezium to Kafka", INSERT, for_kafka, &mut from_debezium).await?;
         debezium.process.signal(Signal::SIGSTOP)?;
     }
     debezium.stop(rig).await

@@ -25,9 +25,8 @@ const RESERVED: [&str; 12] = [
     "isolation.level",
 ];
 
-const DEFAULTS: [(&str, &str); 8] = [
+const DEFAULTS: [(&str, &str); 7] = [
     ("client.id", "pgcourier"),
-    ("linger.ms", "0"),
     ("socket.nagle.disable", "true"),
     ("socket.keepalive.enable", "true"),
     ("reconnect.backoff.max.ms", "2000"),
@@ -43,6 +42,14 @@ const SHRUNK_FOR: Duration = Duration::from_secs(600);
 /// record at fault, and are so slow that they must not last.
 const SMALL_BATCH_SIZE: usize = 16 << 10;
 const TINY_FOR: Duration = Duration::from_secs(15);
+
+/// How long a producer gathers records before it sends, unless `linger.ms` is set.
+#[derive(Clone, Copy)]
+pub(super) enum Linger {
+    Never,
+    /// Long enough for a large batch's records of one partition to share a request.
+    Briefly,
+}
 
 pub(super) struct Cluster {
     pub(super) settings: Settings,
@@ -87,15 +94,27 @@ impl Cluster {
         let mut config = ClientConfig::new();
         config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
         // Two names of one property would be applied in no certain order.
-        for (alias, name) in
-            [("queue.buffering.max.ms", "linger.ms"), ("delivery.timeout.ms", "message.timeout.ms")]
-        {
-            if self.settings.properties.contains_key(alias) {
-                config.remove(name);
-            }
+        if self.settings.properties.contains_key("delivery.timeout.ms") {
+            config.remove("message.timeout.ms");
         }
         config.extend(self.settings.properties.clone());
         config.set("bootstrap.servers", &self.settings.brokers);
+        config
+    }
+
+    /// For an idempotent producer.
+    pub(super) fn producer_config(&self, batch_size: usize, linger: Linger) -> ClientConfig {
+        let mut config = self.config();
+        config.set("enable.idempotence", "true").set("batch.size", batch_size.to_string());
+        if config.get("linger.ms").or(config.get("queue.buffering.max.ms")).is_none() {
+            config.set(
+                "linger.ms",
+                match linger {
+                    Linger::Never => "0",
+                    Linger::Briefly => "2",
+                },
+            );
+        }
         config
     }
 

@@ -1,6 +1,7 @@
 //! The `kafka` sink, at least once or with transactions.
 
 mod cluster;
+mod cursors;
 mod plain;
 mod producer;
 mod reports;

@@ -1,4 +1,4 @@
-//! Kafka at least once, through one producer for all shards.
+//! Kafka at least once, through producers that all shards share.
 //!
 //! An idempotent producer keeps order through retries, but after a refused batch or a timeout it
 //! sends what was queued behind, leaving a gap. Two things prevent that here:
@@ -15,66 +15,68 @@ use async_trait::async_trait;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::Settings;
-use super::cluster::Cluster;
-use super::producer::{Producer, Record};
+use super::cluster::{Cluster, Linger};
+use super::producer::Producer;
 use super::reports::Tally;
+use super::routing::by_partition;
 use crate::link::Link;
 use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
+
+/// A batch of this many messages is worth a producer that lingers.
+const BULK: usize = 128;
 
 /// Produces a record for each message.
 pub struct Kafka {
     cluster: Arc<Cluster>,
-    link: Link<Producer>,
+    /// A channel can change between the two, since it is in one call at a time.
+    prompt: Link<Producer>,
+    bulk: Link<Producer>,
 }
 
 impl Kafka {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        Ok(Self { cluster: Arc::new(Cluster::new(settings)?), link: Link::default() })
+        let cluster = Arc::new(Cluster::new(settings)?);
+        Ok(Self { cluster, prompt: Link::default(), bulk: Link::default() })
     }
 
-    async fn producer(&self) -> Result<Arc<Producer>, Failure> {
-        let create =
-            async { Producer::new(&self.cluster, &[("enable.gapless.guarantee", "true")]) };
-        self.link.get(create).await
-    }
-}
-
-fn is_proven(producer: &Producer, record: &Record) -> bool {
-    matches!(producer.topics().get(&record.topic), Some(Ok(topic))
-        if record.size <= topic.largest && topic.written.get(record.partition) == Some(&true))
-}
-
-fn prove(producer: &Producer, record: &Record) {
-    if let Some(Ok(topic)) = producer.topics().get(&record.topic) {
-        topic.largest = topic.largest.max(record.size);
-        if let Some(written) = topic.written.get_mut(record.partition) {
-            *written = true;
-        }
+    /// The producer for a batch of so many `messages`, and the link that holds it.
+    async fn producer(&self, messages: usize) -> Result<(&Link<Producer>, Arc<Producer>), Failure> {
+        let (link, linger) = match messages {
+            ..BULK => (&self.prompt, Linger::Never),
+            _ => (&self.bulk, Linger::Briefly),
+        };
+        let gapless = [("enable.gapless.guarantee", "true")];
+        Ok((link, link.get(async { Producer::new(&self.cluster, linger, &gapless) }).await?))
     }
 }
 
 #[async_trait]
 impl Sink for Kafka {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let producer = self.producer().await?;
-        let topics =
-            producer.route(messages).await.inspect_err(|_| self.link.discard(&producer))?;
-        let (tally, fates) = Tally::new();
+        let (link, producer) = self.producer(messages.len()).await?;
+        let addresses = producer.route(messages).await.inspect_err(|_| link.discard(&producer))?;
+        let (tally, fates) = Tally::new(messages.len());
         let (mut wave, mut error) = (Wave::default(), None);
-        let mut records: Vec<Option<Record>> = messages.iter().map(|_| None).collect();
-        for (index, (message, topic)) in messages.iter().zip(topics).enumerate() {
+        let mut sizes = vec![0; messages.len()];
+        for index in by_partition(messages, &addresses) {
+            let message = &messages[index];
             if !wave.admits(message) {
                 continue;
             }
-            match topic.and_then(|topic| producer.enqueue(topic, message, (tally.clone(), index))) {
-                Ok(Ok(record)) => {
-                    if is_proven(&producer, records[index].insert(record)) {
+            let queued = addresses[index]
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|to| Ok((to, producer.enqueue(to, message, (tally.clone(), index))?)));
+            match queued {
+                Ok((to, Ok(size))) => {
+                    sizes[index] = size;
+                    if to.topic.has_taken(to.partition, size) {
                         continue;
                     }
                 }
-                Ok(Err(Code::QueueFull)) => break,
-                Ok(Err(code)) => error = Some(code),
+                Ok((_, Err(Code::QueueFull))) => break,
+                Ok((_, Err(code))) => error = Some(code),
                 Err(rejection) => report.reject(index, rejection),
             }
             wave.close(message);
@@ -82,12 +84,12 @@ impl Sink for Kafka {
         drop(tally);
         let mut rejected = false;
         for (index, fate) in
-            producer.collect(fates).await.inspect_err(|_| self.link.discard(&producer))?
+            producer.collect(fates).await.inspect_err(|_| link.discard(&producer))?
         {
-            let Some(record) = &records[index] else { continue };
-            match fate.map_err(|code| (code, producer.blame(record, code))) {
+            let (Ok(to), size) = (&addresses[index], sizes[index]) else { continue };
+            match fate.map_err(|code| (code, producer.blame(to, size, code))) {
                 Ok(_) => {
-                    prove(&producer, record);
+                    to.topic.note_taken(to.partition, size);
                     report.acknowledge(index);
                 }
                 Err((_, Some(rejection))) => {
@@ -98,7 +100,7 @@ impl Sink for Kafka {
             }
         }
         if rejected || error.is_some() || producer.batch_size != self.cluster.batch_size() {
-            self.link.discard(&producer);
+            link.discard(&producer);
         }
         match error {
             Some(code) if !rejected => Err(producer.failure(code)),
@@ -107,6 +109,6 @@ impl Sink for Kafka {
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.producer().await?.check().await
+        self.producer(0).await?.1.check().await
     }
 }

@@ -9,10 +9,10 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
 use tokio::sync::oneshot;
 
-use super::cluster::{Cluster, describe};
+use super::cluster::{Cluster, Linger, describe};
 use super::reports::{Context, Fate, Tally, code_of};
-use super::routing::topic_rejection;
-use super::topics::{self, Topics};
+use super::routing::{Address, topic_rejection};
+use super::topics::Topics;
 use crate::{Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,19 +28,15 @@ pub(super) struct Producer {
     topics: Mutex<Topics>,
 }
 
-/// Where a queued record went.
-pub(super) struct Record {
-    pub(super) topic: String,
-    pub(super) partition: usize,
-    pub(super) size: usize,
-}
-
 impl Producer {
     /// An idempotent producer with `extra` properties.
-    pub(super) fn new(cluster: &Arc<Cluster>, extra: &[(&str, &str)]) -> Result<Self, Failure> {
+    pub(super) fn new(
+        cluster: &Arc<Cluster>,
+        linger: Linger,
+        extra: &[(&str, &str)],
+    ) -> Result<Self, Failure> {
         let batch_size = cluster.batch_size();
-        let mut config = cluster.config();
-        config.set("enable.idempotence", "true").set("batch.size", batch_size.to_string());
+        let mut config = cluster.producer_config(batch_size, linger);
         config.extend(extra.iter().map(|(name, value)| ((*name).into(), (*value).into())));
         let inner = config.create_with_context(Context::default());
         let inner = inner.map_err(|error| cluster.failure(describe(&error)))?;
@@ -102,25 +98,15 @@ impl Producer {
         found.map(drop).ok_or_else(|| self.failure("no broker answers"))
     }
 
-    /// Fails where [`enqueue`](Self::enqueue) would for the topic or the key, but sends nothing.
-    pub(super) fn foresee(&self, topic: &str, message: &Message) -> Result<(), Rejection> {
-        self.cluster.settings.record_key.render(message)?;
-        self.topics().get(topic).transpose().map(drop)
-    }
-
-    /// Queues `message`. The inner error means that the client could not take it just now.
+    /// Queues `message`, and returns its size. The inner error means that the client could not
+    /// take it just now.
     pub(super) fn enqueue(
         &self,
-        topic: String,
+        Address { topic, partition, key }: &Address,
         message: &Message,
         ticket: (Arc<Tally>, usize),
-    ) -> Result<Result<Record, Code>, Rejection> {
+    ) -> Result<Result<usize, Code>, Rejection> {
         let settings = &self.cluster.settings;
-        let key = settings.record_key.render(message)?;
-        let partition = match self.topics().get(&topic) {
-            Some(known) => topics::partition_for(key.as_bytes(), known?.written.len()),
-            None => return Ok(Err(Code::UnknownTopic)),
-        };
         let body = settings.format.body(message);
         let (mut size, mut list) =
             (key.len() + body.len(), Some(OwnedHeaders::new_with_capacity(8)));
@@ -133,16 +119,16 @@ impl Producer {
                 list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
             },
         );
-        let mut record = BaseRecord::with_opaque_to(&topic, Box::new(ticket))
-            .key(&key)
-            .partition(partition as i32);
+        let mut record = BaseRecord::with_opaque_to(&topic.name, Box::new(ticket))
+            .key(key)
+            .partition(*partition as i32);
         record.headers = list;
         // With any other key, compaction would erase the whole channel.
         let tombstone =
             message.removed && settings.format == Format::Raw && settings.record_key.uses_key();
         record.payload = (!tombstone).then_some(&body[..]);
         match self.inner().send(record).map_err(|(error, _)| code_of(&error)) {
-            Ok(()) => Ok(Ok(Record { topic, partition, size })),
+            Ok(()) => Ok(Ok(size)),
             Err(Code::MessageSizeTooLarge) => {
                 Err(too_large(size, "the message.max.bytes property"))
             }
@@ -163,18 +149,18 @@ impl Producer {
         queued.map_err(|(error, _)| self.failure(error))
     }
 
-    /// Decides whether `code` is the record's own fault, and learns from it for the next try.
-    pub(super) fn blame(&self, record: &Record, code: Code) -> Option<Rejection> {
+    /// Decides whether `code` is the fault of a record of `size` bytes, and learns from it for the next try.
+    pub(super) fn blame(&self, to: &Address, size: usize, code: Code) -> Option<Rejection> {
         if !matches!(code, Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) {
-            if topic_rejection(&record.topic, code).is_some() || code == Code::UnknownPartition {
-                self.topics().forget(&record.topic);
+            let rejection = topic_rejection(&to.topic.name, code);
+            if rejection.is_some() || code == Code::UnknownPartition {
+                self.topics().forget(&to.topic.name);
             }
-            let denied = code == Code::TopicAuthorizationFailed;
-            return topic_rejection(&record.topic, code).filter(|_| denied);
+            return rejection.filter(|_| code == Code::TopicAuthorizationFailed);
         }
         // A record of a whole batch's size travelled alone. A smaller one may be innocent.
-        if record.size >= self.batch_size {
-            return Some(too_large(record.size, "the broker's or the topic's limit"));
+        if size >= self.batch_size {
+            return Some(too_large(size, "the broker's or the topic's limit"));
         }
         self.cluster.shrink_batches(self.batch_size);
         None

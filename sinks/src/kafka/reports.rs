@@ -20,9 +20,9 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn new() -> (Arc<Self>, oneshot::Receiver<Vec<Fate>>) {
+    pub(super) fn new(records: usize) -> (Arc<Self>, oneshot::Receiver<Vec<Fate>>) {
         let (done, fates) = oneshot::channel();
-        (Arc::new(Self { fates: Mutex::default(), done: Some(done) }), fates)
+        (Arc::new(Self { fates: Mutex::new(Vec::with_capacity(records)), done: Some(done) }), fates)
     }
 }
 

@@ -1,6 +1,7 @@
-//! Finding each message's topic, and that topic's partitions.
+//! Finding each message's topic and partition.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
@@ -8,59 +9,98 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::Producer as _;
 
 use super::producer::{METADATA_TIMEOUT, Producer};
-use super::topics;
+use super::topics::{self, Found, Topic};
 use crate::{Failure, Message, Rejection};
 
 /// The pauses before asking again for a topic that the broker may be creating.
 const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
 
+/// Where a message goes.
+pub(super) struct Address {
+    pub(super) topic: Arc<Topic>,
+    pub(super) partition: usize,
+    pub(super) key: String,
+}
+
+/// The indexes of `messages`, each channel's in order, with those of a partition together.
+///
+/// librdkafka sends a request for each partition, as soon as it can. Queued in this order, records
+/// make fewer and larger requests, and its threads find them side by side in memory.
+pub(super) fn by_partition(
+    messages: &[Message],
+    addresses: &[Result<Address, Rejection>],
+) -> Vec<usize> {
+    // A channel that goes to several partitions stays with its first.
+    let mut first = HashMap::with_capacity(messages.len());
+    let places = messages.iter().zip(addresses).map(|(message, address)| {
+        let place = address.as_ref().ok().map(|to| (Arc::as_ptr(&to.topic), to.partition));
+        *first.entry(&message.channel).or_insert(place)
+    });
+    let mut order: Vec<_> = places.zip(0..).collect();
+    order.sort_unstable();
+    order.into_iter().map(|(_, index)| index).collect()
+}
+
 impl Producer {
-    /// Each message's topic, with the partitions of all of them looked up.
+    /// Each message's address, or why it has none.
     pub(super) async fn route(
         &self,
         messages: &[Message],
-    ) -> Result<Vec<Result<String, Rejection>>, Failure> {
-        let names: Vec<_> = messages.iter().map(|message| self.topic_of(message)).collect();
-        let distinct: HashSet<&String> = names.iter().flatten().collect();
-        let stale = distinct.into_iter().filter(|name| !self.topics().is_fresh(name));
-        let stale: Vec<String> = stale.cloned().collect();
-        let lookups = futures_util::stream::iter(stale).map(|name| self.look_up(name));
-        lookups.buffer_unordered(16).try_collect::<()>().await?;
-        Ok(names)
+    ) -> Result<Vec<Result<Address, Rejection>>, Failure> {
+        let settings = &self.cluster.settings;
+        let names: Vec<_> = messages.iter().map(|message| settings.topic.render(message)).collect();
+        let mut distinct = BTreeSet::new();
+        distinct.extend(names.iter().flatten());
+        let lookups: Vec<_> = distinct
+            .into_iter()
+            .map(|name| async move { Ok((name, self.topic(name).await?)) })
+            .collect();
+        let topics: BTreeMap<_, _> =
+            futures_util::stream::iter(lookups).buffer_unordered(16).try_collect().await?;
+        let address = |(message, name): (&Message, &Result<String, Rejection>)| {
+            let name = name.as_ref().map_err(Clone::clone)?;
+            let (key, topic) = (settings.record_key.render(message)?, topics[name].clone()?);
+            Ok(Address { partition: topic.partition_for(key.as_bytes()), topic, key })
+        };
+        Ok(messages.iter().zip(&names).map(address).collect())
     }
 
-    fn topic_of(&self, message: &Message) -> Result<String, Rejection> {
-        let name = self.cluster.settings.topic.render(message)?;
+    async fn topic(&self, name: &str) -> Result<Found, Failure> {
         if name == self.cluster.settings.cursor_topic {
-            return Err(Rejection::lasting(format!("topic {name:?} is for the relay's cursors")));
+            let reason = format!("topic {name:?} is for the relay's cursors");
+            return Ok(Err(Rejection::lasting(reason)));
         }
-        if !topics::is_legal(&name) {
-            return Err(Rejection::lasting(format!(
-                "{name:?} is not a Kafka topic: {}",
-                topics::NAME_RULE
-            )));
+        if !topics::is_legal(name) {
+            let reason = format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE);
+            return Ok(Err(Rejection::lasting(reason)));
         }
-        Ok(name)
+        let known = self.topics().get(name);
+        let found = match known {
+            Some((found, true)) => return Ok(found),
+            // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
+            Some((Err(_), false)) => self.look_up(name, &[]).await?,
+            _ => self.look_up(name, &CREATION_PAUSES).await?,
+        };
+        self.topics().learn(name, found.clone());
+        Ok(found)
     }
 
-    async fn look_up(&self, name: String) -> Result<(), Failure> {
-        // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
-        let was_missing = matches!(self.topics().get(&name), Some(Err(_)));
-        let mut pauses = CREATION_PAUSES.iter().filter(|_| !was_missing);
-        let partitions = loop {
-            let code = match self.partitions(&name).await? {
-                Ok(count) => break Ok(count),
+    async fn look_up(&self, name: &str, pauses: &[u64]) -> Result<Found, Failure> {
+        let mut pauses = pauses.iter();
+        loop {
+            let code = match self.partitions(name).await? {
+                Ok(count) => return Ok(Ok(Topic::new(name, count))),
                 Err(code) => code,
             };
             let being_created =
                 matches!(code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable);
             match pauses.next().filter(|_| being_created) {
                 Some(pause) => tokio::time::sleep(Duration::from_millis(*pause)).await,
-                None => break Err(topic_rejection(&name, code).ok_or_else(|| self.failure(code))?),
+                None => {
+                    return topic_rejection(name, code).map(Err).ok_or_else(|| self.failure(code));
+                }
             }
-        };
-        self.topics().learn(name, partitions);
-        Ok(())
+        }
     }
 
     pub(super) async fn partitions(&self, name: &str) -> Result<Result<usize, Code>, Failure> {
@@ -95,5 +135,24 @@ pub(super) fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
             Some(Rejection::lasting(format!("the broker refuses the topic name {name:?}")))
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn partitions_come_together_but_no_channel_is_reordered() {
+        let topic = Topic::new("t", 2);
+        let (messages, addresses): (Vec<_>, Vec<_>) =
+            [("a", 1), ("b", 0), ("a", 0), ("c", 1), ("b", 0)]
+                .into_iter()
+                .map(|(channel, partition)| {
+                    let address = Address { topic: topic.clone(), partition, key: String::new() };
+                    (Message { channel: channel.into(), ..Message::default() }, Ok(address))
+                })
+                .unzip();
+        assert_eq!(by_partition(&messages, &addresses), [1, 4, 0, 2, 3]);
     }
 }

@@ -1,6 +1,9 @@
 //! What a producer knows of each topic.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use crate::Rejection;
@@ -18,44 +21,58 @@ pub(super) fn is_legal(name: &str) -> bool {
         && !matches!(name, "." | "..")
 }
 
-/// The partition that Java's producer chooses for `key`.
-pub(super) fn partition_for(key: &[u8], partitions: usize) -> usize {
-    (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) as usize % partitions
-}
+/// A topic, or why it cannot be written to.
+pub(super) type Found = Result<Arc<Topic>, Rejection>;
 
 #[derive(Default)]
-pub(super) struct Topics(HashMap<String, Entry>);
-
-struct Entry {
-    learned: Instant,
-    topic: Result<Topic, Rejection>,
-}
+pub(super) struct Topics(HashMap<String, (Instant, Found)>);
 
 pub(super) struct Topic {
+    pub(super) name: String,
     /// For each partition, whether it has taken a record from this producer. Only then does the
     /// broker check sequence numbers, and refuse a batch that follows a refused one.
-    pub(super) written: Vec<bool>,
+    written: Vec<AtomicBool>,
     /// The size of the largest record that it has taken.
-    pub(super) largest: usize,
+    largest: AtomicUsize,
+}
+
+impl Topic {
+    pub(super) fn new(name: &str, partitions: usize) -> Arc<Self> {
+        let written = (0..partitions).map(|_| false.into()).collect();
+        Arc::new(Self { name: name.into(), written, largest: 0.into() })
+    }
+
+    /// The partition that Java's producer chooses for `key`.
+    pub(super) fn partition_for(&self, key: &[u8]) -> usize {
+        (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) as usize % self.written.len()
+    }
+
+    /// Whether `partition` has taken a record, and the topic one of at least `size` bytes.
+    pub(super) fn has_taken(&self, partition: usize, size: usize) -> bool {
+        size <= self.largest.load(Relaxed) && self.written[partition].load(Relaxed)
+    }
+
+    pub(super) fn note_taken(&self, partition: usize, size: usize) {
+        if !self.has_taken(partition, size) {
+            self.largest.fetch_max(size, Relaxed);
+            self.written[partition].store(true, Relaxed);
+        }
+    }
 }
 
 impl Topics {
-    pub(super) fn is_fresh(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|entry| {
-            entry.learned.elapsed() < if entry.topic.is_ok() { KNOWN_FOR } else { MISSING_FOR }
-        })
+    /// What was last learned of a topic, and whether that is recent enough to use.
+    pub(super) fn get(&self, name: &str) -> Option<(Found, bool)> {
+        let (learned, found) = self.0.get(name)?;
+        let lasts = if found.is_ok() { KNOWN_FOR } else { MISSING_FOR };
+        Some((found.clone(), learned.elapsed() < lasts))
     }
 
-    pub(super) fn get(&mut self, name: &str) -> Option<Result<&mut Topic, Rejection>> {
-        Some(self.0.get_mut(name)?.topic.as_mut().map_err(|rejection| rejection.clone()))
-    }
-
-    pub(super) fn learn(&mut self, name: String, partitions: Result<usize, Rejection>) {
+    pub(super) fn learn(&mut self, name: &str, found: Found) {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, entry| entry.learned.elapsed() < 2 * KNOWN_FOR);
+            self.0.retain(|_, (learned, _)| learned.elapsed() < 2 * KNOWN_FOR);
         }
-        let topic = partitions.map(|count| Topic { written: vec![false; count], largest: 0 });
-        self.0.insert(name, Entry { learned: Instant::now(), topic });
+        self.0.insert(name.into(), (Instant::now(), found));
     }
 
     pub(super) fn forget(&mut self, name: &str) {

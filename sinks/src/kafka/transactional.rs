@@ -1,24 +1,22 @@
-//! Kafka exactly once: a transaction for each batch.
+//! Kafka exactly once: messages and their [cursor](super::cursors) in one transaction.
 //!
-//! A lane's name is both its `transactional.id`, so that the broker fences earlier producers, and
-//! a consumer group. Each transaction writes the cursor as a record of the cursor topic and
-//! commits that record's offset for the group. The offset's own metadata is too small for a cursor
-//! with many holes, and searching the topic would wait for other lanes' open transactions.
+//! A lane's name is its `transactional.id`, so that the broker fences earlier producers. A
+//! transaction costs the broker as much as a thousand records, so in a backlog it spans batches.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, ConsumerGroupMetadata};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::consumer::ConsumerGroupMetadata;
+use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::Producer as _;
-use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 
-use super::Settings;
-use super::cluster::{Cluster, describe};
+use super::cluster::{Cluster, Linger};
 use super::producer::{Producer, TIMEOUT};
-use super::reports::{Context, Tally};
-use crate::{Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Stored};
+use super::reports::Tally;
+use super::routing::by_partition;
+use super::{Settings, cursors};
+use crate::{Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Rejection, Stored};
 
 /// Produces a record for each message, once as a `read_committed` consumer sees it.
 pub struct TransactionalKafka(Arc<Cluster>);
@@ -28,89 +26,23 @@ struct KafkaClaim {
     lane: String,
     term: i64,
     group: Arc<ConsumerGroupMetadata>,
+    /// Whether a transaction is open, with staged messages in it.
+    open: bool,
 }
 
-impl ConsumerContext for Context {}
+/// What became of a batch.
+enum Produced {
+    /// It is in the open transaction. So is the cursor, if there was one, at this offset.
+    All(Option<i64>),
+    /// None of it is, because of these messages.
+    Nothing(Vec<(usize, Rejection)>),
+}
 
 impl TransactionalKafka {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
         Ok(Self(Arc::new(Cluster::new(settings)?)))
     }
-
-    /// Creates the cursor topic before any client names it, which could create it uncompacted.
-    async fn ensure_cursor_topic(&self, producer: &Producer) -> Result<(), Failure> {
-        let name = &self.0.settings.cursor_topic;
-        let admin: AdminClient<_> = self
-            .0
-            .config()
-            .create_with_context(Context::default())
-            .map_err(|error| self.0.failure(describe(&error)))?;
-        let topic = NewTopic::new(name, 1, TopicReplication::Fixed(-1))
-            .set("cleanup.policy", "compact")
-            .set("segment.bytes", "16777216");
-        let options =
-            AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
-        let created = admin.create_topics([&topic], &options).await;
-        tokio::task::spawn_blocking(move || drop(admin));
-        // Creating fails harmlessly when the topic exists, whether or not the user may create.
-        match producer.partitions(name).await? {
-            Ok(_) => Ok(()),
-            Err(code) => {
-                let refusal = created.ok().and_then(|mut results| results.pop()?.err());
-                let code = refusal.map_or(code, |(_, code)| code);
-                Err(self.0.failure(format_args!("cannot use the cursor topic {name:?}: {code}")))
-            }
-        }
-    }
-}
-
-/// Reads the lane's last committed cursor, stored as the term, a space and the position.
-fn read_cursor(
-    mut config: ClientConfig,
-    topic: &str,
-    lane: &str,
-) -> KafkaResult<(ConsumerGroupMetadata, Stored)> {
-    let consumer: BaseConsumer<_> = config
-        .set("group.id", lane)
-        .set("enable.auto.commit", "false")
-        .set("auto.offset.reset", "error")
-        .set("enable.partition.eof", "true")
-        .set("fetch.wait.max.ms", "10")
-        .set("queued.min.messages", "1")
-        .create_with_context(Context::default())?;
-    let group = consumer.group_metadata().ok_or(KafkaError::Global(Code::UnknownGroup))?;
-    let mut list = TopicPartitionList::new();
-    list.add_partition(topic, 0);
-    // Being `read_committed`, this waits until the lane's last transaction has ended.
-    let list = consumer.committed_offsets(list, TIMEOUT)?;
-    let entry =
-        list.find_partition(topic, 0).ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
-    entry.error()?;
-    let Offset::Offset(offset) = entry.offset() else { return Ok((group, Stored::default())) };
-    drop(consumer);
-    // The record is known to be committed, and other lanes' transactions must not hide it.
-    let consumer: BaseConsumer<_> =
-        config.set("isolation.level", "read_uncommitted").create_with_context(Context::default())?;
-    consumer.assign(&list)?;
-    let value = match consumer.poll(TIMEOUT) {
-        Some(Ok(record)) if record.offset() == offset && record.key() == Some(lane.as_bytes()) => {
-            String::from_utf8_lossy(record.payload().unwrap_or_default()).into_owned()
-        }
-        // Someone has deleted the record.
-        Some(
-            Ok(_)
-            | Err(
-                KafkaError::PartitionEOF(_) | KafkaError::MessageConsumption(Code::AutoOffsetReset),
-            ),
-        ) => String::new(),
-        Some(Err(error)) => return Err(error),
-        None => return Err(KafkaError::MessageConsumption(Code::OperationTimedOut)),
-    };
-    let stored = value.split_once(' ').and_then(|(term, position)| {
-        Some(Stored { term: term.parse().ok()?, position: Some(position.into()) })
-    });
-    Ok((group, stored.unwrap_or_default()))
 }
 
 #[async_trait]
@@ -118,26 +50,87 @@ impl OnceSink for TransactionalKafka {
     async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let lane = lane.to_string();
         // With sparse connections, a commit that loses its broker never connects again.
-        let producer = Producer::new(
-            &self.0,
-            &[("transactional.id", &lane), ("enable.sparse.connections", "false")],
-        )?;
+        let extra = [("transactional.id", &*lane), ("enable.sparse.connections", "false")];
+        let producer = Producer::new(&self.0, Linger::Briefly, &extra)?;
         producer.check().await?;
-        self.ensure_cursor_topic(&producer).await?;
+        cursors::ensure_topic(&producer).await?;
         let (cluster, name) = (self.0.clone(), lane.clone());
         producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
         let (group, stored) = producer
-            .call(move |_| read_cursor(cluster.config(), &cluster.settings.cursor_topic, &name))
+            .call(move |_| cursors::read(cluster.config(), &cluster.settings.cursor_topic, &name))
             .await?;
-        Ok((Box::new(KafkaClaim { producer, lane, term, group: Arc::new(group) }), stored))
+        let claim = KafkaClaim { producer, lane, term, group: Arc::new(group), open: false };
+        Ok((Box::new(claim), stored))
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        Producer::new(&self.0, &[])?.check().await
+        Producer::new(&self.0, Linger::Never, &[])?.check().await
     }
 }
 
 impl KafkaClaim {
+    /// Adds `messages`, and the cursor at `position`, to the transaction. After a failure, the
+    /// lane's next claim aborts that.
+    async fn produce(
+        &mut self,
+        messages: &[Message],
+        position: Option<&str>,
+    ) -> Result<Produced, Failure> {
+        let producer = &self.producer;
+        let addresses = producer.route(messages).await?;
+        // An aborted record still fills the log, and consumers that read uncommitted see it.
+        let unrouted = addresses.iter().map(|to| to.as_ref().err().cloned()).enumerate();
+        let mut rejected: Vec<_> =
+            unrouted.filter_map(|(index, why)| Some((index, why?))).collect();
+        if !rejected.is_empty() {
+            return Ok(Produced::Nothing(rejected));
+        }
+        let order = by_partition(messages, &addresses);
+        let addresses: Vec<_> = addresses.into_iter().flatten().collect();
+        let has_staged = std::mem::replace(&mut self.open, true);
+        if !has_staged {
+            if producer.batch_size < producer.cluster.batch_size() {
+                return Err(producer.failure("connecting anew, to try larger batches again"));
+            }
+            producer.call(|inner| inner.begin_transaction()).await?;
+        }
+        let (tally, fates) = Tally::new(messages.len() + 1);
+        let (mut sizes, mut error) = (vec![0; messages.len()], None);
+        for index in order {
+            match producer.enqueue(&addresses[index], &messages[index], (tally.clone(), index)) {
+                Ok(Ok(size)) => sizes[index] = size,
+                Ok(Err(code)) => error = Some(code),
+                Err(rejection) => rejected.push((index, rejection)),
+            }
+        }
+        let ticket = (tally, messages.len());
+        let cursor = position.map(|position| format!("{} {position}", self.term));
+        let queued = cursor.map(|cursor| producer.enqueue_cursor(&self.lane, &cursor, ticket));
+        let mut cursor_offset = None;
+        for (index, fate) in producer.collect(fates).await? {
+            match (addresses.get(index), fate) {
+                (None, Ok(offset)) => cursor_offset = Some(offset),
+                (Some(_), Ok(_)) => {}
+                (to, Err(code)) => match to.and_then(|to| producer.blame(to, sizes[index], code)) {
+                    Some(rejection) => rejected.push((index, rejection)),
+                    None => _ = error.get_or_insert(code),
+                },
+            }
+        }
+        match (rejected.first(), error) {
+            (Some((_, rejection)), _) if has_staged => {
+                Err(self.producer.failure(&rejection.reason))
+            }
+            (Some(_), _) => {
+                self.producer.call(|inner| inner.abort_transaction(TIMEOUT)).await?;
+                self.open = false;
+                Ok(Produced::Nothing(rejected))
+            }
+            (None, Some(code)) => queued.transpose().and(Err(self.producer.failure(code))),
+            (None, None) => queued.transpose().and(Ok(Produced::All(cursor_offset))),
+        }
+    }
+
     async fn finish(&self, cursor_offset: i64) -> Result<(), Failure> {
         let (group, cluster) = (self.group.clone(), self.producer.cluster.clone());
         self.producer
@@ -163,57 +156,18 @@ impl KafkaClaim {
 
 #[async_trait]
 impl Claim for KafkaClaim {
+    async fn stage(&mut self, messages: &[Message]) -> Result<bool, Failure> {
+        Ok(matches!(self.produce(messages, None).await?, Produced::All(_)))
+    }
+
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
-        let producer = &self.producer;
-        if producer.batch_size < producer.cluster.batch_size() {
-            return Err(producer.failure("connecting anew, to try larger batches again"));
-        }
-        let topics = producer.route(messages).await?;
-        // An aborted record still fills the log, and consumers that read uncommitted see it.
-        let foreseen =
-            topics.iter().zip(messages).enumerate().filter_map(|(index, (topic, message))| {
-                Some((
-                    index,
-                    topic.clone().and_then(|topic| producer.foresee(&topic, message)).err()?,
-                ))
-            });
-        let foreseen: Vec<_> = foreseen.collect();
-        if !foreseen.is_empty() {
-            return Ok(Commit::Rejected(foreseen));
-        }
-        producer.call(|inner| inner.begin_transaction()).await?;
-        let (tally, fates) = Tally::new();
-        let (mut records, mut rejected, mut error) = (Vec::new(), Vec::new(), None);
-        for (index, (message, topic)) in messages.iter().zip(topics).enumerate() {
-            let queued =
-                topic.and_then(|topic| producer.enqueue(topic, message, (tally.clone(), index)));
-            let queued = queued.map_err(|rejection| rejected.push((index, rejection))).ok();
-            records.push(queued.and_then(|queued| queued.map_err(|code| error = Some(code)).ok()));
-        }
-        let cursor = format!("{} {position}", self.term);
-        let cursor_queued = producer.enqueue_cursor(&self.lane, &cursor, (tally, messages.len()));
-        let mut cursor_offset = None;
-        for (index, fate) in producer.collect(fates).await? {
-            match (records.get(index), fate) {
-                (None, Ok(offset)) => cursor_offset = Some(offset),
-                (Some(_), Ok(_)) => {}
-                (record, Err(code)) => {
-                    match record.and_then(|record| producer.blame(record.as_ref()?, code)) {
-                        Some(rejection) => rejected.push((index, rejection)),
-                        None => _ = error.get_or_insert(code),
-                    }
-                }
+        match self.produce(messages, Some(position)).await? {
+            Produced::Nothing(rejected) => Ok(Commit::Rejected(rejected)),
+            Produced::All(offset) => {
+                self.finish(offset.ok_or_else(|| self.producer.failure(Code::Fail))?).await?;
+                self.open = false;
+                Ok(Commit::Stored)
             }
         }
-        if let (Some(offset), None, true) = (cursor_offset, error, rejected.is_empty()) {
-            return self.finish(offset).await.map(|()| Commit::Stored);
-        }
-        if !rejected.is_empty() {
-            producer.call(|inner| inner.abort_transaction(TIMEOUT)).await?;
-            return Ok(Commit::Rejected(rejected));
-        }
-        // The next claim of the lane aborts the transaction.
-        cursor_queued?;
-        Err(producer.failure(error.unwrap_or(Code::Fail)))
     }
 }

@@ -35,8 +35,6 @@ pub(super) struct Connection {
     pub(super) events: watch::Sender<Events>,
     /// The core sink's subscription; see `core::echo`.
     pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
-    /// The core sink lays out one batch while another is on its way, and no more: it takes memory.
-    pub(super) planning: tokio::sync::Semaphore,
     _runtime: oneshot::Sender<()>,
 }
 
@@ -146,13 +144,7 @@ impl Server {
             std::io::Result::Ok(())
         })?;
         let client = client.await.map_err(std::io::Error::other)?.map_err(std::io::Error::other)?;
-        Ok(Connection {
-            client,
-            events,
-            echo: tokio::sync::Mutex::default(),
-            planning: tokio::sync::Semaphore::new(2),
-            _runtime,
-        })
+        Ok(Connection { client, events, echo: tokio::sync::Mutex::default(), _runtime })
     }
 
     async fn options(&self) -> std::io::Result<ConnectOptions> {

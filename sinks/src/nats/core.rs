@@ -3,8 +3,7 @@
 //! A message counts as delivered when a later one has made a round trip on the same connection and
 //! the server refused nothing in between.
 
-use std::collections::HashMap;
-
+use async_nats::Client;
 use async_trait::async_trait;
 
 use super::Settings;
@@ -25,36 +24,34 @@ impl Core {
         Server::new(settings, 1).map(Self)
     }
 
-    /// Lays out one wave, each message with its index. A subject may be denied by itself, so a
-    /// channel's part of the wave ends where its subject changes.
-    fn plan(
+    /// Publishes one wave, and notes each message's index in `sent`. A subject may be
+    /// denied by itself, so a channel's part of the wave ends where its subject changes.
+    async fn publish(
         &self,
-        max_payload: usize,
+        client: &Client,
         messages: &[Message],
         report: &mut Report,
-    ) -> Vec<(usize, Outgoing)> {
-        let (mut wave, mut planned) = (Wave::default(), Vec::with_capacity(messages.len()));
-        let mut subject_of_channel = HashMap::with_capacity(messages.len());
+        sent: &mut Vec<usize>,
+    ) -> Result<(), String> {
+        let (settings, max_payload) = (&self.0.settings, client.max_payload());
+        let (mut wave, varies) = (Wave::default(), settings.topic.varies_within_channel());
         for (index, message) in messages.iter().enumerate() {
             if !wave.admits(message) {
                 continue;
             }
-            match wire::encode(&self.0.settings, message, None, max_payload) {
-                Ok(out)
-                    if *subject_of_channel
-                        .entry(&message.channel)
-                        .or_insert_with(|| out.subject.clone())
-                        == out.subject =>
-                {
-                    planned.push((index, out));
-                    continue;
+            match wire::encode(settings, message, None, max_payload) {
+                Ok(out) if varies && !wave.stays_on(&out.subject, message) => {}
+                Ok(Outgoing { subject, headers, body }) => {
+                    sent.push(index);
+                    client.publish_with_headers(subject, headers, body).await.map_err(text)?;
                 }
-                Ok(_) => {}
-                Err(rejection) => report.reject(index, rejection),
+                Err(rejection) => {
+                    report.reject(index, rejection);
+                    wave.close(message);
+                }
             }
-            wave.close(message);
         }
-        planned
+        Ok(())
     }
 }
 
@@ -93,25 +90,16 @@ async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
 impl Sink for Core {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.0.connection().await?;
-        let _turn = connection.planning.acquire().await;
-        let planned = self.plan(connection.client.max_payload(), messages, report);
         // One send at a time, so that each event belongs to it. A send that is dropped halfway
         // takes the subscription along, so its echo cannot pass for the next one's.
         let mut slot = connection.echo.lock().await;
-        let mut sent = Vec::new();
+        let mut sent = Vec::with_capacity(messages.len());
         let round_trip = async {
             let open = match slot.take() {
                 Some(open) => open,
                 None => open_echo(&connection).await?,
             };
-            for (index, Outgoing { subject, headers, body }) in planned {
-                sent.push((index, subject.clone()));
-                connection
-                    .client
-                    .publish_with_headers(subject, headers, body)
-                    .await
-                    .map_err(text)?;
-            }
+            self.publish(&connection.client, messages, report, &mut sent).await?;
             echo(&connection, &open.0).await?;
             *slot = Some(open);
             Ok(())
@@ -122,8 +110,12 @@ impl Sink for Core {
         };
         let result = connection.unbroken(timed).await;
         connection.events.send_modify(|events| {
-            for (index, subject) in sent {
-                if events.denied.contains_key(subject.as_str()) {
+            for index in sent {
+                let subject = (!events.denied.is_empty())
+                    .then(|| wire::subject(&self.0.settings, &messages[index]));
+                if let Some(Ok(subject)) = subject
+                    && events.denied.contains_key(&subject)
+                {
                     report.reject(index, denied(&subject));
                 } else if result.is_ok() {
                     report.acknowledge(index);

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use async_nats::header::{IntoHeaderName, NATS_MESSAGE_ID};
 use async_nats::{HeaderMap, HeaderName, Subject};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -32,25 +33,21 @@ pub(super) fn encode(
     deduplication_id: Option<&str>,
     max_payload: usize,
 ) -> Result<Outgoing, Rejection> {
-    let subject = settings.topic.render_with(message, escape_subject)?;
-    if subject.len() > MAX_SUBJECT {
-        return Err(Rejection::lasting(format!("the subject is over {MAX_SUBJECT} bytes")));
-    }
-    let body = settings.format.body(message);
+    let subject = subject(settings, message)?;
+    let body = settings.format.body(message).into_owned();
     let mut size = body.len() + "NATS/1.0\r\n\r\n".len();
     let mut map = HeaderMap::new();
-    let mut add = |name: &str, value: &str| {
+    let mut add = |name: HeaderName, value: &str| {
         let value = escape_header_value(value);
-        size += name.len() + value.len() + ": \r\n".len();
-        match headers::OWN.into_iter().find(|own| *own == name) {
-            // Spares checking and copying the name.
-            Some(own) => map.insert(HeaderName::from_static(own), &*value),
-            None => map.insert(name, &*value),
-        }
+        size += AsRef::<str>::as_ref(&name).len() + value.len() + ": \r\n".len();
+        map.insert(name, &*value);
     };
-    headers::each(settings.format, message, escape_header_name, &mut add);
+    for (name, value) in headers::given(message) {
+        add(escape_header_name(name).into_header_name(), value);
+    }
+    headers::own(settings.format, message, |name, value| add(HeaderName::from_static(name), value));
     if let Some(id) = deduplication_id {
-        add("Nats-Msg-Id", id);
+        add(NATS_MESSAGE_ID, id);
     }
     if size > max_payload {
         return Err(Rejection::lasting(format!(
@@ -58,6 +55,14 @@ pub(super) fn encode(
         )));
     }
     Ok(Outgoing { subject: subject.into(), headers: map, body })
+}
+
+pub(super) fn subject(settings: &Settings, message: &Message) -> Result<String, Rejection> {
+    let subject = settings.topic.render_with(message, escape_subject)?;
+    if subject.len() > MAX_SUBJECT {
+        return Err(Rejection::lasting(format!("the subject is over {MAX_SUBJECT} bytes")));
+    }
+    Ok(subject)
 }
 
 /// Values are escaped when rendered; this checks the text around them.
@@ -76,6 +81,7 @@ pub(super) fn check_topic(topic: &Template) -> Result<(), InvalidSetting> {
 /// Percent-encodes what would end the subject, be a wildcard, make an empty token or reach the
 /// server's own `$…` and `_…` subjects. Single dots inside a value stay, and so does `:`.
 fn escape_subject(value: &str, out: &mut String) {
+    out.reserve_exact(value.len());
     for (at, c) in value.char_indices() {
         let special = match c {
             '%' | '*' | '>' | '$' => true,
@@ -114,10 +120,13 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
 /// A value that a header line would alter becomes an RFC 2047 encoded word. Percent-encoding
 /// would have to rewrite every `%`, and `baggage` values must pass unchanged.
 fn escape_header_value(value: &str) -> Cow<'_, str> {
-    if value.contains(char::is_control)
-        || value.trim() != value
-        || value.starts_with("=?")
-        || value.contains(SERVER_PREFIX)
+    let suspect = |byte: u8| !byte.is_ascii_graphic() | (byte == b'=') | (byte == b'N');
+    // The first test only saves time: it has no branches, and most values end there.
+    if value.bytes().fold(false, |found, byte| found | suspect(byte))
+        && (value.contains(char::is_control)
+            || value.trim() != value
+            || value.starts_with("=?")
+            || value.contains(SERVER_PREFIX))
     {
         format!("=?utf-8?b?{}?=", BASE64_STANDARD.encode(value)).into()
     } else {

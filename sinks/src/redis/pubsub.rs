@@ -57,7 +57,6 @@ impl PubSub {
     ) -> Vec<Transaction> {
         let sharded = self.0.settings.topology == Topology::Cluster;
         let mut transactions = HashMap::<Option<String>, Transaction>::new();
-        let mut topic_of_channel = HashMap::new();
         let (mut wave, mut body) = (Wave::default(), Vec::new());
         for (index, message) in messages.iter().enumerate() {
             if !wave.admits(message) {
@@ -71,11 +70,7 @@ impl PubSub {
                     continue;
                 }
             };
-            if sharded
-                && *topic_of_channel.entry(&message.channel).or_insert_with(|| topic.clone())
-                    != topic
-            {
-                wave.close(message);
+            if sharded && !wave.stays_on(&topic, message) {
                 continue;
             }
             let transaction = transactions.entry(sharded.then(|| topic.clone())).or_default();

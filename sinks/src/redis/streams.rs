@@ -4,10 +4,12 @@
 //! `position`. `term` fences an old leader. `serial` counts a claim's commits, so that a script
 //! which the client sends twice runs once, and a promoted replica that lacks a commit is noticed.
 
+use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use redis::{FromRedisValue, Script, ScriptInvocation};
 
 use super::connection::{Connection, Server};
@@ -65,7 +67,9 @@ end
 local trim, threshold, headers, at = args[4], args[5], args[6] == '1', 7
 for k = 2, #keys do
   local to = headers and at + 1 + args[at + 1] or at
-  if trim == '' then
+  if trim == '' and not headers then
+    call('XADD', keys[k], '*', 'message', args[at])
+  elseif trim == '' then
     call('XADD', keys[k], '*', 'message', args[at], unpack(args, at + 2, to))
   else
     call('XADD', keys[k], trim, '~', threshold, '*', 'message', args[at], unpack(args, at + 2, to))
@@ -141,7 +145,14 @@ impl OnceSink for Streams {
     async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let prefix = self.server.settings.topic.fixed_prefix(lane.shard);
         let cursor_key = format!("{lane}{}", hash_tag(&prefix).unwrap_or_default());
-        let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
+        let claimed = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await;
+        let (stored_term, position) = claimed.map_err(|failure| match failure.to_string() {
+            // An older one takes the first line of a script for Lua.
+            text if text.contains("near '#'") => {
+                Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
+            }
+            _ => failure,
+        })?;
         let claim = StreamsClaim {
             server: self.server.clone(),
             trim: self.trim,
@@ -212,15 +223,16 @@ impl StreamsClaim {
     /// which. Finds their indexes by calling an empty script on each.
     async fn denied_keys(&self, keys: &[String]) -> Result<Vec<usize>, Failure> {
         let connection = self.server.connection().await?;
-        let probes = keys.iter().enumerate().map(|(index, key)| {
+        let probes = HashSet::<&String>::from_iter(keys).into_iter().map(|key| {
             let mut wire = connection.wire();
             async move {
                 let reply =
                     redis::cmd("EVAL").arg("return 0").arg(1).arg(key).exec_async(&mut wire).await;
-                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(index)
+                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(key)
             }
         });
-        Ok(futures_util::future::join_all(probes).await.into_iter().flatten().collect())
+        let denied: HashSet<_> = join_all(probes).await.into_iter().flatten().collect();
+        Ok((0..keys.len()).filter(|index| denied.contains(&keys[*index])).collect())
     }
 }
 

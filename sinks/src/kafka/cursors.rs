@@ -1,0 +1,91 @@
+//! The cursors that transactions store in Kafka.
+//!
+//! Each transaction writes the cursor as a record of the cursor topic, and commits that record's
+//! offset for a consumer group with the lane's name. The offset's own metadata is too small for a
+//! cursor with many holes, and searching the topic would wait for other lanes' open transactions.
+
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, ConsumerGroupMetadata};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+
+use super::cluster::describe;
+use super::producer::{Producer, TIMEOUT};
+use super::reports::Context;
+use crate::{Failure, Stored};
+
+impl ConsumerContext for Context {}
+
+/// Creates the cursor topic before any client names it, which could create it uncompacted.
+pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
+    let cluster = &producer.cluster;
+    let name = &cluster.settings.cursor_topic;
+    let admin: AdminClient<_> = cluster
+        .config()
+        .create_with_context(Context::default())
+        .map_err(|error| cluster.failure(describe(&error)))?;
+    let topic = NewTopic::new(name, 1, TopicReplication::Fixed(-1))
+        .set("cleanup.policy", "compact")
+        .set("segment.bytes", "16777216");
+    let options =
+        AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
+    let created = admin.create_topics([&topic], &options).await;
+    tokio::task::spawn_blocking(move || drop(admin));
+    // Creating fails harmlessly when the topic exists, whether or not the user may create.
+    match producer.partitions(name).await? {
+        Ok(_) => Ok(()),
+        Err(code) => {
+            let refusal = created.ok().and_then(|mut results| results.pop()?.err());
+            let code = refusal.map_or(code, |(_, code)| code);
+            Err(cluster.failure(format_args!("cannot use the cursor topic {name:?}: {code}")))
+        }
+    }
+}
+
+/// Reads the lane's last committed cursor, stored as the term, a space and the position.
+pub(super) fn read(
+    mut config: ClientConfig,
+    topic: &str,
+    lane: &str,
+) -> KafkaResult<(ConsumerGroupMetadata, Stored)> {
+    let consumer: BaseConsumer<_> = config
+        .set("group.id", lane)
+        .set("enable.auto.commit", "false")
+        .set("auto.offset.reset", "error")
+        .set("enable.partition.eof", "true")
+        .set("fetch.wait.max.ms", "10")
+        .set("queued.min.messages", "1")
+        .create_with_context(Context::default())?;
+    let group = consumer.group_metadata().ok_or(KafkaError::Global(Code::UnknownGroup))?;
+    let mut list = TopicPartitionList::new();
+    list.add_partition(topic, 0);
+    // Being `read_committed`, this waits until the lane's last transaction has ended.
+    let list = consumer.committed_offsets(list, TIMEOUT)?;
+    let entry =
+        list.find_partition(topic, 0).ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
+    entry.error()?;
+    let Offset::Offset(offset) = entry.offset() else { return Ok((group, Stored::default())) };
+    drop(consumer);
+    // The record is known to be committed, and other lanes' transactions must not hide it.
+    let consumer: BaseConsumer<_> =
+        config.set("isolation.level", "read_uncommitted").create_with_context(Context::default())?;
+    consumer.assign(&list)?;
+    let value = match consumer.poll(TIMEOUT) {
+        Some(Ok(record)) if record.offset() == offset && record.key() == Some(lane.as_bytes()) => {
+            String::from_utf8_lossy(record.payload().unwrap_or_default()).into_owned()
+        }
+        // Someone has deleted the record.
+        Some(
+            Ok(_)
+            | Err(
+                KafkaError::PartitionEOF(_) | KafkaError::MessageConsumption(Code::AutoOffsetReset),
+            ),
+        ) => String::new(),
+        Some(Err(error)) => return Err(error),
+        None => return Err(KafkaError::MessageConsumption(Code::OperationTimedOut)),
+    };
+    let stored = value.split_once(' ').and_then(|(term, position)| {
+        Some(Stored { term: term.parse().ok()?, position: Some(position.into()) })
+    });
+    Ok((group, stored.unwrap_or_default()))
+}

@@ -1,0 +1,62 @@
+//! Kafka's transactions, which in a backlog span several batches.
+
+use crate::support::{Broker, Db, Kind, assert_in_order, eventually, port_of};
+
+const DELIVERED: &str = "SELECT sum(delivered)::bigint FROM courier.cursors";
+
+fn in_tens(broker: &Broker) -> String {
+    format!("source.batch_size = 10\n{}", broker.sink("s"))
+}
+
+/// The last batch is full, so only the empty read after it tells that the backlog has ended.
+#[tokio::test]
+async fn a_backlog_takes_fewer_transactions_than_batches() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::new(Kind::KafkaOnce, &db).await;
+    db.publish_many(1000, 1).await;
+    let _relay = db.relay(&in_tens(&broker));
+    db.drained().await;
+    let seen = broker.sees(1000).await;
+    assert_in_order(&seen);
+    assert_eq!((seen.len(), db.value::<i64>(DELIVERED).await), (1000, 1000));
+    let transactions = broker.offsets_used() - 1000;
+    assert!(transactions < 100, "{transactions} transactions");
+}
+
+/// The first is refused by the broker, which aborts the transaction, and the second before sending.
+#[tokio::test]
+async fn a_rejection_loses_nothing_that_was_staged_before_it() {
+    for poison in ["to_jsonb(repeat('x', 6000)), key => 'k'", "'0'"] {
+        let db = Db::with_one_shard().await;
+        let broker = Broker::on(Kind::KafkaOnce, &db, port_of("KAFKA"));
+        broker.create_topic(Some(5000)).await;
+        broker.listen().await;
+        let usual = "SELECT courier.publish('c:' || n % 3, to_jsonb(n), key => 'k') FROM generate_series(1, 55) n";
+        db.exec(&format!("{usual}; SELECT courier.publish('poisoned', {poison}); {usual}")).await;
+        let keys = "record_key = '{channel}{key}'\nproperties = { 'batch.size' = '4000' }";
+        let _relay = db.relay(&(in_tens(&broker) + keys));
+        db.drained().await;
+        let seen = broker.sees(110).await;
+        assert_in_order(&seen);
+        assert_eq!((seen.len(), db.value::<i64>(DELIVERED).await), (110, 110));
+        let parked = "SELECT string_agg(channel, ',') FROM courier.dead_letters";
+        assert_eq!(db.value::<String>(parked).await, "poisoned");
+    }
+}
+
+#[tokio::test]
+async fn what_a_killed_relay_had_staged_is_stored_once() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::new(Kind::KafkaOnce, &db).await;
+    db.publish_many(10_000, 7).await;
+    for _ in 0..3 {
+        let (before, _killed) = (broker.offsets_used(), db.relay(&in_tens(&broker)));
+        let is_sending = async || broker.offsets_used() > before + 20 || before > 9000;
+        eventually("it is sending", is_sending).await;
+    }
+    let _relay = db.relay(&broker.sink("s"));
+    db.drained().await;
+    let seen = broker.sees(10_000).await;
+    assert_eq!(seen.len(), 10_000);
+    assert_in_order(&seen);
+}
