@@ -86,3 +86,19 @@ impl Drop for Retry {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_to_a_bound_and_begin_again_after_a_success() {
+        let mut retry = Alarm::new("a broker").retry();
+        let pauses = Vec::from_iter((0..100).map(|_| retry.failed("refused")));
+        assert!(
+            pauses[10..].iter().all(|pause| (LONGEST_PAUSE..=2 * LONGEST_PAUSE).contains(pause))
+        );
+        retry.worked();
+        assert!(retry.failed("refused") <= 2 * FIRST_PAUSE);
+    }
+}

@@ -89,6 +89,19 @@ async fn doctor_gives_each_failure_its_fix() {
 }
 
 #[tokio::test]
+async fn tail_fails_when_it_cannot_write() {
+    let db = Db::new().await;
+    let mut command = pgcourier();
+    let tail = Process::spawn_into(
+        command.args(["tail", "--database", &db.url]),
+        Some("/dev/full".as_ref()),
+    );
+    tail.logs("following").await;
+    db.publish("a", 1).await;
+    assert!(tail.ends_with(1).await.log().contains("cannot write output: No space left"));
+}
+
+#[tokio::test]
 async fn tail_shows_what_publish_sends_and_keeps_no_cursor() {
     let db = Db::new().await;
     db.publish("orders:1", 0).await;

@@ -111,6 +111,17 @@ async fn a_relay_can_run_as_a_role_that_owns_nothing() {
     assert!(!relay.stop().await.log().contains("ERROR"));
 }
 
+#[tokio::test]
+async fn an_upgrade_gives_up_rather_than_queue_for_a_lock() {
+    let db = Db::empty().await;
+    let script = db.run("migrate --print").await;
+    db.exec(&script[..script.rfind("\n-- 00").unwrap()]).await;
+    let holder = db.begin("LOCK courier.migrations IN SHARE MODE").await;
+    assert!(db.refusal("migrate").await.contains("nothing changed, so try again"));
+    holder.batch_execute("COMMIT").await.unwrap();
+    assert!(db.run("migrate").await.contains("upgraded"));
+}
+
 /// Rows are written straight into the tables, since an early version lacks the functions.
 #[tokio::test]
 async fn a_database_of_each_earlier_version_upgrades_with_nothing_lost() {

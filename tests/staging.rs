@@ -45,6 +45,35 @@ async fn a_rejection_loses_nothing_that_was_staged_before_it() {
 }
 
 #[tokio::test]
+async fn a_rejection_behind_filtered_batches_is_parked() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::new(Kind::KafkaOnce, &db).await;
+    db.exec(
+        "SELECT courier.publish('other', '0') FROM generate_series(1, 10);
+         SELECT courier.publish('c:poisoned', to_jsonb(repeat('x', 2000000)))",
+    )
+    .await;
+    db.publish_many(30, 3).await;
+    let _relay = db.relay(&(in_tens(&broker) + "channels = 'c:*'"));
+    db.drained().await;
+    assert_in_order(&broker.sees(30).await);
+    assert_eq!(db.value::<String>("SELECT channel FROM courier.dead_letters").await, "c:poisoned");
+}
+
+#[tokio::test]
+async fn a_relay_that_loses_its_database_leaves_no_transaction_open() {
+    let db = Db::alone("").await;
+    let broker = Broker::new(Kind::KafkaOnce, &db).await;
+    db.publish_many(20_000, 1).await;
+    let patient = "properties = { 'transaction.timeout.ms' = '600000' }";
+    let relay = db.relay(&(in_tens(&broker) + patient));
+    eventually("it is sending", async || broker.offsets_used() > 0).await;
+    db.cluster().ctl(&["stop", "-m", "immediate"]);
+    relay.logs("failing; will keep trying").await;
+    eventually("consumers can read on", async || !broker.has_open_transaction()).await;
+}
+
+#[tokio::test]
 async fn what_a_killed_relay_had_staged_is_stored_once() {
     let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::KafkaOnce, &db).await;

@@ -50,9 +50,13 @@ impl Delivery<'_> {
     pub(super) async fn stage(&mut self, messages: &[Message], mode: FeedMode) -> Result<bool> {
         let Staged { due, count, .. } =
             self.staged.unwrap_or(Staged { due: Instant::now() + LONGEST, count: 0, mode });
-        // One of the rows that an earlier term staged may be why it failed.
-        let is_new = |message: &Message| message.seq > self.staged_in_vain;
-        if self.has_letters || due <= Instant::now() || !messages.iter().all(is_new) {
+        // One of the rows that an earlier term sent may be why it failed, and can only be parked
+        // while nothing is staged. A batch that a filter has emptied could lie before that row.
+        let is_past_doubt = match messages.iter().map(|message| message.seq).min() {
+            Some(first) => first > self.staged_in_vain,
+            None => self.staged.is_some(),
+        };
+        if self.has_letters || due <= Instant::now() || !is_past_doubt {
             return Ok(false);
         }
         self.note_at_stake(messages);

@@ -80,7 +80,7 @@ pub(crate) struct Batch {
     /// Once they are delivered, the holes up to this are known to be empty for good.
     pub(crate) settled: Seq,
     pub(crate) mode: FeedMode,
-    /// Whether more rows are known to be waiting.
+    /// Whether the read was full, so that another follows at once.
     pub(crate) more: bool,
     /// Their share of the sink's memory.
     pub(crate) memory: Option<OwnedSemaphorePermit>,
@@ -89,6 +89,8 @@ pub(crate) struct Batch {
 pub(crate) struct Feed {
     reader: Reader,
     mode: Mode,
+    /// The last batch's [`Batch::more`].
+    promised_more: bool,
 }
 
 struct Reader {
@@ -127,10 +129,10 @@ impl Feed {
             gate: Gate::new(sink),
             _wants_wal,
         };
-        Self { mode: Polling::start(&reader), reader }
+        Self { mode: Polling::start(&reader), reader, promised_more: false }
     }
 
-    /// Waits for rows, for holes to be given up, or for a change of mode.
+    /// Waits for rows, for holes to be given up, for a change of mode, or for a backlog's end.
     pub(crate) async fn next(&mut self) -> Result<Batch> {
         loop {
             let (mut batch, next_mode) = match &mut self.mode {
@@ -142,7 +144,9 @@ impl Feed {
             if let Mode::Streaming(_) = self.mode {
                 batch.mode = FeedMode::Logical;
             }
-            if gave_up || moved || !batch.messages.is_empty() {
+            let caught_up = self.promised_more && !batch.more;
+            if gave_up || moved || caught_up || !batch.messages.is_empty() {
+                self.promised_more = batch.more;
                 return Ok(batch);
             }
         }

@@ -141,8 +141,14 @@ pub(crate) async fn apply(client: &Client, shards: u16) -> Result<u32> {
         "SET LOCAL lock_timeout = '50ms'; {} COMMIT",
         script(&client.schema, shards, found)
     );
-    let applied = client.batch(&script).await.map_err(|error| fatal_if_lasting(error, client));
-    applied.map(|()| found).context("cannot migrate")
+    let Err(error) = client.batch(&script).await else { return Ok(found) };
+    let problem = match error.downcast_ref().and_then(tokio_postgres::Error::code) {
+        Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+            "cannot migrate beside a transaction that uses the schema; nothing changed, so try again"
+        }
+        _ => "cannot migrate",
+    };
+    Err(fatal_if_lasting(error, client)).context(problem)
 }
 
 pub(crate) fn fatal_if_lasting(error: anyhow::Error, client: &Client) -> anyhow::Error {

@@ -110,7 +110,17 @@ impl Broker {
     /// How many offsets the Kafka topic has used: one for each record, aborted or not, and one on
     /// each partition that a transaction wrote to.
     pub fn offsets_used(&self) -> i64 {
-        let consumer: BaseConsumer = kafka(self.server).create().unwrap();
+        self.end_offsets("read_uncommitted")
+    }
+
+    /// Whether a `read_committed` consumer is kept from the Kafka topic's end.
+    pub fn has_open_transaction(&self) -> bool {
+        self.offsets_used() > self.end_offsets("read_committed")
+    }
+
+    fn end_offsets(&self, isolation: &str) -> i64 {
+        let consumer: BaseConsumer =
+            kafka(self.server).set("isolation.level", isolation).create().unwrap();
         let end = |partition| {
             consumer.fetch_watermarks(&self.prefix, partition, Duration::from_secs(30)).unwrap().1
         };

@@ -73,6 +73,12 @@ impl Producer {
         result.map_err(Failure::unavailable)?.map_err(|error| self.failure(error))
     }
 
+    /// Tries to abort the open transaction, without waiting. Otherwise it ends at its timeout.
+    pub(super) fn abandon_transaction(&self) {
+        let inner = self.inner().clone();
+        std::thread::spawn(move || inner.abort_transaction(TIMEOUT));
+    }
+
     pub(super) fn failure(&self, error: impl std::fmt::Display) -> Failure {
         match self.inner().context().last_error.lock().take() {
             Some(cause) => self.cluster.failure(format_args!("{error}: {cause}")),

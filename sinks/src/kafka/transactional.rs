@@ -69,8 +69,7 @@ impl OnceSink for TransactionalKafka {
 }
 
 impl KafkaClaim {
-    /// Adds `messages`, and the cursor at `position`, to the transaction. After a failure, the
-    /// lane's next claim aborts that.
+    /// Adds `messages`, and the cursor at `position`, to the transaction.
     async fn produce(
         &mut self,
         messages: &[Message],
@@ -151,6 +150,15 @@ impl KafkaClaim {
                 inner.commit_transaction(TIMEOUT)
             })
             .await
+    }
+}
+
+/// The lane's next claim would abort it too, but that needs the database, and consumers are waiting.
+impl Drop for KafkaClaim {
+    fn drop(&mut self) {
+        if self.open {
+            self.producer.abandon_transaction();
+        }
     }
 }
 
