@@ -41,12 +41,15 @@ END $$;
 
 CREATE FUNCTION @schema@.cancel(id uuid) RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT @schema@.refuse('id must not be null') WHERE $1 IS NULL;
     WITH cancelled AS (DELETE FROM @schema@.scheduled s WHERE s.id = $1 RETURNING 1)
     SELECT count(*) > 0 FROM cancelled
 $$;
 
 CREATE FUNCTION @schema@.cancel(channel text, key text) RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT @schema@.refuse(problem) FROM @schema@.problem_with($1, 0, coalesce($2, ''), NULL, NULL, NULL, true) AS problem
+    WHERE problem IS NOT NULL;
     WITH cancelled AS (
         DELETE FROM @schema@.scheduled s
         WHERE s.channel = $1 COLLATE "C" AND s.key = $2 COLLATE "C" RETURNING 1)

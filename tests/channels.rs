@@ -91,7 +91,7 @@ async fn racing_compare_and_swaps_lose_no_increment() {
                 store.put(Put::new("c", "n", json!(value + 1)).expected(position)).await.unwrap();
             (value, position, done) = match outcome.current {
                 Some((Data::Json(current), position)) => {
-                    (current.as_i64().unwrap(), position, done)
+                    (current.parse::<i64>().unwrap(), position, done)
                 }
                 _ => (value + 1, outcome.position.unwrap(), done + 1),
             };

@@ -35,6 +35,8 @@ on_both_stores!(
     a_mismatch_returns_what_a_retry_needs,
     an_unsequenced_key_has_no_offset_and_no_history,
     state_pages_in_each_order,
+    json_keeps_every_digit_and_level,
+    cancel_refuses_a_bad_name,
     history_pages_both_ways,
     clear_removes_every_key_and_ends_subscriptions,
     keys_expire_unless_kept_alive,
@@ -242,14 +244,15 @@ async fn keys_expire_unless_kept_alive(store: impl Subscribe) {
 
 async fn a_timer_fires_unless_cancelled(store: impl Subscribe) {
     let (soon, later) = (Timestamp::now() + Duration::from_millis(200), Timestamp::now() + HOUR);
-    let by_id = store.schedule(Schedule::new("c", 0, later)).await.unwrap();
-    store.schedule(Schedule::new("c", 0, later).key("k")).await.unwrap();
-    let first = store.schedule(Schedule::new("c", 1, soon).idempotency_key("i")).await.unwrap();
+    let by_id = store.schedule(Schedule::new("c", json!(0), later)).await.unwrap();
+    store.schedule(Schedule::new("c", json!(0), later).key("k")).await.unwrap();
+    let first =
+        store.schedule(Schedule::new("c", json!(1), soon).idempotency_key("i")).await.unwrap();
     assert_eq!(
-        store.schedule(Schedule::new("c", 0, soon).idempotency_key("i")).await.unwrap(),
+        store.schedule(Schedule::new("c", json!(0), soon).idempotency_key("i")).await.unwrap(),
         first
     );
-    let second = store.schedule(Schedule::new("c", 2, soon)).await.unwrap();
+    let second = store.schedule(Schedule::new("c", json!(2), soon)).await.unwrap();
     let made: Vec<_> = store.subscribe("c", at(0)).take(2).try_collect().await.unwrap();
     assert!(made.iter().map(|row| row.id).eq([first, second]) && made[0].time >= soon);
     let cancelled = [
@@ -280,4 +283,26 @@ async fn the_memory_stores_clock_can_be_moved() {
     store.put(put("k", 1).ttl(HOUR)).await.unwrap();
     store.advance(HOUR);
     assert_eq!(store.top("c").await.unwrap().keys, 0);
+}
+
+async fn json_keeps_every_digit_and_level(store: impl Store) {
+    let (huge, deep) = (format!("1{}", "0".repeat(400)), "[".repeat(200) + &"]".repeat(200));
+    for text in ["1.10000000000000000001".into(), huge, deep] {
+        let payload = || serde_json::value::RawValue::from_string(text.clone()).unwrap();
+        store.publish(Publish::new("c", payload())).await.unwrap();
+        store.publish_batch(vec![Publish::new("c", payload())]).await.unwrap();
+        let latest = History::new("c").newest_first(true).max_rows(2);
+        let texts = store.history(latest).await.unwrap().into_iter().map(|row| match row.payload {
+            Some(Data::Json(json)) => json.text().to_owned(),
+            other => panic!("{other:?}"),
+        });
+        assert_eq!(Vec::from_iter(texts), [&*text, &*text]);
+    }
+}
+
+async fn cancel_refuses_a_bad_name(store: impl Store) {
+    for (channel, key, name) in [("", "k", "channel"), ("c", "", "key")] {
+        let refusal = store.cancel_key(channel, key).await;
+        assert!(matches!(refusal, Err(Error::Invalid(text)) if text.starts_with(name)));
+    }
 }

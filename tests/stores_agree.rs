@@ -30,8 +30,7 @@ async fn transcript(store: &impl Store, seed: u64) -> Vec<String> {
         let position =
             Position { offset: pick(12) as i64, epoch: (pick(2) == 0).then(|| epoch.clone()) };
         let headers = Headers::from([(name.clone(), key.into())]);
-        let data =
-            if pick(5) == 0 { Data::Bytes(vec![n as u8]) } else { Data::Json(json!({"n": n})) };
+        let data = if pick(5) == 0 { Data::Bytes(vec![n as u8]) } else { json!([n]).into() };
         let publish = with_some!(
             Publish::new(&channel, data.clone()),
             key(key),
@@ -115,7 +114,7 @@ async fn transcript(store: &impl Store, seed: u64) -> Vec<String> {
                 ids.push(
                     store
                         .schedule(with_some!(
-                            Schedule::new(&channel, n, Timestamp::now() + HOUR),
+                            Schedule::new(&channel, json!(n), Timestamp::now() + HOUR),
                             key(key),
                             idempotency_key(&name)
                         ))

@@ -22,6 +22,7 @@
 
 mod connections;
 mod follow;
+mod json;
 mod listener;
 mod memory;
 mod postgres;
@@ -31,6 +32,7 @@ mod request;
 use async_trait::async_trait;
 pub use connections::Connections;
 use futures_util::stream::BoxStream;
+pub use json::Json;
 pub use memory::MemoryStore;
 pub(crate) use postgres::sealed::Access;
 pub use postgres::{Executor, PgStore};
@@ -38,9 +40,17 @@ pub use reply::{Entry, Error, Outcome, Page, Position, Publication, Suppressed, 
 pub use request::{Data, Headers, History, KeyMode, Order, Publish, Put, Remove, Schedule, State};
 use uuid::Uuid;
 
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::MemoryStore {}
+    impl<E> Sealed for super::PgStore<E> {}
+}
+
 /// The calls of the SQL API. The manual's "Publishing" and "State, history and timers" define them.
+///
+/// It is implemented here only, so that it can grow with that API.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait Store: sealed::Sealed + Send + Sync {
     /// Publishes one message.
     async fn publish(&self, request: Publish) -> Result<Outcome, Error>;
 

@@ -1,13 +1,13 @@
 //! The store that calls the SQL functions.
 
 use async_trait::async_trait;
-use serde_json::{Value, json};
-use tokio_postgres::types::{Json, ToSql, Type};
+use serde::Serialize;
+use tokio_postgres::types::{Json as Jsonb, ToSql, Type};
 use tokio_postgres::{GenericClient, Row};
 use uuid::Uuid;
 
 use super::{
-    Access, Data, Entry, Error, Headers, History, KeyMode, Order, Outcome, Page, Position,
+    Access, Data, Entry, Error, Headers, History, Json, KeyMode, Order, Outcome, Page, Position,
     Publication, Publish, Put, Remove, Schedule, State, Store, Suppressed, Top,
 };
 use crate::postgres::Schema;
@@ -78,12 +78,33 @@ impl<E: Executor> PgStore<E> {
     }
 }
 
+type Argument = Box<dyn ToSql + Send + Sync>;
+
 /// The suffix of the function that takes this kind of payload, and the payload as its argument.
-fn payload(data: &Data) -> (&'static str, (&(dyn ToSql + Sync), Type)) {
+fn payload(data: Data) -> (&'static str, Argument, Type) {
     match data {
-        Data::Json(value) => ("", (value, Type::JSONB)),
-        Data::Bytes(bytes) => ("_bytes", (bytes, Type::BYTEA)),
+        Data::Json(json) => ("", Box::new(Jsonb(json)), Type::JSONB),
+        Data::Bytes(bytes) => ("_bytes", Box::new(bytes), Type::BYTEA),
     }
+}
+
+/// An element of `publish_batch`'s array.
+#[derive(Debug, Serialize)]
+struct Item {
+    channel: String,
+    payload: Json,
+    key: Option<String>,
+    r#type: Option<String>,
+    headers: Option<Headers>,
+    id: Option<Uuid>,
+    idempotency_key: Option<String>,
+    sequenced: Option<bool>,
+}
+
+fn item(request: Publish) -> Result<Item, Error> {
+    let Publish { channel, payload, key, kind, headers, id, idempotency_key, sequenced } = request;
+    let Data::Json(payload) = payload else { return Err(batch_is_json()) };
+    Ok(Item { channel, payload, key, r#type: kind, headers, id, idempotency_key, sequenced })
 }
 
 fn expectation(expected: Option<Position>) -> (Option<i64>, Option<String>) {
@@ -93,11 +114,11 @@ fn expectation(expected: Option<Position>) -> (Option<i64>, Option<String>) {
 /// Reads the JSON column `name`, or else its twin `name_bytes`.
 fn data(row: &Row, name: &str) -> Result<Option<Data>, Error> {
     let bytes = row.try_get::<_, Option<_>>(&*format!("{name}_bytes"))?.map(Data::Bytes);
-    Ok(row.try_get::<_, Option<_>>(name)?.map(Data::Json).or(bytes))
+    Ok(row.try_get::<_, Option<_>>(name)?.map(|Jsonb(json)| Data::Json(json)).or(bytes))
 }
 
 fn headers(row: &Row) -> Result<Headers, Error> {
-    Ok(row.try_get::<_, Option<Json<Headers>>>("headers")?.map(|json| json.0).unwrap_or_default())
+    Ok(row.try_get::<_, Option<Jsonb<Headers>>>("headers")?.map(|json| json.0).unwrap_or_default())
 }
 
 fn outcome(row: &Row) -> Result<Outcome, Error> {
@@ -150,16 +171,16 @@ impl<E: Executor> Store for PgStore<E> {
     async fn publish(&self, request: Publish) -> Result<Outcome, Error> {
         let Publish { channel, payload: data, key, kind, headers, id, idempotency_key, sequenced } =
             request;
-        let (suffix, payload) = payload(&data);
+        let (suffix, payload, payload_type) = payload(data);
         let sql = format!(
             "SELECT * FROM @schema@.publish{suffix}($1, $2, $3, $4, $5, $6, $7, coalesce($8, true))"
         );
         let params: Params<'_> = &[
             (&channel, Type::TEXT),
-            payload,
+            (&*payload, payload_type),
             (&key, Type::TEXT),
             (&kind, Type::TEXT),
-            (&headers.map(Json), Type::JSONB),
+            (&headers.map(Jsonb), Type::JSONB),
             (&id, Type::UUID),
             (&idempotency_key, Type::TEXT),
             (&sequenced, Type::BOOL),
@@ -168,23 +189,7 @@ impl<E: Executor> Store for PgStore<E> {
     }
 
     async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error> {
-        let item = |Publish {
-                        channel,
-                        payload,
-                        key,
-                        kind,
-                        headers,
-                        id,
-                        idempotency_key,
-                        sequenced,
-                    }| {
-            let Data::Json(payload) = payload else { return Err(batch_is_json()) };
-            Ok(json!({
-                "channel": channel, "payload": payload, "key": key, "type": kind, "headers": headers,
-                "id": id, "idempotency_key": idempotency_key, "sequenced": sequenced,
-            }))
-        };
-        let items: Value = requests.into_iter().map(item).collect::<Result<_, _>>()?;
+        let items = Jsonb(requests.into_iter().map(item).collect::<Result<Vec<_>, _>>()?);
         let sql = self.schema.sql("SELECT * FROM @schema@.publish_batch($1)");
         self.executor
             .run(&sql, &[(&items, Type::JSONB)], Access::Write)
@@ -195,7 +200,7 @@ impl<E: Executor> Store for PgStore<E> {
     }
 
     async fn put(&self, request: Put) -> Result<Outcome, Error> {
-        let (suffix, payload) = payload(&request.payload);
+        let (suffix, payload, payload_type) = payload(request.payload);
         let (expected_offset, expected_epoch) = expectation(request.expected);
         let key_mode = request
             .key_mode
@@ -207,9 +212,9 @@ impl<E: Executor> Store for PgStore<E> {
         let params: Params<'_> = &[
             (&request.channel, Type::TEXT),
             (&request.key, Type::TEXT),
-            payload,
+            (&*payload, payload_type),
             (&request.kind, Type::TEXT),
-            (&request.headers.map(Json), Type::JSONB),
+            (&request.headers.map(Jsonb), Type::JSONB),
             (&request.idempotency_key, Type::TEXT),
             (&request.sequenced, Type::BOOL),
             (&request.ttl.map(|ttl| ttl.as_secs_f64()), Type::FLOAT8),
@@ -232,7 +237,7 @@ impl<E: Executor> Store for PgStore<E> {
         let params: Params<'_> = &[
             (&channel, Type::TEXT),
             (&key, Type::TEXT),
-            (&headers.map(Json), Type::JSONB),
+            (&headers.map(Jsonb), Type::JSONB),
             (&idempotency_key, Type::TEXT),
             (&offset, Type::INT8),
             (&epoch, Type::TEXT),
@@ -311,11 +316,11 @@ impl<E: Executor> Store for PgStore<E> {
             request;
         let params: Params<'_> = &[
             (&channel, Type::TEXT),
-            (&payload, Type::JSONB),
+            (&Jsonb(payload), Type::JSONB),
             (&deliver_at, Type::TIMESTAMPTZ),
             (&key, Type::TEXT),
             (&kind, Type::TEXT),
-            (&headers.map(Json), Type::JSONB),
+            (&headers.map(Jsonb), Type::JSONB),
             (&idempotency_key, Type::TEXT),
         ];
         Ok(self.write("SELECT @schema@.schedule($1, $2, $3, $4, $5, $6, $7)", params).await?.get(0))

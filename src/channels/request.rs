@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::Value;
 use uuid::Uuid;
 
-use super::Position;
+use super::{Json, Position};
 
 /// A publication's headers.
 pub type Headers = BTreeMap<String, String>;
@@ -16,14 +15,14 @@ pub type Headers = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Data {
     /// Stored as `jsonb`.
-    Json(Value),
+    Json(Json),
     /// Stored as `bytea`.
     Bytes(Vec<u8>),
 }
 
-impl From<Value> for Data {
-    fn from(value: Value) -> Self {
-        Self::Json(value)
+impl<T: Into<Json>> From<T> for Data {
+    fn from(json: T) -> Self {
+        Self::Json(json.into())
     }
 }
 
@@ -122,7 +121,7 @@ request! {
 
 request! {
     /// The arguments of `schedule`.
-    Schedule(channel: String, payload: Value, deliver_at: Timestamp) {
+    Schedule(channel: String, payload: Json, deliver_at: Timestamp) {
         key: String, kind: String, headers: Headers, idempotency_key: String,
     }
 }

@@ -150,6 +150,7 @@ impl Store for MemoryStore {
     }
 
     async fn cancel_key(&self, channel: &str, key: &str) -> Result<bool, Error> {
+        limits::names([("channel", Some(channel)), ("key", Some(key))])?;
         let cancel =
             |channel: &mut Channel| channel.cancel(|timer| timer.key.as_deref() == Some(key));
         Ok(self.with_all(|channels, _| channels.get_mut(channel).is_some_and(cancel)))
