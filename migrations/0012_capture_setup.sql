@@ -263,5 +263,11 @@ CREATE VIEW @schema@.capture_states AS
                 ELSE 'ok' END AS state,
            c.backfilled, s.name AS slot, s.last_error,
            CASE WHEN s.restart_lsn IS NOT NULL THEN (pg_current_wal_lsn() - s.restart_lsn)::bigint END AS retained_bytes,
-           c.relation::text AS relation
-    FROM @schema@.captures c LEFT JOIN @schema@.capture_slot_state s ON c.via = 'logical';
+           c.relation::text AS relation,
+           -- What adding it again must repeat: the columns left out, by today's names, and an outbox's own.
+           ARRAY(SELECT name FROM unnest(@schema@.excluded(c.spec, c.relation, present)) AS name
+                 WHERE present ? name) AS exclude,
+           ARRAY(SELECT key || '=' || value FROM jsonb_each_text(c.spec -> 'outbox') WHERE key <> value) AS columns
+    FROM @schema@.captures c LEFT JOIN @schema@.capture_slot_state s ON c.via = 'logical',
+         LATERAL (SELECT jsonb_object_agg(attname, attnum) FROM pg_attribute
+                  WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped) AS now (present);

@@ -250,7 +250,10 @@ async fn no_value_fails_a_statement_and_no_rename_leaks_one(via: &str) {
             && !format!("{captured:?}").contains("hush")
     );
     db.exec("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD tenant integer DEFAULT 1, ADD PRIMARY KEY (tenant, id)").await;
-    assert!(db.refusal("capture add t --backfill").await.contains("another primary key"));
+    db.exec("ALTER TABLE t ADD later text").await;
+    let advice = db.refusal("capture add t --backfill").await;
+    assert!(advice.contains("another primary key"));
+    assert!(advice.trim_end().ends_with("--backfill --exclude secret"), "{advice}");
 }
 
 #[tokio::test]

@@ -71,6 +71,18 @@ async fn a_mistake_shows_its_line_and_the_fix_and_no_secret() {
 }
 
 #[tokio::test]
+async fn a_bad_variable_is_named_and_only_our_own_is_fatal() {
+    let db = Db::new().await;
+    let status = |name, value| {
+        Process::spawn(pgcourier().args(["status", "--database", &db.url]).env(name, value))
+    };
+    let ours = status("PGCOURIER_LOG", "warning").ends_with(2).await;
+    assert!(ours.log().contains("PGCOURIER_LOG is not a level"));
+    let ambient = status("OTEL_EXPORTER_OTLP_ENDPOINT", "collector:4317").ends_with(0).await;
+    assert!(ambient.log().contains("OTEL_EXPORTER_OTLP_ENDPOINT"));
+}
+
+#[tokio::test]
 async fn a_file_saved_on_windows_reads_like_a_clean_one() {
     let db = Db::empty().await;
     let text = "\u{feff}# Café\r\n[database]\r\nschema = \"${SCHEMA:-mail}\"\r\nshards = 3 \r\n";

@@ -222,6 +222,8 @@ async fn nothing_is_sent_before_a_synchronous_standby_has_it(mode: Mode) {
 async fn a_cursor_ahead_of_the_stream_stops_its_shard_until_it_is_reset() {
     let db = Db::new().await;
     db.exec("SELECT courier.register_sink('out', false, NULL, NULL, NULL); UPDATE courier.cursors SET highest = 2 WHERE shard = courier.shard_of('c:0')").await;
+    // A finished replay, whose filter must not apply to the rows that now have those numbers.
+    db.exec("INSERT INTO courier.replays VALUES ('out', courier.shard_of('c:0'), 'begun', '{[1,3)}', NULL, NULL, 'other')").await;
     let relay = db.relay(&Mode::Polling.to_stdout());
     relay.logs("is ahead of the stream").await;
     db.publish_many(5, 1).await;

@@ -107,6 +107,10 @@ async fn history_and_state_come_in_bounded_pages() {
         listener.json("/v1/channels/exact/state").await["entries"][0]["data_base64"],
         "AP8="
     );
+    db.exec(r#"SELECT courier.put('plain', 'k', '{"a": null}', ttl => '1 day')"#).await;
+    let mut entry = listener.json("/v1/channels/plain/state").await["entries"][0].take();
+    assert!(entry["expires_at"].take().as_str().unwrap().ends_with('Z'));
+    assert_eq!(entry, json!({"key": "k", "offset": 1, "expires_at": null, "data": {"a": null}}));
     assert_eq!(
         listener.json("/v1/channels/unused/state").await,
         json!({"offset": 0, "epoch": null, "cursor": null, "entries": []})

@@ -73,6 +73,16 @@ async fn tls_with_a_client_certificate_and_a_password() {
 }
 
 #[tokio::test]
+async fn doctor_notices_a_server_without_jetstream() {
+    let db = Db::new().await;
+    let nats = Nats::start(&db, "").await;
+    let sink =
+        format!("sinks.s = {{ type = 'jetstream', url = 'nats://127.0.0.1:{}' }}", nats.port);
+    let doctor = db.command(&["doctor", "--config", &db.file(sink)]).ends_with(1).await;
+    assert!(doctor.output().contains("JetStream"), "{}", doctor.output());
+}
+
+#[tokio::test]
 async fn a_token_in_the_url_or_by_itself() {
     let db = Db::new().await;
     let nats = Nats::start(&db, "authorization { token: SECRET }").await;

@@ -112,7 +112,8 @@ async fn reads_go_to_a_replica_unless_it_cannot_answer() {
     db.exec("SELECT courier.put('c', 'k', '1')").await;
     let (standby, link) = db.cluster().standby().await;
     link.set(Fault::Down);
-    let replica = db.url.replace(&db.port.to_string(), &standby.port.to_string());
+    let hosts = format!("{},127.0.0.1:{}", crate::support::free_port(), standby.port);
+    let replica = db.url.replace(&db.port.to_string(), &hosts) + "?target_session_attrs=standby";
     let config = Loader::new()
         .file(db.file(format!("database.replicas = ['{replica}']")))
         .database(&db.url)

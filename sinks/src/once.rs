@@ -54,6 +54,7 @@ pub enum Commit {
 
 /// What a destination held for a lane when it was claimed.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Stored {
     /// The highest term it had seen, or 0.
     pub term: i64,
@@ -63,6 +64,7 @@ pub struct Stored {
 
 /// One shard of one sink of one installation.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Lane {
     /// Tells apart databases and schemas that share a broker.
     pub installation: Uuid,
@@ -70,6 +72,13 @@ pub struct Lane {
     pub sink: String,
     /// The shard.
     pub shard: u16,
+}
+
+impl Lane {
+    /// The lane of this `shard` of `sink`.
+    pub fn new(installation: Uuid, sink: impl Into<String>, shard: u16) -> Self {
+        Self { installation, sink: sink.into(), shard }
+    }
 }
 
 /// The lane's name in a broker. Stored cursors are found by it, so it must never change.

@@ -58,7 +58,7 @@ impl Template {
     }
 
     /// Like [`render`](Self::render), with `escape` appending each value that a publisher chose.
-    pub fn render_with(
+    pub(crate) fn render_with(
         &self,
         message: &Message,
         escape: impl Fn(&str, &mut String),
@@ -88,12 +88,14 @@ impl Template {
     }
 
     /// Whether two messages of one channel can give different results.
-    pub fn varies_within_channel(&self) -> bool {
+    #[cfg(any(feature = "nats", feature = "redis"))]
+    pub(crate) fn varies_within_channel(&self) -> bool {
         !self.0.iter().all(|part| matches!(part, Part::Text(_) | Part::Channel | Part::Namespace))
     }
 
-    /// Whether the template holds `{key}`.
-    pub fn uses_key(&self) -> bool {
+    /// Whether the template holds `{key}` or `{key.json}`.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn uses_key(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Key | Part::KeyJson))
     }
 
@@ -108,7 +110,8 @@ impl Template {
     }
 
     /// The template with `filler` for every placeholder, to check its literal text.
-    pub fn outline(&self, filler: &str) -> String {
+    #[cfg(any(feature = "kafka", feature = "nats"))]
+    pub(crate) fn outline(&self, filler: &str) -> String {
         let parts = self.0.iter().map(|part| match part {
             Part::Text(text) => text,
             _ => filler,

@@ -12,7 +12,7 @@ use tokio_postgres::Row;
 use super::listener::Listeners;
 use super::postgres::{Params, sealed::Run};
 use super::{Access, Error, PgStore, Position, Publication, Subscribe, follow};
-use crate::postgres::{Client, Connector, Schema, Target, explain};
+use crate::postgres::{Client, Connector, Role, Schema, Target, explain};
 use crate::{Config, ConfigError};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,11 +26,6 @@ pub struct Connections {
     replicas: Vec<Arc<Server>>,
     turn: Arc<AtomicUsize>,
     listeners: Arc<Listeners>,
-}
-
-pub(super) enum Role {
-    Primary,
-    Replica,
 }
 
 pub(super) struct Server {
@@ -50,20 +45,15 @@ impl Server {
         if let Some(client) = current.as_ref().filter(|client| !client.raw.is_closed()) {
             return Ok(client.clone());
         }
-        let found = match self.role {
-            Role::Primary => {
-                Connector::find_primary(&self.target, &self.schema).await.map(|found| found.1)
-            }
-            Role::Replica if Instant::now() < *rests_until => {
-                return Err(Error::Unreachable("the replica is down".into()));
-            }
-            Role::Replica => Connector::first_host(&self.target).connect().await,
-        };
+        if self.role == Role::Replica && Instant::now() < *rests_until {
+            return Err(Error::Unreachable("the replica is down".into()));
+        }
+        let found = Connector::find(&self.target, &self.schema, self.role).await;
         let client = found.map_err(|error| {
             *rests_until = Instant::now() + REPLICA_REST;
             Error::Unreachable(explain(&error))
         });
-        Ok(current.insert(Arc::new(client?)).clone())
+        Ok(current.insert(Arc::new(client?.1)).clone())
     }
 
     /// A write has no time limit, since it may wait for its channel.

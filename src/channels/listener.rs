@@ -14,9 +14,9 @@ use tokio_postgres::types::Type;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Access;
-use super::connections::{Role, Server};
+use super::connections::Server;
 use super::{Error, Position};
-use crate::postgres::{Schema, Target};
+use crate::postgres::{Role, Schema, Target};
 use crate::retry::Alarm;
 
 /// The least pause between two looks. With many channels it is four times what a look took.

@@ -24,6 +24,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
 
 use crate::postgres::{Client, Connector, explain};
 use crate::{Config, ConfigError, Loader, RunError};
@@ -137,15 +138,18 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return usage_error(&error),
     };
-    let default_level = if matches!(cli.command, Command::Run(_)) { "info" } else { "warn" };
-    // Libraries are silent: at their own levels they log what they send, payloads included.
-    let level = std::env::var("PGCOURIER_LOG").unwrap_or_else(|_| default_level.into());
+    let usual =
+        if matches!(cli.command, Command::Run(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
+    let asked = std::env::var("PGCOURIER_LOG").ok().filter(|level| !level.trim().is_empty());
+    let Ok(level) = asked.map_or(Ok(usual), |level| level.trim().parse()) else {
+        let hint = "hint: use error, warn, info or debug";
+        let _ = writeln!(std::io::stderr(), "error: PGCOURIER_LOG is not a level\n{hint}");
+        return ExitCode::from(2);
+    };
     let format = cli.origin.log_format;
     let logs = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(format!(
-            "off,pgcourier={}",
-            level.split(',').next().unwrap_or_default()
-        )))
+        // Libraries are silent: at their own levels they log what they send, payloads included.
+        .with_env_filter(EnvFilter::new(format!("off,pgcourier={level}")))
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false);

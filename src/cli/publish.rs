@@ -8,10 +8,8 @@ use serde::de::IgnoredAny;
 use tokio_postgres::types::{Json, Type};
 
 use super::output::print;
+use crate::config::LARGEST_PAYLOAD;
 use crate::{Config, ConfigError};
-
-/// The most that `database.max_payload` can be.
-const LARGEST: u64 = 256 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -44,10 +42,12 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
     let mut payload = Vec::new();
     match options.payload.as_deref() {
         None if std::io::stdin().is_terminal() => {}
-        None | Some("-") => _ = std::io::stdin().take(LARGEST + 1).read_to_end(&mut payload)?,
+        None | Some("-") => {
+            _ = std::io::stdin().take(LARGEST_PAYLOAD + 1).read_to_end(&mut payload)?
+        }
         Some(text) => payload.extend(text.bytes()),
     }
-    ensure!(payload.len() as u64 <= LARGEST, "the payload is over 256 MiB");
+    ensure!(payload.len() as u64 <= LARGEST_PAYLOAD, "the payload is over 256 MiB");
     if options.payload.is_none() && payload.is_empty() && !options.bytes {
         payload.extend(b"{}");
     }

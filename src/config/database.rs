@@ -3,6 +3,9 @@
 use super::{ConfigError, Table, env, value};
 use crate::postgres::{Schema, Target};
 
+/// The most that `max_payload` can be.
+pub(crate) const LARGEST_PAYLOAD: u64 = 256 << 20;
+
 pub(crate) struct Database {
     /// `direct_url` if set, or else `url`; absent if neither they nor `PG*` variables are.
     target: Option<Target>,
@@ -26,9 +29,10 @@ impl Database {
 
 pub(super) fn read(table: &mut Table<'_>, flag: Option<&str>) -> Result<Database, ConfigError> {
     const HINT: &str = "write postgres://user:password@host:port/database, or what works in psql";
-    let mut target = None;
+    let (mut target, mut overridden) = (None, false);
     for key in ["url", "direct_url"] {
         if flag.is_some() {
+            overridden |= table.keys().contains(&key);
             table.ignore(key);
         } else if let Some(url) = table.text(key)?.filter(|url| !url.is_empty()) {
             target =
@@ -50,9 +54,17 @@ pub(super) fn read(table: &mut Table<'_>, flag: Option<&str>) -> Result<Database
             .ok_or_else(|| table.error("schema", "not a usable name", Schema::RULE))?,
         None => Schema::default(),
     };
-    let max_payload = table.within("max_payload", value::Size(1)..=value::Size(256 << 20))?;
-    let replicas = table.optional::<Vec<String>>("replicas")?.unwrap_or_default();
-    let replicas: Result<_, _> = replicas.iter().map(|url| Target::parse(url, &env)).collect();
+    let max_payload = table.within("max_payload", value::Size(1)..=value::Size(LARGEST_PAYLOAD))?;
+    let replicas = match overridden {
+        // They are those of the file's database.
+        true => {
+            table.ignore("replicas");
+            Vec::new()
+        }
+        false => table.optional::<Vec<String>>("replicas")?.unwrap_or_default(),
+    };
+    let replicas: Result<_, _> =
+        replicas.iter().map(|url| Target::parse_replica(url, &env)).collect();
     Ok(Database {
         target,
         replicas: replicas.map_err(|problem| table.error("replicas", problem, HINT))?,

@@ -29,24 +29,25 @@ pub(super) fn token(table: &mut Table<'_>) -> Result<Option<String>, ConfigError
     }
 }
 
+/// The `OTEL_*` variables may be meant for another program, so a bad one is only warned of.
 pub(super) fn otlp_url(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
-    let variable = |name| env(name).filter(|value| !value.is_empty());
+    const HINT: &str = "write one such as \"http://127.0.0.1:4318\"";
     let traces = |endpoint: String| format!("{}/v1/traces", endpoint.trim_end_matches('/'));
-    let url = table
-        .text("otlp_endpoint")?
-        .map(traces)
-        .or_else(|| variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"));
-    match url.or_else(|| variable("OTEL_EXPORTER_OTLP_ENDPOINT").map(traces)) {
-        Some(url)
-            if !url::Url::parse(&url)
-                .is_ok_and(|url| ["http", "https"].contains(&url.scheme())) =>
-        {
-            Err(table.error(
-                "otlp_endpoint",
-                "not an HTTP URL",
-                "write one such as \"http://127.0.0.1:4318\"",
-            ))
+    let is_http =
+        |url: &str| url::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
+    let variable = |name| {
+        let url = env(name).filter(|url| !url.is_empty())?;
+        if !is_http(&url) {
+            tracing::warn!(variable = name, hint = HINT, "not an HTTP URL, so it is ignored");
+            return None;
         }
-        url => Ok(url),
+        Some(url)
+    };
+    match table.text("otlp_endpoint")? {
+        Some(url) if url.is_empty() => Ok(None),
+        Some(url) if is_http(&url) => Ok(Some(traces(url))),
+        Some(_) => Err(table.error("otlp_endpoint", "not an HTTP URL", HINT)),
+        None => Ok(variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+            .or_else(|| variable("OTEL_EXPORTER_OTLP_ENDPOINT").map(traces))),
     }
 }

@@ -17,17 +17,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use database::Database;
+pub(crate) use database::LARGEST_PAYLOAD;
 pub use document::ConfigError;
 use document::Document;
 pub(crate) use document::decode_text;
 use pgcourier_sinks::Sink;
 pub(crate) use retention::Retention;
 pub(crate) use route::matches;
-use sink::MAX_SINKS;
 pub(crate) use sink::{Destination, OnReject, SinkConfig, Start};
 pub(crate) use source::Source;
 pub use table::Table;
 
+const MAX_SINKS: usize = 100;
 const SECOND: Duration = Duration::from_secs(1);
 const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
 
@@ -71,7 +72,7 @@ impl Loader {
         self
     }
 
-    /// Uses this connection string in place of the file's `url` and `direct_url`.
+    /// Uses this connection string in place of the file's `url`, `direct_url` and their `replicas`.
     pub fn database(mut self, url: impl Into<String>) -> Self {
         self.database = Some(url.into());
         self

@@ -11,8 +11,6 @@ use super::route::Route;
 use super::value::suggest;
 use super::{ConfigError, SinkFactory, Table, brokers};
 
-pub(super) const MAX_SINKS: usize = 100;
-
 #[derive(Clone)]
 pub(crate) struct SinkConfig {
     /// Owns the cursor.
@@ -95,13 +93,6 @@ pub(super) fn all(
     custom: &BTreeMap<String, SinkFactory>,
 ) -> Result<Vec<SinkConfig>, ConfigError> {
     let names = sinks.keys();
-    if let Some(name) = names.get(MAX_SINKS) {
-        return Err(sinks.error(
-            name,
-            format!("more than {MAX_SINKS} sinks"),
-            "spread them over several relays",
-        ));
-    }
     let read_one = |name| {
         // The name becomes part of Kafka ids and Redis keys.
         let is_name = |name: &str| {

@@ -56,11 +56,7 @@ pub(super) async fn claim(
     post: &Post,
     sink: &dyn OnceSink,
 ) -> Result<(Term, Cursor, Box<dyn Claim>)> {
-    let lane = Lane {
-        installation: post.installation,
-        sink: post.lock.sink.clone(),
-        shard: post.lock.shard as u16,
-    };
+    let lane = Lane::new(post.installation, &post.lock.sink, post.lock.shard as u16);
     let mut above = 0;
     let (mut term, cursor, claim, stored) = loop {
         let (term, cursor) = Term::begin(&post.lock, above, true).await?;

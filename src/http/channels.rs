@@ -33,12 +33,16 @@ static HISTORY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// A first cut by the stored size spares unpacking what cannot fit.
-const STATE: &str = r"
+/// A first cut by the stored size spares unpacking what cannot fit. The payload is joined on as
+/// text, since stripping nulls would reach inside it.
+const STATE: &str = r#"
     WITH entries AS MATERIALIZED (
-        SELECT ordinality, cursor, (SELECT row_to_json(e)::text FROM (
-                   SELECT key, type, headers, channel_offset AS offset, score, expires_at, payload AS data,
-                          translate(encode(payload_bytes, 'base64'), E'\n', '') AS data_base64) AS e) AS entry
+        SELECT ordinality, cursor,
+               (SELECT left(json_strip_nulls(row_to_json(e))::text, -1) FROM (
+                    SELECT key, type, headers, channel_offset AS offset, score,
+                           to_char(expires_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') AS expires_at) AS e)
+               || coalesce(',"data":' || payload::text,
+                           ',"data_base64":"' || translate(encode(payload_bytes, 'base64'), E'\n', '') || '"') || '}' AS entry
         FROM (SELECT *, sum(packed) OVER (ORDER BY ordinality) AS total
               FROM @schema@.state($2, $3, $4, $5, $6, $7) WITH ORDINALITY,
                    coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS packed) AS candidates
@@ -46,7 +50,7 @@ const STATE: &str = r"
     ), page AS (SELECT *, octet_length(entry) AS size, sum(octet_length(entry)) OVER (ORDER BY ordinality) AS total FROM entries)
     SELECT coalesce(size, 0) AS size, CASE WHEN size <= $1 THEN entry END, cursor, coalesce(at.top_offset, 0), at.epoch
     FROM (SELECT) AS one LEFT JOIN @schema@.positions(ARRAY[$2]) AS at ON at.top_offset > 0
-    LEFT JOIN page ON total - size < $1 ORDER BY ordinality";
+    LEFT JOIN page ON total - size < $1 ORDER BY ordinality"#;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]

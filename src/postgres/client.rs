@@ -26,7 +26,14 @@ pub(crate) const NOTICE_DEPARTURE: &str =
 
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-/// The one host of a [`Target`] that was found to be the primary.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Primary,
+    /// Any server that answers, since it is only read from.
+    Replica,
+}
+
+/// The one host of a [`Target`] that was chosen.
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(super) target: Arc<Target>,
@@ -50,26 +57,30 @@ impl Connector {
     /// Tries the hosts in turn until one takes writes. Sets nothing on the session, so the
     /// connection may be a pooler's.
     pub(crate) async fn find_primary(target: &Target, schema: &Schema) -> Result<(Self, Client)> {
+        Self::find(target, schema, Role::Primary).await
+    }
+
+    /// Tries the hosts in turn until one will do for `role`.
+    pub(crate) async fn find(
+        target: &Target,
+        schema: &Schema,
+        role: Role,
+    ) -> Result<(Self, Client)> {
         let (shared, mut causes) = (Arc::new(target.clone()), Vec::new());
         for host in &target.hosts {
             let connector =
                 Self { target: shared.clone(), host: host.clone(), schema: schema.clone() };
-            match connector.connect_to_primary().await {
+            let connected = match role {
+                Role::Primary => connector.connect_to_primary().await,
+                Role::Replica => connector.connect().await,
+            };
+            match connected {
                 Ok(client) => return Ok((connector, client)),
                 Err(error) if error.is::<Fatal>() => return Err(error),
                 Err(error) => causes.push(explain(&error)),
             }
         }
         Err(anyhow!("{}", causes.join("; ")))
-    }
-
-    /// For a server that need not be the primary.
-    pub(crate) fn first_host(target: &Target) -> Self {
-        Self {
-            host: target.hosts[0].clone(),
-            target: Arc::new(target.clone()),
-            schema: Schema::default(),
-        }
     }
 
     async fn connect_to_primary(&self) -> Result<Client> {

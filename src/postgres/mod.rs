@@ -14,7 +14,7 @@ mod schema;
 mod target;
 mod tls;
 
-pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE};
+pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE, Role};
 pub(crate) use error::{Fatal, explain, is_busy, is_denied};
 pub(crate) use pool::{PATIENCE, Pool, within};
 pub(crate) use replication::{Replication, SILENCE, obstacle_to_replication};

@@ -72,9 +72,23 @@ impl std::fmt::Display for Host {
     }
 }
 
+/// Looks up an environment variable.
+type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 impl Target {
     /// Reads `text`, and what it leaves open from `env`. The error quotes none of it.
-    pub(crate) fn parse(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str, env: Env<'_>) -> Result<Self, String> {
+        // The relay writes, so of several hosts it takes the primary whichever of these is set.
+        Self::read(text, env, &["any", "read-write", "primary", "prefer-standby"])
+    }
+
+    /// The same, for a server that is only read from.
+    pub(crate) fn parse_replica(text: &str, env: Env<'_>) -> Result<Self, String> {
+        let kinds = ["any", "read-write", "primary", "prefer-standby", "standby", "read-only"];
+        Self::read(text, env, &kinds)
+    }
+
+    fn read(text: &str, env: Env<'_>, session_kinds: &[&'static str]) -> Result<Self, String> {
         let home = PathBuf::from(env("HOME").unwrap_or_default());
         let found = complete(conninfo::parse(text)?, env, &home)?;
         let get = |name: &str| found.get(name).cloned();
@@ -82,8 +96,7 @@ impl Target {
         let user = get("user").or_else(login_name).ok_or("no user is given")?;
         let system_roots = get("sslrootcert").is_some_and(|roots| roots == "system");
         choose(&found, "gssencmode", &[("prefer", ()), ("disable", ())])?;
-        // The relay writes, so of several hosts it takes the primary whichever of these is set.
-        let attrs = ["any", "read-write", "primary", "prefer-standby"].map(|name| (name, ()));
+        let attrs = Vec::from_iter(session_kinds.iter().map(|name| (*name, ())));
         choose(&found, "target_session_attrs", &attrs)?;
         let mode = choose(&found, "sslmode", SslMode::NAMES)?;
         let mode = mode.unwrap_or(if system_roots { SslMode::VerifyFull } else { SslMode::Prefer });
@@ -134,11 +147,7 @@ impl Target {
 }
 
 /// Fills in from the service file, then from the environment.
-fn complete(
-    mut found: Parameters,
-    env: &dyn Fn(&str) -> Option<String>,
-    home: &Path,
-) -> Result<Parameters, String> {
+fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Parameters, String> {
     found.retain(|_, value| !value.is_empty());
     if let Some(mode) = found.remove("sslmode_if_unset") {
         found.entry("sslmode".into()).or_insert(mode);

@@ -159,6 +159,13 @@ impl Sink for JetStream {
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.server.connection().await.map(drop)
+        let connection = self.server.connection().await?;
+        let refusal = api(&connection, "STREAM.NAMES", json!({})).await.map(|reply| reply.error);
+        match refusal {
+            Ok(None) => Ok(()),
+            Ok(Some(ApiError { description: cause, .. })) | Err(cause) => {
+                Err(self.server.failure(cause))
+            }
+        }
     }
 }

@@ -135,9 +135,14 @@ async fn run<T: FromRedisValue>(
     call: &ScriptInvocation<'_>,
 ) -> Result<T, Failure> {
     let connection = server.connection().await?;
-    call.invoke_async(&mut connection.wire())
-        .await
-        .map_err(|error| server.broke(&connection, &error))
+    let result = call.invoke_async(&mut connection.wire()).await;
+    result.map_err(|error| match error.to_string() {
+        // An older one takes the first line of a script for Lua.
+        text if text.contains("near '#'") => {
+            Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
+        }
+        _ => server.broke(&connection, &error),
+    })
 }
 
 #[async_trait]
@@ -145,14 +150,7 @@ impl OnceSink for Streams {
     async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let prefix = self.server.settings.topic.fixed_prefix(lane.shard);
         let cursor_key = format!("{lane}{}", hash_tag(&prefix).unwrap_or_default());
-        let claimed = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await;
-        let (stored_term, position) = claimed.map_err(|failure| match failure.to_string() {
-            // An older one takes the first line of a script for Lua.
-            text if text.contains("near '#'") => {
-                Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
-            }
-            _ => failure,
-        })?;
+        let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
         let claim = StreamsClaim {
             server: self.server.clone(),
             trim: self.trim,
@@ -164,7 +162,7 @@ impl OnceSink for Streams {
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.server.connection().await.map(drop)
+        run(&self.server, &Script::new("#!lua\n").prepare_invoke()).await
     }
 }
 

@@ -44,7 +44,7 @@ pub(crate) fn age(seconds: f64) -> String {
 
 /// `text` as one word of a shell command.
 fn word(text: &str) -> String {
-    match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte)) {
+    match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/=".contains(&byte)) {
         true => text.into(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
     }
@@ -133,6 +133,10 @@ impl Capture {
         let backfill =
             format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
         let remove = format!("pgcourier capture remove {}", word(&self.name));
+        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", word(name)));
+        let named = self.columns.iter().map(|role| format!(" --column {}", word(role)));
+        let add_again =
+            format!("{remove}, then {backfill}{}", String::from_iter(excluded.chain(named)));
         let (problem, fix) = match (self.state.as_str(), &self.last_error) {
             ("lost", _) => {
                 ("has lost its replication slot, and is missing changes".into(), backfill)
@@ -141,12 +145,9 @@ impl Capture {
             ("dropped", _) => ("is of a table that was dropped".into(), remove),
             ("detached", _) => (
                 "has had its trigger or publication removed or disabled, and misses changes".into(),
-                format!("{remove}, then {backfill}"),
+                add_again,
             ),
-            ("rekeyed", _) => (
-                "has another primary key than its channels go by".into(),
-                format!("{remove}, then {backfill}"),
-            ),
+            ("rekeyed", _) => ("has another primary key than its channels go by".into(), add_again),
             ("unidentified", _) => (
                 "has no usable replica identity, so the table's updates can fail".into(),
                 format!("ALTER TABLE {} REPLICA IDENTITY DEFAULT, or: {remove}", self.relation),

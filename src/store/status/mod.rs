@@ -69,6 +69,8 @@ pub(crate) struct Capture {
     relation: String,
     pub(crate) kind: String,
     pub(crate) via: String,
+    exclude: Vec<String>,
+    columns: Vec<String>,
     pub(crate) state: String,
     pub(crate) backfilled: i64,
     pub(crate) slot: Option<String>,
