@@ -108,8 +108,8 @@ pub async fn drain(rig: &Rig, shape: Shape, kinds: &[&str]) -> Result<()> {
         true => Some(Debezium::warm(rig).await?),
         false => None,
     };
-    // For the broker's JVM to have compiled the work.
-    for kind in (0..2).flat_map(|_| kinds).filter(|kind| kind.starts_with("kafka")) {
+    // The broker's JVM still spends a tenth of the machine on compiling in its fourth drain.
+    for kind in (0..6).flat_map(|_| kinds).filter(|kind| kind.starts_with("kafka")) {
         drain_to(rig, kind, shape.rows).await?;
     }
     for kind in (0..rig.runs).flat_map(|_| kinds) {

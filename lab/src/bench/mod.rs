@@ -39,7 +39,7 @@ pub struct Options {
     /// The size of a backlog
     #[arg(long, default_value_t = 1_000_000)]
     rows: u64,
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 5)]
     runs: usize,
     /// In a backlog, only these of copy, debezium and the sinks
     #[arg(long, value_delimiter = ',')]
