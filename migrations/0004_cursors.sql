@@ -51,13 +51,12 @@ CREATE TABLE @schema@.cursors (
     PRIMARY KEY (sink, shard)
 ) WITH (fillfactor = 30);
 
--- nextval keeps its lock on the sequence until the transaction ends. So the transactions listed
--- after a read are the only ones that can fill the holes which that read left.
-CREATE FUNCTION @schema@.sequence_holders(shard integer)
+-- nextval keeps its lock on a sequence until the transaction ends, as INSERT does on a table. So the
+-- transactions listed after a read are the only ones that can fill the holes which that read left.
+CREATE FUNCTION @schema@.writers_of(target regclass)
 RETURNS TABLE (transaction text, prepared boolean) LANGUAGE sql AS $$
     SELECT virtualtransaction, pid IS NULL FROM pg_locks
-    WHERE locktype = 'relation' AND mode = 'RowExclusiveLock'
-      AND relation = (SELECT @schema@.sequence_of(shard))
+    WHERE locktype = 'relation' AND mode = 'RowExclusiveLock' AND relation = target
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 $$;
 
@@ -75,7 +74,7 @@ DECLARE
     in_flight boolean;
 BEGIN
     SELECT coalesce(max(seq), 0) INTO highest FROM @schema@.stream WHERE shard = p_shard;
-    in_flight := EXISTS (SELECT FROM @schema@.sequence_holders(p_shard));
+    in_flight := EXISTS (SELECT FROM @schema@.writers_of(@schema@.sequence_of(p_shard)));
     -- `+ 0` keeps the planner from walking the whole index to find the first match.
     SELECT least(highest, min(seq + 0) - 1) INTO highest
     FROM @schema@.stream WHERE shard = p_shard AND created_at >= start;

@@ -127,6 +127,13 @@ async fn reads_go_to_a_replica_unless_it_cannot_answer() {
     );
     assert_eq!(store.history(History::new("c")).await.unwrap().len(), 1);
     assert_eq!(store.history(History::new("c").after(written)).await.unwrap(), []);
+
+    // Replicas belong to the file's own database, so they go when that is overridden.
+    let file = db.file(format!("[database]\nurl = '{}'\nreplicas = ['{replica}']", db.url));
+    let overridden = Loader::new().file(file).database(&db.url).load().unwrap();
+    let direct = PgStore::configured(&overridden).await.unwrap();
+    assert_eq!(direct.history(History::new("c")).await.unwrap().len(), 2);
+
     drop(standby);
     assert_eq!(store.top("c").await.unwrap().position.offset, 2);
 }

@@ -141,14 +141,11 @@ pub(crate) async fn holders(
     layout: &Layout,
     shard: Shard,
 ) -> Result<BTreeSet<Holder>> {
-    let writers = "SELECT virtualtransaction, pid IS NULL FROM pg_locks
-                   WHERE locktype = 'relation' AND mode = 'RowExclusiveLock' AND relation = $1::text::regclass
-                     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    let of_table = "SELECT * FROM @schema@.writers_of($1::text::regclass)";
+    let of_shard = "SELECT * FROM @schema@.writers_of((SELECT @schema@.sequence_of($1::smallint)))";
     let rows = match layout.centrifugo() {
-        Some(table) => pool.query(writers, &[&table.table]).await?,
-        None => {
-            pool.query("SELECT * FROM @schema@.sequence_holders($1::smallint)", &[&shard]).await?
-        }
+        Some(table) => pool.query(of_table, &[&table.table]).await?,
+        None => pool.query(of_shard, &[&shard]).await?,
     };
     Ok(rows.iter().map(|row| Holder { transaction: row.get(0), prepared: row.get(1) }).collect())
 }
