@@ -3,7 +3,6 @@
 //! A message counts as delivered when a later one has made a round trip on the same connection and
 //! the server refused nothing in between.
 
-use async_nats::Client;
 use async_trait::async_trait;
 
 use super::Settings;
@@ -24,16 +23,15 @@ impl Core {
         Server::new(settings, 1).map(Self)
     }
 
-    /// Publishes one wave, and notes each message's index in `sent`. A subject may be
-    /// denied by itself, so a channel's part of the wave ends where its subject changes.
-    async fn publish(
+    /// Lays out one wave, with each message's index. A subject may be denied by itself, so a
+    /// channel's part of the wave ends where its subject changes.
+    fn plan(
         &self,
-        client: &Client,
         messages: &[Message],
+        max_payload: usize,
         report: &mut Report,
-        sent: &mut Vec<usize>,
-    ) -> Result<(), String> {
-        let (settings, max_payload) = (&self.0.settings, client.max_payload());
+    ) -> Vec<(usize, Outgoing)> {
+        let (settings, mut planned) = (&self.0.settings, Vec::with_capacity(messages.len()));
         let (mut wave, varies) = (Wave::default(), settings.topic.varies_within_channel());
         for (index, message) in messages.iter().enumerate() {
             if !wave.admits(message) {
@@ -41,17 +39,14 @@ impl Core {
             }
             match wire::encode(settings, message, None, max_payload) {
                 Ok(out) if varies && !wave.stays_on(&out.subject, message) => {}
-                Ok(Outgoing { subject, headers, body }) => {
-                    sent.push(index);
-                    client.publish_with_headers(subject, headers, body).await.map_err(text)?;
-                }
+                Ok(out) => planned.push((index, out)),
                 Err(rejection) => {
                     report.reject(index, rejection);
                     wave.close(message);
                 }
             }
         }
-        Ok(())
+        planned
     }
 }
 
@@ -90,6 +85,8 @@ async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
 impl Sink for Core {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.0.connection().await?;
+        // Before taking a turn, so that this work fills another shard's wait for its echo.
+        let planned = self.plan(messages, connection.client.max_payload(), report);
         // One send at a time, so that each event belongs to it. A send that is dropped halfway
         // takes the subscription along, so its echo cannot pass for the next one's.
         let mut slot = connection.echo.lock().await;
@@ -99,7 +96,14 @@ impl Sink for Core {
                 Some(open) => open,
                 None => open_echo(&connection).await?,
             };
-            self.publish(&connection.client, messages, report, &mut sent).await?;
+            for (index, Outgoing { subject, headers, body }) in planned {
+                sent.push(index);
+                connection
+                    .client
+                    .publish_with_headers(subject, headers, body)
+                    .await
+                    .map_err(text)?;
+            }
             echo(&connection, &open.0).await?;
             *slot = Some(open);
             Ok(())
