@@ -18,9 +18,10 @@ const PAYLOAD: &str =
 const RELAY: &str = "relay";
 
 /// Its name, what reads it meanwhile, and its statement.
-const WAYS: [(&str, &str, &str); 7] = [
+const WAYS: [(&str, &str, &str); 8] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
     ("its two writes alone", "", "SELECT bare('orders:' || :c, $p)"),
+    ("publish, with no relay", "", "SELECT courier.publish('orders:' || :c, $p)"),
     ("publish", RELAY, "SELECT courier.publish('orders:' || :c, $p)"),
     (
         "publish, unsequenced",
