@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use async_nats::{Client, ConnectOptions, Event, ServerAddr, ServerError};
 use percent_encoding::percent_decode_str;
+use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Settings, wire};
 use crate::link::Link;
@@ -35,7 +37,8 @@ pub(super) struct Connection {
     pub(super) events: watch::Sender<Events>,
     /// The core sink's subscription; see `core::echo`.
     pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
-    _runtime: oneshot::Sender<()>,
+    runtime: Handle,
+    _ends_runtime: oneshot::Sender<()>,
 }
 
 /// What the client has reported, in the order that it read it from the server.
@@ -136,15 +139,23 @@ impl Server {
             });
         let addresses = self.addresses.clone();
         let (reply, client) = oneshot::channel();
-        let (_runtime, dropped) = oneshot::channel();
+        let (_ends_runtime, dropped) = oneshot::channel();
         std::thread::Builder::new().name("nats".into()).spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.spawn(async { reply.send(options.connect(addresses).await) });
+            runtime
+                .spawn(async { reply.send((options.connect(addresses).await, Handle::current())) });
             let _ = runtime.block_on(dropped);
             std::io::Result::Ok(())
         })?;
-        let client = client.await.map_err(std::io::Error::other)?.map_err(std::io::Error::other)?;
-        Ok(Connection { client, events, echo: tokio::sync::Mutex::default(), _runtime })
+        let (client, runtime) = client.await.map_err(std::io::Error::other)?;
+        let client = client.map_err(std::io::Error::other)?;
+        Ok(Connection {
+            client,
+            events,
+            echo: tokio::sync::Mutex::default(),
+            runtime,
+            _ends_runtime,
+        })
     }
 
     async fn options(&self) -> std::io::Result<ConnectOptions> {
@@ -176,6 +187,14 @@ impl Server {
 }
 
 impl Connection {
+    /// Runs `work` on the client's thread, until it ends or the handle is dropped.
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> AbortOnDropHandle<T> {
+        AbortOnDropHandle::new(self.runtime.spawn(work))
+    }
+
     /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
     pub(super) async fn unbroken<T>(
         &self,

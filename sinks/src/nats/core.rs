@@ -3,6 +3,8 @@
 //! A message counts as delivered when a later one has made a round trip on the same connection and
 //! the server refused nothing in between.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 
 use super::Settings;
@@ -14,40 +16,108 @@ use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
 const EVENT_QUEUE: usize = 128;
 
 /// Publishes each message to a NATS subject.
-pub struct Core(Server);
+pub struct Core(Arc<Server>);
 
 impl Core {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
         // See `open_echo`.
-        Server::new(settings, 1).map(Self)
+        Ok(Self(Arc::new(Server::new(settings, 1)?)))
+    }
+}
+
+#[async_trait]
+impl Sink for Core {
+    async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
+        let connection = self.0.connection().await?;
+        // The client's header map is a dozen allocations. Made on the client's thread, each is
+        // written and freed while still in the cache, which saves more than this copy costs.
+        let (server, used, batch) = (self.0.clone(), connection.clone(), messages.to_vec());
+        let task = connection.spawn(async move {
+            let mut report = Report::new(batch.len());
+            let result = deliver(&server.settings, &used, &batch, &mut report).await;
+            (report, result)
+        });
+        let result;
+        (*report, result) = task.await.map_err(|error| self.0.failure(error))?;
+        result.map_err(|cause| self.0.failure(cause))
     }
 
-    /// Lays out one wave, with each message's index. A subject may be denied by itself, so a
-    /// channel's part of the wave ends where its subject changes.
-    fn plan(
-        &self,
-        messages: &[Message],
-        max_payload: usize,
-        report: &mut Report,
-    ) -> Vec<(usize, Outgoing)> {
-        let (settings, mut planned) = (&self.0.settings, Vec::with_capacity(messages.len()));
-        let (mut wave, varies) = (Wave::default(), settings.topic.varies_within_channel());
-        for (index, message) in messages.iter().enumerate() {
-            if !wave.admits(message) {
-                continue;
-            }
-            match wire::encode(settings, message, None, max_payload) {
-                Ok(out) if varies && !wave.stays_on(&out.subject, message) => {}
-                Ok(out) => planned.push((index, out)),
-                Err(rejection) => {
-                    report.reject(index, rejection);
-                    wave.close(message);
-                }
+    async fn check(&self) -> Result<(), Failure> {
+        self.send(&[], &mut Report::new(0)).await
+    }
+}
+
+/// Publishes one wave of `messages`, waits for its echo, and reports what the server refused.
+async fn deliver(
+    settings: &Settings,
+    connection: &Connection,
+    messages: &[Message],
+    report: &mut Report,
+) -> Result<(), String> {
+    // One send at a time, so that each event belongs to it. A send that is dropped halfway
+    // takes the subscription along, so its echo cannot pass for the next one's.
+    let mut slot = connection.echo.lock().await;
+    let mut sent = Vec::with_capacity(messages.len());
+    let round_trip = async {
+        let open = match slot.take() {
+            Some(open) => open,
+            None => open_echo(connection).await?,
+        };
+        let client = &connection.client;
+        for (index, out) in wave(settings, messages, client.max_payload(), report) {
+            sent.push(index);
+            client.publish_with_headers(out.subject, out.headers, out.body).await.map_err(text)?;
+        }
+        echo(connection, &open.0).await?;
+        *slot = Some(open);
+        Ok(())
+    };
+    let timed = async {
+        let result = tokio::time::timeout(RESPONSE_TIMEOUT, round_trip).await;
+        result.unwrap_or_else(|_| Err("the server did not answer".into()))
+    };
+    let result = connection.unbroken(timed).await;
+    connection.events.send_modify(|events| {
+        for index in sent {
+            let subject =
+                (!events.denied.is_empty()).then(|| wire::subject(settings, &messages[index]));
+            if let Some(Ok(subject)) = subject
+                && events.denied.contains_key(&subject)
+            {
+                report.reject(index, denied(&subject));
+            } else if result.is_ok() {
+                report.acknowledge(index);
             }
         }
-        planned
-    }
+        events.denied.clear();
+        events.denials = 0;
+    });
+    result
+}
+
+/// Lays out one wave as it is asked for, with each message's index. A subject may be denied by
+/// itself, so a channel's part of the wave ends where its subject changes.
+fn wave(
+    settings: &Settings,
+    messages: &[Message],
+    max_payload: usize,
+    report: &mut Report,
+) -> impl Iterator<Item = (usize, Outgoing)> {
+    let (mut wave, varies) = (Wave::default(), settings.topic.varies_within_channel());
+    messages.iter().enumerate().filter_map(move |(index, message)| {
+        if !wave.admits(message) {
+            return None;
+        }
+        match wire::encode(settings, message, None, max_payload) {
+            Ok(out) => (!varies || wave.stays_on(&out.subject, message)).then_some((index, out)),
+            Err(rejection) => {
+                report.reject(index, rejection);
+                wave.close(message);
+                None
+            }
+        }
+    })
 }
 
 /// Subscribes to an inbox and fills the subscription, which holds one message and is never read.
@@ -78,60 +148,5 @@ async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
         Err("more publishes were refused than the client can report".into())
     } else {
         Ok(())
-    }
-}
-
-#[async_trait]
-impl Sink for Core {
-    async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let connection = self.0.connection().await?;
-        // Before taking a turn, so that this work fills another shard's wait for its echo.
-        let planned = self.plan(messages, connection.client.max_payload(), report);
-        // One send at a time, so that each event belongs to it. A send that is dropped halfway
-        // takes the subscription along, so its echo cannot pass for the next one's.
-        let mut slot = connection.echo.lock().await;
-        let mut sent = Vec::with_capacity(messages.len());
-        let round_trip = async {
-            let open = match slot.take() {
-                Some(open) => open,
-                None => open_echo(&connection).await?,
-            };
-            for (index, Outgoing { subject, headers, body }) in planned {
-                sent.push(index);
-                connection
-                    .client
-                    .publish_with_headers(subject, headers, body)
-                    .await
-                    .map_err(text)?;
-            }
-            echo(&connection, &open.0).await?;
-            *slot = Some(open);
-            Ok(())
-        };
-        let timed = async {
-            let result = tokio::time::timeout(RESPONSE_TIMEOUT, round_trip).await;
-            result.unwrap_or_else(|_| Err("the server did not answer".into()))
-        };
-        let result = connection.unbroken(timed).await;
-        connection.events.send_modify(|events| {
-            for index in sent {
-                let subject = (!events.denied.is_empty())
-                    .then(|| wire::subject(&self.0.settings, &messages[index]));
-                if let Some(Ok(subject)) = subject
-                    && events.denied.contains_key(&subject)
-                {
-                    report.reject(index, denied(&subject));
-                } else if result.is_ok() {
-                    report.acknowledge(index);
-                }
-            }
-            events.denied.clear();
-            events.denials = 0;
-        });
-        result.map_err(|cause| self.0.failure(cause))
-    }
-
-    async fn check(&self) -> Result<(), Failure> {
-        self.send(&[], &mut Report::new(0)).await
     }
 }
