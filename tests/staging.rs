@@ -44,6 +44,26 @@ async fn a_rejection_loses_nothing_that_was_staged_before_it() {
     }
 }
 
+/// It leaves a gap in the producer's sequence numbers, so a second try fails for that instead. One
+/// request at a time makes sure that it does so before the broker has seen the rejected record again.
+#[tokio::test]
+async fn a_rejection_that_ends_a_backlogs_first_batch_is_parked() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::on(Kind::KafkaOnce, &db, port_of("KAFKA"));
+    broker.create_topic(Some(5000)).await;
+    broker.listen().await;
+    db.publish_many(9, 9).await;
+    db.exec("SELECT courier.publish('poisoned', to_jsonb(repeat('x', 6000)))").await;
+    db.publish_many(30, 9).await;
+    let properties = "properties = { 'batch.size' = '4000', 'max.in.flight' = '1' }";
+    let _relay = db.relay(&(in_tens(&broker) + properties));
+    db.drained().await;
+    let seen = broker.sees(39).await;
+    assert_in_order(&seen);
+    assert_eq!(seen.len(), 39);
+    assert_eq!(db.value::<String>("SELECT channel FROM courier.dead_letters").await, "poisoned");
+}
+
 #[tokio::test]
 async fn a_rejection_behind_filtered_batches_is_parked() {
     let db = Db::with_one_shard().await;

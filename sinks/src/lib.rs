@@ -30,7 +30,7 @@ pub mod stdout;
 pub use async_trait::async_trait;
 pub use format::Format;
 pub use message::{Message, Payload};
-pub use once::{Claim, Commit, Lane, OnceSink, Stored};
+pub use once::{Claim, Commit, Lane, OnceSink, Stage, Stored};
 pub use sink::{Failure, InvalidSetting, Outcome, Rejection, Report, Sink, Wave};
 pub use template::{Template, TemplateError};
 #[cfg(any(feature = "nats", feature = "redis"))]

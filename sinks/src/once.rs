@@ -30,10 +30,10 @@ pub trait Claim: Send + Sync {
     /// Sends `messages` ahead, for the next commit to store. It is offered in a backlog, to a
     /// destination for which a commit is costly, and that commit follows within about half a second.
     ///
-    /// `false` declines, and leaves things as they were. If what was staged is lost, as when a later
-    /// rejection aborts a transaction, the call that finds out must fail.
-    async fn stage(&mut self, _messages: &[Message]) -> Result<bool, Failure> {
-        Ok(false)
+    /// If what was staged is lost, as when a later rejection aborts a transaction, the call that
+    /// finds out must fail.
+    async fn stage(&mut self, _messages: &[Message]) -> Result<Stage, Failure> {
+        Ok(Stage::Declined)
     }
 
     /// Fails if the destination has lost this claim's last commit. Called while the lane is idle.
@@ -49,6 +49,17 @@ pub enum Commit {
     Stored,
     /// Nothing is stored, because of the messages at these indexes (at least one). What was staged
     /// is still so.
+    Rejected(Vec<(usize, Rejection)>),
+}
+
+/// The answer to staging.
+#[derive(Debug)]
+pub enum Stage {
+    /// The next commit will store the messages.
+    Staged,
+    /// Things are as they were, and the messages come again with a commit.
+    Declined,
+    /// As [`Commit::Rejected`].
     Rejected(Vec<(usize, Rejection)>),
 }
 

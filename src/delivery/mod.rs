@@ -153,7 +153,7 @@ impl<'a> Delivery<'a> {
             for count in [at, 1].into_iter().filter(|count| *count > 0) {
                 self.send_all(messages.drain(..count).collect(), 0, mode).await?;
             }
-        } else if more && self.stage(&messages, mode).await? {
+        } else if more && self.stage(&mut messages, mode).await? {
             messages.iter().for_each(|message| _ = self.cursor.accept(message.seq, message.id));
             self.cursor.give_up(settled);
             return Ok(());
@@ -181,17 +181,26 @@ impl<'a> Delivery<'a> {
             if matches!(self.outlet, Outlet::AtLeastOnce(_)) {
                 self.term.checkpoint(&self.cursor, mode);
             }
-            match rejected.first() {
-                Some(first) if self.post.sink.config.on_reject == OnReject::Stop => {
-                    return Err(self.stop(first));
-                }
-                Some(_) => self.park(&mut messages, rejected).await?,
-                None => {}
-            }
+            self.reject(&mut messages, rejected).await?;
         }
         self.cursor.give_up(settled);
         self.term.checkpoint(&self.cursor, mode);
         Ok(())
+    }
+
+    /// Does with `rejected` as `on_reject` says. `messages` are the rest of their batch.
+    async fn reject(
+        &mut self,
+        messages: &mut Vec<Message>,
+        rejected: Vec<(Message, Rejection)>,
+    ) -> Result<()> {
+        match rejected.first() {
+            Some(first) if self.post.sink.config.on_reject == OnReject::Stop => {
+                Err(self.stop(first))
+            }
+            Some(_) => self.park(messages, rejected).await,
+            None => Ok(()),
+        }
     }
 
     /// The error ends the term, which frees the batch's memory until the next try.

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
-use pgcourier_sinks::Message;
+use pgcourier_sinks::{Message, Stage};
 use tokio::time::Instant;
 
 use super::Delivery;
 use super::outlet::Outlet;
+use super::round::Round;
 use crate::cursor::FeedMode;
 
 /// Consumers see nothing that follows an open transaction, even from other shards.
@@ -46,8 +47,12 @@ impl Delivery<'_> {
         })
     }
 
-    /// Returns whether `messages` are staged. If not, they are still to be sent.
-    pub(super) async fn stage(&mut self, messages: &[Message], mode: FeedMode) -> Result<bool> {
+    /// Returns whether `messages` are staged. If not, those left in it are still to be sent.
+    pub(super) async fn stage(
+        &mut self,
+        messages: &mut Vec<Message>,
+        mode: FeedMode,
+    ) -> Result<bool> {
         let Staged { due, count, .. } =
             self.staged.unwrap_or(Staged { due: Instant::now() + LONGEST, count: 0, mode });
         // One of the rows that an earlier term sent may be why it failed, and can only be parked
@@ -62,8 +67,14 @@ impl Delivery<'_> {
         self.note_at_stake(messages);
         let Outlet::Once(claim) = &mut self.outlet else { return Ok(false) };
         self.term.require_lease()?;
-        if !claim.stage(messages).await? {
-            return Ok(false);
+        match claim.stage(messages).await? {
+            Stage::Staged => {}
+            Stage::Declined => return Ok(false),
+            // A second try could fail for the first one's sake, and never tell of these again.
+            Stage::Rejected(rejections) => {
+                let Round { rejected, .. } = Round::refused(messages, rejections);
+                return self.reject(messages, rejected).await.map(|()| false);
+            }
         }
         self.staged = Some(Staged { due, count: count + messages.len(), mode });
         self.observe(messages);

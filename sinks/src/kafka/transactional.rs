@@ -16,7 +16,9 @@ use super::producer::{Producer, TIMEOUT};
 use super::reports::Tally;
 use super::routing::by_partition;
 use super::{Settings, cursors};
-use crate::{Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Rejection, Stored};
+use crate::{
+    Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Rejection, Stage, Stored,
+};
 
 /// Produces a record for each message, once as a `read_committed` consumer sees it.
 pub struct TransactionalKafka(Arc<Cluster>);
@@ -112,7 +114,11 @@ impl KafkaClaim {
                 (Some(_), Ok(_)) => {}
                 (to, Err(code)) => match to.and_then(|to| producer.blame(to, sizes[index], code)) {
                     Some(rejection) => rejected.push((index, rejection)),
-                    None => _ = error.get_or_insert(code),
+                    // One failure purges all that is queued, and that is reported first.
+                    None if error.is_none_or(|first| first == Code::PurgeQueue) => {
+                        error = Some(code)
+                    }
+                    None => {}
                 },
             }
         }
@@ -125,6 +131,10 @@ impl KafkaClaim {
                 self.open = false;
                 Ok(Produced::Nothing(rejected))
             }
+            // A refused record leaves a gap in the sequence numbers, which can outlast the abort.
+            (None, Some(Code::PurgeQueue)) => queued.transpose().and(Err(self
+                .producer
+                .failure("connecting anew, since the broker refused an earlier record"))),
             (None, Some(code)) => queued.transpose().and(Err(self.producer.failure(code))),
             (None, None) => queued.transpose().and(Ok(Produced::All(cursor_offset))),
         }
@@ -164,8 +174,11 @@ impl Drop for KafkaClaim {
 
 #[async_trait]
 impl Claim for KafkaClaim {
-    async fn stage(&mut self, messages: &[Message]) -> Result<bool, Failure> {
-        Ok(matches!(self.produce(messages, None).await?, Produced::All(_)))
+    async fn stage(&mut self, messages: &[Message]) -> Result<Stage, Failure> {
+        Ok(match self.produce(messages, None).await? {
+            Produced::All(_) => Stage::Staged,
+            Produced::Nothing(rejected) => Stage::Rejected(rejected),
+        })
     }
 
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
