@@ -119,3 +119,26 @@ async fn the_brokers_cursor_is_used_only_when_it_can_be_trusted(kind: Kind) {
         assert_eq!(broker.seen().await.len(), records);
     }
 }
+
+on_sinks!(records_behind_a_refused_one_do_not_wait_for_their_timeout: kafka, kafka_once);
+
+/// They are refused for their sequence numbers, and the client queues them again but never sends them.
+async fn records_behind_a_refused_one_do_not_wait_for_their_timeout(kind: Kind) {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::on(kind, &db, port_of("KAFKA"));
+    broker.create_topic(Some(5000)).await;
+    broker.listen().await;
+    for round in 0..5 {
+        db.publish_many(60, 9).await;
+        db.exec(&format!("SELECT courier.publish('p:{round}', to_jsonb(repeat('x', 6000)))")).await;
+    }
+    db.publish_many(60, 9).await;
+    let patient = "source.batch_size = 50\n".to_owned()
+        + &broker.sink("s")
+        + "properties = { 'batch.size' = '4000', 'message.timeout.ms' = '600000', \
+           'transaction.timeout.ms' = '600000' }";
+    let _relay = db.relay(&patient);
+    db.drained().await;
+    assert_in_order(&broker.sees(360).await);
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.dead_letters").await, 5);
+}

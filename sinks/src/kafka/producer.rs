@@ -1,28 +1,29 @@
 //! One librdkafka producer: queueing records and collecting their fates.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
-use tokio::sync::oneshot;
+use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig, ThreadedProducer};
 
 use super::cluster::{Cluster, Linger, describe};
-use super::reports::{Context, Fate, Tally, code_of};
+use super::reports::{Context, Fate, Fates, Tally, code_of};
 use super::routing::{Address, topic_rejection};
 use super::topics::Topics;
 use crate::{Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
+const PURGE_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct Producer {
     pub(super) cluster: Arc<Cluster>,
     /// The `batch.size` that this producer was made with.
     pub(super) batch_size: usize,
     report_timeout: Duration,
+    is_transactional: bool,
     /// Present until dropped.
     inner: Option<Arc<ThreadedProducer<Context>>>,
     topics: Mutex<Topics>,
@@ -44,6 +45,7 @@ impl Producer {
             cluster: cluster.clone(),
             batch_size,
             report_timeout: cluster.report_timeout(),
+            is_transactional: config.get("transactional.id").is_some(),
             inner: Some(Arc::new(inner)),
             topics: Mutex::default(),
         })
@@ -87,14 +89,21 @@ impl Producer {
     }
 
     /// Waits for a tally, but not for ever: a shard must not hang on a report that never comes.
-    pub(super) async fn collect(
-        &self,
-        fates: oneshot::Receiver<Vec<Fate>>,
-    ) -> Result<Vec<Fate>, Failure> {
-        let fates = tokio::time::timeout(self.report_timeout, fates).await;
-        fates
-            .map(Result::unwrap_or_default)
-            .map_err(|_| self.failure("the client did not report on every record"))
+    pub(super) async fn collect(&self, mut fates: Fates) -> Result<Vec<Fate>, Failure> {
+        let since = Instant::now();
+        while since.elapsed() < self.report_timeout {
+            if let Ok(all) = tokio::time::timeout(PURGE_INTERVAL, &mut fates.all).await {
+                return Ok(all.unwrap_or_default());
+            }
+            // A producer that can send no more purges its queue once. What the broker then refuses
+            // is queued again, and would wait out its timeout, with a transaction left open.
+            if (self.is_transactional && fates.is_failing())
+                || self.inner().client().fatal_error().is_some()
+            {
+                self.inner().purge(PurgeConfig::default().queue().non_blocking());
+            }
+        }
+        Err(self.failure("the client did not report on every record"))
     }
 
     /// Connects and logs in.

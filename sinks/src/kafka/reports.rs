@@ -1,6 +1,6 @@
 //! What librdkafka reports, from a thread of its own: each record's fate, and errors.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
@@ -19,10 +19,27 @@ pub(super) struct Tally {
     done: Option<oneshot::Sender<Vec<Fate>>>,
 }
 
+/// The receiving end of a [`Tally`].
+pub(super) struct Fates {
+    pub(super) all: oneshot::Receiver<Vec<Fate>>,
+    tally: Weak<Tally>,
+}
+
 impl Tally {
-    pub(super) fn new(records: usize) -> (Arc<Self>, oneshot::Receiver<Vec<Fate>>) {
-        let (done, fates) = oneshot::channel();
-        (Arc::new(Self { fates: Mutex::new(Vec::with_capacity(records)), done: Some(done) }), fates)
+    pub(super) fn new(records: usize) -> (Arc<Self>, Fates) {
+        let (done, all) = oneshot::channel();
+        let tally =
+            Arc::new(Self { fates: Mutex::new(Vec::with_capacity(records)), done: Some(done) });
+        (tally.clone(), Fates { all, tally: Arc::downgrade(&tally) })
+    }
+}
+
+impl Fates {
+    /// Whether a record has failed while others are outstanding.
+    pub(super) fn is_failing(&self) -> bool {
+        self.tally
+            .upgrade()
+            .is_some_and(|tally| tally.fates.lock().iter().any(|(_, fate)| fate.is_err()))
     }
 }
 
