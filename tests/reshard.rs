@@ -86,3 +86,21 @@ async fn a_channel_that_is_held_across_reshards_holds_only_itself() {
     db.run("dead-letters discard --all").await;
     assert!(broker.sees(6).await[3..].iter().map(|seen| seen.n()).eq(1..=3));
 }
+
+/// The relay died between the broker's commit of a replay's last rows and its own checkpoint.
+#[tokio::test]
+async fn a_checkpoint_that_is_behind_the_brokers_does_not_hold_up_the_next_era() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::new(Kind::RedisStreams, &db).await;
+    db.publish_many(10, 1).await;
+    let relay = db.relay(&broker.sink("s"));
+    db.drained().await;
+    db.run("reshard 2").await;
+    drop(relay);
+    db.until("SELECT count(*) = 0 FROM courier.advisory_locks").await;
+    db.exec("UPDATE courier.cursors SET holes = int8multirange(int8range(highest - 3, highest)) WHERE shard = 0").await;
+    db.exec("SELECT courier.publish('c:0', to_jsonb(n)) FROM generate_series(11, 20) n").await;
+    let _relay = db.relay(&broker.sink("s"));
+    db.drained().await;
+    assert!(broker.sees(20).await.iter().map(|seen| seen.n()).eq(1..=20));
+}

@@ -82,7 +82,8 @@ pub(super) async fn claim(
                 );
                 lost.into_iter().for_each(|seq| copy.cursor.reopen(seq));
             }
-            if copy.cursor.highest() > cursor.highest() {
+            // It may be ahead only in its holes. Rows of a later era wait until the database knows.
+            if copy.cursor.highest() >= cursor.highest() {
                 term.checkpoint(&copy.cursor, FeedMode::Polling);
             }
             Ok((term, copy.cursor, claim))
