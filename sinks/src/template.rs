@@ -88,7 +88,7 @@ impl Template {
     }
 
     /// Whether two messages of one channel can give different results.
-    #[cfg(any(feature = "nats", feature = "redis"))]
+    #[cfg(feature = "nats")]
     pub(crate) fn varies_within_channel(&self) -> bool {
         !self.0.iter().all(|part| matches!(part, Part::Text(_) | Part::Channel | Part::Namespace))
     }
