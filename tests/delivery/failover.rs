@@ -230,7 +230,7 @@ async fn a_cursor_ahead_of_the_stream_stops_its_shard_until_it_is_reset() {
     let term: i64 = db.value("SELECT max(term) FROM courier.cursors").await;
     db.until(&format!("SELECT max(term) > {term} + 1 FROM courier.cursors")).await;
     assert!(db.seen().is_empty());
-    let manual = include_str!("../docs/failover.md");
+    let manual = include_str!("../../docs/failover.md");
     db.exec(
         manual
             .split("## A stranded cursor")

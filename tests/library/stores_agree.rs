@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use pgcourier::channels::*;
 use serde_json::json;
 
-use crate::stores::HOUR;
+use super::stores::HOUR;
 use crate::support::Db;
 
 /// Makes random calls on a store, and describes each answer with ids and epochs numbered in the

@@ -1,0 +1,11 @@
+//! The delivery guarantees, under concurrent writers, crashes and operators' commands.
+
+mod dead_letters;
+mod end_to_end;
+mod failover;
+mod feed;
+mod leadership;
+mod models;
+mod replay;
+mod reshard;
+mod wal;

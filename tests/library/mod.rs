@@ -1,0 +1,5 @@
+//! The Rust library for applications.
+
+mod stores;
+mod stores_agree;
+mod subscribers;

@@ -1,0 +1,7 @@
+//! What an operator uses: commands, metrics, the HTTP API and the console.
+
+mod commands;
+mod console;
+mod http;
+mod limits;
+mod monitoring;

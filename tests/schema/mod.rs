@@ -1,0 +1,4 @@
+//! Installing, upgrading and maintaining the schema.
+
+mod maintenance;
+mod migrate;

@@ -1,0 +1,4 @@
+//! Configuring the relay and connecting it to PostgreSQL.
+
+mod config;
+mod connecting;

@@ -1,0 +1,5 @@
+//! The SQL functions that applications call.
+
+mod publish;
+mod state;
+mod timers;
