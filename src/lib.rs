@@ -24,7 +24,6 @@
 
 #![forbid(unsafe_code)]
 
-mod beat;
 mod capture;
 pub mod channels;
 #[doc(hidden)]
@@ -42,6 +41,7 @@ mod relay;
 mod retry;
 mod store;
 mod telemetry;
+mod tick;
 mod timers;
 
 pub use config::{Config, ConfigError, Loader, Table};

@@ -30,8 +30,16 @@ pub mod stdout;
 pub use async_trait::async_trait;
 pub use format::Format;
 pub use message::{Message, Payload};
-pub use once::{Claim, Commit, Lane, OnceSink, Stage, Stored};
-pub use sink::{Failure, InvalidSetting, Outcome, Rejection, Report, Sink, Wave};
+pub use once::{CheckpointKey, Claim, Commit, OnceSink, Stage, Stored};
+pub use sink::{Failure, InFlightWindow, InvalidSetting, Outcome, Rejection, Report, Sink};
 pub use template::{Template, TemplateError};
 #[cfg(any(feature = "nats", feature = "redis"))]
 pub use tls::TlsFiles;
+
+/// The earlier name of [`CheckpointKey`].
+#[deprecated = "renamed to `CheckpointKey`"]
+pub type Lane = CheckpointKey;
+
+/// The earlier name of [`InFlightWindow`].
+#[deprecated = "renamed to `InFlightWindow`"]
+pub type Wave<'a> = InFlightWindow<'a>;

@@ -15,7 +15,11 @@ pub trait OnceSink: Send + Sync + 'static {
     ///
     /// When this returns, no earlier claim can commit. The relay does not use a claim whose
     /// [`Stored::term`] is not below `term`; it claims again with a higher term.
-    async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure>;
+    async fn claim(
+        &self,
+        lane: &CheckpointKey,
+        term: i64,
+    ) -> Result<(Box<dyn Claim>, Stored), Failure>;
 
     /// Reaches the destination without sending, so that a fault shows before the first message.
     async fn check(&self) -> Result<(), Failure>;
@@ -76,7 +80,7 @@ pub struct Stored {
 /// One shard of one sink of one installation.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Lane {
+pub struct CheckpointKey {
     /// Tells apart databases and schemas that share a broker.
     pub installation: Uuid,
     /// The sink's name.
@@ -85,7 +89,7 @@ pub struct Lane {
     pub shard: u16,
 }
 
-impl Lane {
+impl CheckpointKey {
     /// The lane of this `shard` of `sink`.
     pub fn new(installation: Uuid, sink: impl Into<String>, shard: u16) -> Self {
         Self { installation, sink: sink.into(), shard }
@@ -93,7 +97,7 @@ impl Lane {
 }
 
 /// The lane's name in a broker. Stored cursors are found by it, so it must never change.
-impl std::fmt::Display for Lane {
+impl std::fmt::Display for CheckpointKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "pgcourier.{}.{}.{}", self.installation.simple(), self.sink, self.shard)
     }

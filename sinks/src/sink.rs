@@ -17,7 +17,7 @@ use crate::Message;
 /// - It rejects a message only if the destination does not have it and the cause lies with that
 ///   message or its topic. An outage or wrong credentials are a [`Failure`].
 /// - It does not let a message be stored while an earlier one of the same channel may still fail.
-///   [`Wave`] helps with that.
+///   [`InFlightWindow`] helps with that.
 /// - It gives up on a silent destination after a bounded time.
 ///
 /// # What the relay promises
@@ -68,13 +68,30 @@ pub struct Rejection {
 
 impl Rejection {
     /// A cause that stays until someone acts, such as a message that is too large.
-    pub fn lasting(reason: impl Into<String>) -> Self {
+    pub fn permanent(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), may_mend: false }
     }
 
     /// A cause that often passes, such as a topic that does not exist yet.
-    pub fn passing(reason: impl Into<String>) -> Self {
+    pub fn transient(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), may_mend: true }
+    }
+
+    /// Whether the relay should try the message again by itself.
+    pub fn is_transient(&self) -> bool {
+        self.may_mend
+    }
+
+    /// The earlier name of [`permanent`](Self::permanent).
+    #[deprecated = "renamed to `permanent`"]
+    pub fn lasting(reason: impl Into<String>) -> Self {
+        Self::permanent(reason)
+    }
+
+    /// The earlier name of [`transient`](Self::transient).
+    #[deprecated = "renamed to `transient`"]
+    pub fn passing(reason: impl Into<String>) -> Self {
+        Self::transient(reason)
     }
 }
 
@@ -123,15 +140,15 @@ impl Report {
 
 /// The part of a batch that may be in flight together.
 ///
-/// Walk the batch in order, leave out what the wave no longer [`admits`](Wave::admits), and
-/// [`close`](Wave::close) a channel at a message that was rejected or that may fail by itself.
+/// Walk the batch in order, leave out what the wave no longer [`admits`](InFlightWindow::admits), and
+/// [`close`](InFlightWindow::close) a channel at a message that was rejected or that may fail by itself.
 #[derive(Debug, Default)]
-pub struct Wave<'a> {
+pub struct InFlightWindow<'a> {
     closed: HashSet<&'a str>,
     topics: HashMap<&'a str, String>,
 }
 
-impl<'a> Wave<'a> {
+impl<'a> InFlightWindow<'a> {
     /// Whether `message` may still be sent in this wave.
     pub fn admits(&self, message: &Message) -> bool {
         !self.closed.contains(message.channel.as_str())

@@ -140,7 +140,7 @@ fn json_string(text: &str) -> String {
 
 fn present(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
     value.filter(|value| !value.is_empty()).ok_or_else(|| {
-        Rejection::lasting(format!("the template needs {{{name}}}, which the message lacks"))
+        Rejection::permanent(format!("the template needs {{{name}}}, which the message lacks"))
     })
 }
 

@@ -8,7 +8,7 @@ use super::COULD_BE_SYNCHRONOUS;
 use crate::postgres::{Client, Fatal, is_busy, obstacle_to_replication};
 
 /// How long a step is tried that needs a moment without writers.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) async fn ensure(client: &Client) -> Result<()> {
     let synchronous = client.text_row(&format!("SELECT {COULD_BE_SYNCHRONOUS}")).await? == ["t"];
@@ -27,7 +27,7 @@ pub(crate) async fn ensure(client: &Client) -> Result<()> {
     let slot = &client.text_row("SELECT @schema@.plan_capture_slot()").await?[0];
     if !slot.is_empty() {
         eprintln!("creating the replication slot {slot}, which waits for running transactions");
-        client.batch(crate::postgres::NOTICE_DEPARTURE).await?;
+        client.batch(crate::postgres::DETECT_DISCONNECT).await?;
         client
             .batch(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"))
             .await?;
@@ -52,19 +52,19 @@ pub(crate) async fn drains(client: &Client) -> Result<bool> {
     );
     loop {
         let row = client.text_row(&sql).await?;
-        if row[0] == "t" || row[1] != "t" || start.elapsed() > PATIENCE {
+        if row[0] == "t" || row[1] != "t" || start.elapsed() > TIMEOUT {
             return Ok(row[0] == "t");
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
-/// Tries `step` again for as long as a lock or a slot is taken, within [`PATIENCE`].
+/// Tries `step` again for as long as a lock or a slot is taken, within [`TIMEOUT`].
 pub(crate) async fn while_busy<F: Future<Output = Result<()>>>(step: impl Fn() -> F) -> Result<()> {
     let start = Instant::now();
     loop {
         match step().await {
-            Err(error) if is_busy(&error) && start.elapsed() < PATIENCE => {
+            Err(error) if is_busy(&error) && start.elapsed() < TIMEOUT => {
                 tokio::time::sleep(Duration::from_millis(250)).await
             }
             result => return result,

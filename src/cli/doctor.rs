@@ -11,7 +11,7 @@ use crate::postgres::{Client, Connector, Fatal, explain, migrate, obstacle_to_re
 use crate::store::{Layout, status};
 use crate::{Config, Loader};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -87,9 +87,9 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
 }
 
 async fn reach(sink: &SinkConfig) -> Result<String> {
-    match tokio::time::timeout(PATIENCE, sink.destination.check()).await {
+    match tokio::time::timeout(TIMEOUT, sink.destination.check()).await {
         Ok(checked) => Ok(checked.map(|()| "reachable".into())?),
-        Err(_) => bail!("no answer in {PATIENCE:?}"),
+        Err(_) => bail!("no answer in {TIMEOUT:?}"),
     }
 }
 

@@ -15,7 +15,7 @@ use uuid::Uuid;
 pub(crate) type Seq = i64;
 
 /// A `seq`'s higher bits are its era, which each reshard raises. SQL has this as `era_start`.
-pub(crate) const ERA_BITS: u32 = 48;
+pub(crate) const SHARD_MAP_SHIFT: u32 = 48;
 
 /// How a cursor's rows are read at present.
 #[derive(Clone, Copy, Default)]

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::config::{OnReject, SinkConfig};
-use crate::cursor::{Cursor, ERA_BITS, FeedMode, Seq};
+use crate::cursor::{Cursor, FeedMode, SHARD_MAP_SHIFT, Seq};
 use crate::feed::{Batch, Budget, Sources};
 use crate::leadership::{Lock, Parked, Term};
 use crate::metrics::Meters;
@@ -130,7 +130,8 @@ impl<'a> Delivery<'a> {
         }
         let post = self.post;
         // By now the earlier eras' leaders have parked all that they ever will.
-        let era = messages.iter().map(|message| message.seq >> ERA_BITS).max().unwrap_or_default();
+        let era =
+            messages.iter().map(|message| message.seq >> SHARD_MAP_SHIFT).max().unwrap_or_default();
         if std::mem::replace(&mut self.era, era) != era {
             self.has_letters = post.letters().any().await?;
         }

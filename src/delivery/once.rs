@@ -1,7 +1,7 @@
 //! The copy of the cursor that a once-only sink keeps, and when to believe it.
 
 use anyhow::Result;
-use pgcourier_sinks::{Claim, Lane, Message, OnceSink};
+use pgcourier_sinks::{CheckpointKey, Claim, Message, OnceSink};
 use serde::{Deserialize, Serialize};
 
 use super::{Goal, Post};
@@ -56,7 +56,7 @@ pub(super) async fn claim(
     post: &Post,
     sink: &dyn OnceSink,
 ) -> Result<(Term, Cursor, Box<dyn Claim>)> {
-    let lane = Lane::new(post.installation, &post.lock.sink, post.lock.shard as u16);
+    let lane = CheckpointKey::new(post.installation, &post.lock.sink, post.lock.shard as u16);
     let mut above = 0;
     let (mut term, cursor, claim, stored) = loop {
         let (term, cursor) = Term::begin(&post.lock, above, true).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use pgcourier_sinks::Message;
 
-use crate::cursor::{ERA_BITS, Seq};
+use crate::cursor::{SHARD_MAP_SHIFT, Seq};
 use crate::postgres::Pool;
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -25,10 +25,10 @@ impl Gate {
 
     /// Cuts `messages` short at the first that must wait, and returns the last `seq` that may pass.
     pub(super) fn cut(&mut self, messages: &mut Vec<Message>) -> Option<Seq> {
-        let at = messages.iter().position(|message| message.seq >> ERA_BITS > self.open)?;
-        self.wanted = messages[at].seq >> ERA_BITS;
+        let at = messages.iter().position(|message| message.seq >> SHARD_MAP_SHIFT > self.open)?;
+        self.wanted = messages[at].seq >> SHARD_MAP_SHIFT;
         messages.truncate(at);
-        Some((self.wanted << ERA_BITS) - 1)
+        Some((self.wanted << SHARD_MAP_SHIFT) - 1)
     }
 
     /// Waits until what was cut off may pass.

@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::polling::Polling;
 use super::wal::Subscription;
 use super::{Batch, Mode, Reader};
-use crate::beat;
 use crate::cursor::Seq;
 use crate::store::stream;
+use crate::tick;
 
 /// How often a feed on the WAL checks that the table has nothing that the WAL should have brought.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ pub(super) struct Streaming {
 
 impl Streaming {
     pub(super) fn start(subscription: Subscription) -> Mode {
-        Mode::Streaming(Self { subscription, audit_at: beat::next(AUDIT_INTERVAL), head: 0 })
+        Mode::Streaming(Self { subscription, audit_at: tick::next(AUDIT_INTERVAL), head: 0 })
     }
 }
 
@@ -62,7 +62,7 @@ impl Reader {
         }
         self.observe().await?;
         state.head = self.sources.watcher.head(self.shard);
-        state.audit_at = beat::next(AUDIT_INTERVAL);
+        state.audit_at = tick::next(AUDIT_INTERVAL);
         Ok(Some(settled))
     }
 }

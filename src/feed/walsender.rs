@@ -26,9 +26,9 @@ pub(crate) async fn check_logical(pool: &Pool, layout: &Layout) -> Result<String
             format!("{fix}, or use mode = \"polling\""),
         )
     };
-    let loan = pool.borrow().await?;
-    let obstacle = tokio::time::timeout(SILENCE, obstacle_to_replication(&loan.client)).await??;
-    loan.hand_back();
+    let pooled = pool.borrow().await?;
+    let obstacle = tokio::time::timeout(SILENCE, obstacle_to_replication(&pooled.client)).await??;
+    pooled.hand_back();
     if let Some(obstacle) = obstacle {
         bail!(refuse(obstacle));
     }

@@ -17,7 +17,7 @@ use crate::store::status::{self, Sink, Status};
 /// However many ask, the database is asked at most this often.
 const FRESH: Duration = Duration::from_millis(500);
 /// Less than Prometheus waits for a scrape.
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(super) type Cache = Option<(Instant, Result<Arc<Status>, Refusal>)>;
 
@@ -27,7 +27,7 @@ async fn current(api: &Api) -> Result<Arc<Status>, Refusal> {
         return status.clone();
     }
     let load = async { Ok(Arc::new(status::load(&*api.operations.primary().await?).await?)) };
-    let status = tokio::time::timeout(PATIENCE, load)
+    let status = tokio::time::timeout(TIMEOUT, load)
         .await
         .unwrap_or_else(|_| Err(Refusal::busy("the database does not answer")));
     cache.insert((Instant::now(), status)).1.clone()

@@ -164,7 +164,12 @@ type Columns<'a> = (Vec<Seq>, Vec<bool>, Vec<Option<&'a str>>, Vec<bool>);
 fn columns(letters: &[Parked]) -> Columns<'_> {
     let rows = letters.iter().map(|Parked { seq, holds, rejection }| {
         let rejection = rejection.as_ref();
-        (*seq, *holds, rejection.map(|r| r.reason.as_str()), rejection.is_some_and(|r| r.may_mend))
+        (
+            *seq,
+            *holds,
+            rejection.map(|r| r.reason.as_str()),
+            rejection.is_some_and(Rejection::is_transient),
+        )
     });
     rows.collect()
 }

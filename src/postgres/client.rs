@@ -21,7 +21,7 @@ use super::{Fatal, Schema, explain};
 const NOTIFICATIONS: usize = 1024;
 
 /// Makes a backend that is busy or waiting end when its client has gone. Not every platform can.
-pub(crate) const NOTICE_DEPARTURE: &str =
+pub(crate) const DETECT_DISCONNECT: &str =
     "DO $$ BEGIN SET client_connection_check_interval = '1s'; EXCEPTION WHEN OTHERS THEN END $$";
 
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -171,7 +171,7 @@ impl Client {
              SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2;
              SET synchronous_commit = local; SET jit = off; SET max_parallel_workers_per_gather = 0;
              SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
-             {NOTICE_DEPARTURE}"
+             {DETECT_DISCONNECT}"
         ))
         .await
     }

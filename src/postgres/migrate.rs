@@ -96,7 +96,7 @@ pub(crate) async fn installed(client: &Client) -> Result<u32> {
     let row = client.text_row(
         "SELECT coalesce(max(version), 0), coalesce(max(oldest_relay), 0) FROM @schema@.migrations",
     );
-    let row = row.await.map_err(|error| fatal_if_lasting(error, client))?;
+    let row = row.await.map_err(|error| fatal_if_permanent(error, client))?;
     let (version, oldest_relay): (u32, u32) = (row[0].parse()?, row[1].parse()?);
     if oldest_relay > LATEST {
         let problem = format!(
@@ -148,10 +148,10 @@ pub(crate) async fn apply(client: &Client, shards: u16) -> Result<u32> {
         }
         _ => "cannot migrate",
     };
-    Err(fatal_if_lasting(error, client)).context(problem)
+    Err(fatal_if_permanent(error, client)).context(problem)
 }
 
-pub(crate) fn fatal_if_lasting(error: anyhow::Error, client: &Client) -> anyhow::Error {
+pub(crate) fn fatal_if_permanent(error: anyhow::Error, client: &Client) -> anyhow::Error {
     let hint = match error.downcast_ref().and_then(tokio_postgres::Error::code) {
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
             "to install, have an administrator run: CREATE SCHEMA @schema@ AUTHORIZATION <this role>; \

@@ -14,9 +14,9 @@ mod schema;
 mod target;
 mod tls;
 
-pub(crate) use client::{Client, Connector, NOTICE_DEPARTURE, Role};
+pub(crate) use client::{Client, Connector, DETECT_DISCONNECT, Role};
 pub(crate) use error::{Fatal, explain, is_busy, is_denied};
-pub(crate) use pool::{PATIENCE, Pool, within};
+pub(crate) use pool::{Pool, QUERY_TIMEOUT, within};
 pub(crate) use replication::{Replication, SILENCE, obstacle_to_replication};
 pub(crate) use schema::Schema;
 pub(crate) use target::Target;

@@ -14,8 +14,8 @@ use super::client::Params;
 use super::{Client, Connector};
 
 /// A proxy can keep a dead connection open for ever, so no wait is endless.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const SLOW_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 const LARGE_ROW: usize = 2 << 20;
 
@@ -27,15 +27,15 @@ const LARGE_ROW: usize = 2 << 20;
 pub(crate) struct Pool {
     pub(crate) connector: Connector,
     pub(crate) lease: Duration,
-    witness: i64,
+    session_token: i64,
     /// Cancelled on meeting another server.
     session: CancellationToken,
     idle: Mutex<Vec<Client>>,
     slots: Semaphore,
 }
 
-/// A connection on loan. It is closed unless it is handed back, since it may be in mid-statement.
-pub(crate) struct Loan<'a> {
+/// A connection on pooled. It is closed unless it is handed back, since it may be in mid-statement.
+pub(crate) struct PooledConnection<'a> {
     pub(crate) client: Client,
     pool: &'a Pool,
     _slot: SemaphorePermit<'a>,
@@ -50,12 +50,12 @@ impl Pool {
         lease: Duration,
         session: CancellationToken,
     ) -> Result<Self> {
-        let witness = fastrand::i64(..);
-        locks.query("SELECT pg_advisory_lock($1)", &[&witness]).await?;
+        let session_token = fastrand::i64(..);
+        locks.query("SELECT pg_advisory_lock($1)", &[&session_token]).await?;
         Ok(Self {
             connector,
             lease,
-            witness,
+            session_token,
             session,
             idle: Mutex::default(),
             slots: Semaphore::new(size),
@@ -63,16 +63,16 @@ impl Pool {
     }
 
     /// Whether a session sees the lock connection's key: a query that answers `t` or `f`.
-    pub(crate) fn witness_query(&self) -> String {
-        format!("SELECT NOT pg_try_advisory_xact_lock_shared({})", self.witness)
+    pub(crate) fn session_token_query(&self) -> String {
+        format!("SELECT NOT pg_try_advisory_xact_lock_shared({})", self.session_token)
     }
 
     /// A connection outside the pool's count.
     pub(crate) async fn connect(&self) -> Result<Client> {
         let client = self.connector.connect().await?;
-        let same_server = within(PATIENCE, async {
+        let same_server = within(QUERY_TIMEOUT, async {
             client.configure_session(self.lease).await?;
-            Ok(client.text_row(&self.witness_query()).await? == ["t"])
+            Ok(client.text_row(&self.session_token_query()).await? == ["t"])
         });
         let same_server = same_server.await?;
         if !same_server {
@@ -82,61 +82,64 @@ impl Pool {
         Ok(client)
     }
 
-    pub(crate) async fn borrow(&self) -> Result<Loan<'_>> {
+    pub(crate) async fn borrow(&self) -> Result<PooledConnection<'_>> {
         let _slot = self.slots.acquire().await?;
         let idle = std::iter::from_fn(|| self.idle().pop()).find(|client| !client.raw.is_closed());
         let client = match idle {
             Some(client) => client,
             None => self.connect().await?,
         };
-        Ok(Loan { client, pool: self, _slot })
+        Ok(PooledConnection { client, pool: self, _slot })
     }
 
     /// Passes each row to `take` as it arrives, while it is still in the processor's cache.
     pub(crate) async fn for_each(
         &self,
-        patience: Duration,
+        timeout: Duration,
         sql: &str,
         params: Params<'_>,
         mut take: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let loan = self.borrow().await?;
+        let pooled = self.borrow().await?;
         let (mut largest, mut abandoned) = (0, false);
         let read = async {
-            let mut rows = pin!(loan.client.rows(sql, params).await?);
+            let mut rows = pin!(pooled.client.rows(sql, params).await?);
             while let Some(row) = rows.try_next().await? {
                 largest = largest.max(row.raw_size_bytes());
                 take(row).inspect_err(|_| abandoned = true)?;
             }
             Ok(())
         };
-        let result = within(patience, async { Ok(read.await) }).await?;
+        let result = within(timeout, async { Ok(read.await) }).await?;
         // A connection keeps a buffer as large as the largest row that it has read.
         match largest > LARGE_ROW {
-            _ if abandoned => drop(loan),
-            true => loan.client.close().await,
-            false => loan.hand_back(),
+            _ if abandoned => drop(pooled),
+            true => pooled.client.close().await,
+            false => pooled.hand_back(),
         }
         result
     }
 
-    async fn collect(&self, patience: Duration, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    async fn collect(&self, timeout: Duration, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         let take = |row| {
             rows.push(row);
             Ok(())
         };
-        self.for_each(patience, sql, params, take).await?;
+        self.for_each(timeout, sql, params, take).await?;
         Ok(rows)
     }
 
     pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.collect(PATIENCE, sql, params).await
+        self.collect(QUERY_TIMEOUT, sql, params).await
     }
 
     /// For a statement that may scan a large table, or whose commit may wait for a standby.
     pub(crate) async fn query_slow(&self, sql: &str, params: Params<'_>) -> Result<Row> {
-        self.collect(LONG_PATIENCE, sql, params).await?.pop().context("the query returned no row")
+        self.collect(SLOW_QUERY_TIMEOUT, sql, params)
+            .await?
+            .pop()
+            .context("the query returned no row")
     }
 
     pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
@@ -153,16 +156,16 @@ impl Pool {
     }
 }
 
-impl Loan<'_> {
+impl PooledConnection<'_> {
     pub(crate) fn hand_back(self) {
         self.pool.idle().push(self.client);
     }
 }
 
 pub(crate) async fn within<T>(
-    patience: Duration,
+    timeout: Duration,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let result = tokio::time::timeout(patience, work).await.ok();
-    result.with_context(|| format!("the database did not answer in {patience:?}"))?
+    let result = tokio::time::timeout(timeout, work).await.ok();
+    result.with_context(|| format!("the database did not answer in {timeout:?}"))?
 }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
 
 use super::dial::{Stream, dial};
-use super::{Client, Connector, NOTICE_DEPARTURE, Pool};
+use super::{Client, Connector, DETECT_DISCONNECT, Pool};
 
 const READ_SIZE: usize = 64 << 10;
 
@@ -57,7 +57,7 @@ impl Replication {
         let mut connection = Self::connect(&pool.connector).await?;
         let setup = async {
             ensure!(
-                connection.query(&pool.witness_query()).await?.as_deref() == Some("t"),
+                connection.query(&pool.session_token_query()).await?.as_deref() == Some("t"),
                 "the server has changed"
             );
             let silence = SILENCE.as_millis();
@@ -67,7 +67,7 @@ impl Replication {
                  SET idle_session_timeout = {silence}; SET wal_sender_timeout = {silence}"
             ))
                 .await?;
-            connection.query(NOTICE_DEPARTURE).await
+            connection.query(DETECT_DISCONNECT).await
         };
         tokio::time::timeout(SILENCE, setup).await.ok().context("the walsender is silent")??;
         Ok(connection)

@@ -7,12 +7,12 @@ use pgcourier_sinks::Failure;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::beat;
 use crate::cursor::FeedMode;
 use crate::delivery::{Delivery, Post};
 use crate::feed::{Batch, Feed};
 use crate::postgres::explain;
 use crate::retry::Retry;
+use crate::tick;
 
 const IDLE_CHECK: Duration = Duration::from_secs(2);
 
@@ -82,7 +82,7 @@ async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
                     break;
                 },
                 () = post.lock.letters_due.notified() => delivery.release().await?,
-                () = tokio::time::sleep_until(beat::next(IDLE_CHECK)) => delivery.verify().await?,
+                () = tokio::time::sleep_until(tick::next(IDLE_CHECK)) => delivery.verify().await?,
                 () = post.drain.cancelled() => {}
             }
         }

@@ -31,7 +31,7 @@ pub(crate) async fn store(
         (&retention as _, Type::JSONB),
     ];
     let stored = client.raw.execute_typed(&sql, &params).await;
-    stored.map(drop).map_err(|error| migrate::fatal_if_lasting(error.into(), client))
+    stored.map(drop).map_err(|error| migrate::fatal_if_permanent(error.into(), client))
 }
 
 pub(crate) async fn retention(pool: &Pool) -> Result<Retention> {

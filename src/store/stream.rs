@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::row::{self, OVERHEAD};
 use super::{Layout, Shard};
 use crate::cursor::{Cursor, Holder, Seq};
-use crate::postgres::{PATIENCE, Pool};
+use crate::postgres::{Pool, QUERY_TIMEOUT};
 
 /// While no row is larger, a read asks for as many as should fit, and drops any that are too many.
 /// That spares the server a running sum of their sizes, which is a third of its work.
@@ -124,7 +124,7 @@ pub(crate) async fn read(
     };
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.owed().unzip();
     let (limit, size) = (rows as i64, i32::try_from(whole_up_to)?);
-    pool.for_each(PATIENCE, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
+    pool.for_each(QUERY_TIMEOUT, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
     if maybe_unflushed {
         // A durable commit of ours flushes the WAL past every commit that we have seen.
         pool.query("UPDATE @schema@.installation SET flushed_at = now()", &[]).await?;

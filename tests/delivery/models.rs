@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use pgcourier::Loader;
-use pgcourier::sinks::{Failure, Message, Rejection, Report, Sink, Wave, async_trait};
+use pgcourier::sinks::{Failure, InFlightWindow, Message, Rejection, Report, Sink, async_trait};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::{Db, eventually};
@@ -28,7 +28,7 @@ struct Scripted(Arc<Mutex<Script>>);
 #[async_trait]
 impl Sink for Scripted {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let (script, mut wave) = (&mut *self.0.lock().unwrap(), Wave::default());
+        let (script, mut wave) = (&mut *self.0.lock().unwrap(), InFlightWindow::default());
         for (index, message) in messages.iter().enumerate() {
             let n = message.key.as_ref().unwrap().parse().unwrap();
             let luck = script.flaky.as_mut().map_or(u8::MAX, |random| random.u8(..12));
@@ -37,7 +37,7 @@ impl Sink for Scripted {
             } else if !wave.admits(message) {
                 continue;
             } else if script.rejected.contains(&n) {
-                report.reject(index, Rejection::lasting("poison"));
+                report.reject(index, Rejection::permanent("poison"));
                 wave.close(message);
                 continue;
             }

@@ -50,7 +50,7 @@ async fn a_waiting_subscriber_learns_that_its_position_is_lost() {
     db.publish("c", 1).await;
     let store = PgStore::connect(&db.url).await.unwrap();
     let mut subscriber = store.subscribe("c", store.top("c").await.unwrap().position);
-    let next = tokio::time::timeout(crate::support::PATIENCE, subscriber.next());
+    let next = tokio::time::timeout(crate::support::TIMEOUT, subscriber.next());
     let (lost, _) = tokio::join!(next, db.command(&["rotate-epoch"]).ends_with(0));
     let lost = lost.unwrap();
     assert!(matches!(lost, Some(Err(Error::CannotResume(_)))));

@@ -8,7 +8,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use pgcourier::channels::{Error, History, MemoryStore, PgStore, Put, Store};
 use serde_json::json;
 
-use crate::support::{Broker, Db, Kind, Listener, Mode, PATIENCE, eventually};
+use crate::support::{Broker, Db, Kind, Listener, Mode, TIMEOUT, eventually};
 
 #[tokio::test]
 async fn a_setting_past_its_range_is_refused() {
@@ -121,7 +121,7 @@ async fn http_reads_are_bounded_and_idle_clients_are_cut_off() {
     let mut silent = connect();
     let _stalled = [connect(), connect()].map(|mut socket| {
         write!(socket, "GET {large} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut start = [0; 12];
         socket.read_exact(&mut start).unwrap();
         assert_eq!(&start, b"HTTP/1.1 200");
@@ -130,7 +130,7 @@ async fn http_reads_are_bounded_and_idle_clients_are_cut_off() {
     assert!(listener.get(large).await.text().await.unwrap().contains("too many large rows"));
     eventually("a stalled client is cut off", async || listener.get(large).await.status() == 200)
         .await;
-    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    silent.set_read_timeout(Some(TIMEOUT)).unwrap();
     silent.read_to_end(&mut Vec::new()).expect("a silent client is cut off");
 }
 

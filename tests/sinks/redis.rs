@@ -251,7 +251,7 @@ async fn a_cluster_takes_streams_and_sharded_pubsub() {
     let mut published = Vec::new();
     while published.len() < 400 {
         let push: redis::PushInfo =
-            tokio::time::timeout(crate::support::PATIENCE, pushed.recv()).await.unwrap().unwrap();
+            tokio::time::timeout(crate::support::TIMEOUT, pushed.recv()).await.unwrap().unwrap();
         published.extend(
             redis::Msg::from_push_info(push)
                 .map(|message| Seen::new("", [].into(), Some(message.get_payload_bytes()))),

@@ -3,7 +3,7 @@
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::Value;
 
-use super::{Db, PATIENCE, Process, free_port};
+use super::{Db, Process, TIMEOUT, free_port};
 
 pub struct Listener {
     pub relay: Process,
@@ -49,7 +49,7 @@ pub fn http_client() -> reqwest::Client {
         reqwest::Client::builder()
             .no_proxy()
             .pool_max_idle_per_host(0)
-            .timeout(PATIENCE)
+            .timeout(TIMEOUT)
             .build()
             .unwrap()
     });

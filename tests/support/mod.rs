@@ -22,13 +22,13 @@ pub use process::Process;
 pub use seen::{Seen, assert_in_order, first_deliveries};
 
 /// Far longer than anything takes; it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Waits until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let (start, mut pause) = (Instant::now(), Duration::from_millis(5));
     while !condition().await {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(100));
     }
@@ -41,7 +41,7 @@ pub fn setting(name: &str) -> String {
 
 /// A program that Cargo built with the tests, by its path in the profile's directory.
 pub fn built(program: &str) -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(program)
+    PathBuf::from(env!("CARGO_BIN_EXE_pgcourier")).with_file_name("").join(program)
 }
 
 /// The port of a shared server.

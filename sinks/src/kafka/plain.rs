@@ -20,7 +20,7 @@ use super::producer::Producer;
 use super::reports::Tally;
 use super::routing::by_partition;
 use crate::link::Link;
-use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
+use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// A batch of this many messages is worth a producer that lingers.
 const BULK: usize = 128;
@@ -57,7 +57,7 @@ impl Sink for Kafka {
         let (link, producer) = self.producer(messages.len()).await?;
         let addresses = producer.route(messages).await.inspect_err(|_| link.discard(&producer))?;
         let (tally, fates) = Tally::new(messages.len());
-        let (mut wave, mut error) = (Wave::default(), None);
+        let (mut wave, mut error) = (InFlightWindow::default(), None);
         let mut sizes = vec![0; messages.len()];
         for index in by_partition(messages, &addresses) {
             let message = &messages[index];

@@ -191,5 +191,5 @@ impl Drop for Producer {
 }
 
 fn too_large(size: usize, limit: &str) -> Rejection {
-    Rejection::lasting(format!("too large: {size} bytes with key and headers is over {limit}"))
+    Rejection::permanent(format!("too large: {size} bytes with key and headers is over {limit}"))
 }

@@ -68,11 +68,11 @@ impl Producer {
     async fn topic(&self, name: &str) -> Result<Found, Failure> {
         if name == self.cluster.settings.cursor_topic {
             let reason = format!("topic {name:?} is for the relay's cursors");
-            return Ok(Err(Rejection::lasting(reason)));
+            return Ok(Err(Rejection::permanent(reason)));
         }
         if !topics::is_legal(name) {
             let reason = format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE);
-            return Ok(Err(Rejection::lasting(reason)));
+            return Ok(Err(Rejection::permanent(reason)));
         }
         let known = self.topics().get(name);
         let found = match known {
@@ -126,13 +126,13 @@ impl Producer {
 pub(super) fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
     match code {
         Code::UnknownTopicOrPartition | Code::UnknownTopic => {
-            Some(Rejection::passing(format!("topic {name:?} does not exist")))
+            Some(Rejection::transient(format!("topic {name:?} does not exist")))
         }
         Code::TopicAuthorizationFailed => {
-            Some(Rejection::passing(format!("the Kafka user may not write to topic {name:?}")))
+            Some(Rejection::transient(format!("the Kafka user may not write to topic {name:?}")))
         }
         Code::InvalidTopic => {
-            Some(Rejection::lasting(format!("the broker refuses the topic name {name:?}")))
+            Some(Rejection::permanent(format!("the broker refuses the topic name {name:?}")))
         }
         _ => None,
     }

@@ -17,7 +17,8 @@ use super::reports::Tally;
 use super::routing::by_partition;
 use super::{Settings, cursors};
 use crate::{
-    Claim, Commit, Failure, InvalidSetting, Lane, Message, OnceSink, Rejection, Stage, Stored,
+    CheckpointKey, Claim, Commit, Failure, InvalidSetting, Message, OnceSink, Rejection, Stage,
+    Stored,
 };
 
 /// Produces a record for each message, once as a `read_committed` consumer sees it.
@@ -49,7 +50,11 @@ impl TransactionalKafka {
 
 #[async_trait]
 impl OnceSink for TransactionalKafka {
-    async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
+    async fn claim(
+        &self,
+        lane: &CheckpointKey,
+        term: i64,
+    ) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let lane = lane.to_string();
         // With sparse connections, a commit that loses its broker never connects again.
         let extra = [("transactional.id", &*lane), ("enable.sparse.connections", "false")];

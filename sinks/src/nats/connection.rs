@@ -85,7 +85,7 @@ pub(super) fn text(error: impl ToString) -> String {
 }
 
 pub(super) fn denied(subject: &str) -> Rejection {
-    Rejection::passing(format!("the NATS user may not publish to {subject:?}"))
+    Rejection::transient(format!("the NATS user may not publish to {subject:?}"))
 }
 
 impl Server {

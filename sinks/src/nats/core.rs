@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use super::Settings;
 use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied, text};
 use super::wire::{self, Outgoing};
-use crate::{Failure, InvalidSetting, Message, Report, Sink, Wave};
+use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// async-nats queues this many events and drops the rest.
 const EVENT_QUEUE: usize = 128;
@@ -104,7 +104,7 @@ fn wave(
     max_payload: usize,
     report: &mut Report,
 ) -> impl Iterator<Item = (usize, Outgoing)> {
-    let (mut wave, varies) = (Wave::default(), settings.topic.varies_within_channel());
+    let (mut wave, varies) = (InFlightWindow::default(), settings.topic.varies_within_channel());
     messages.iter().enumerate().filter_map(move |(index, message)| {
         if !wave.admits(message) {
             return None;

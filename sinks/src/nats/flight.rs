@@ -127,8 +127,10 @@ impl<'a> Flight<'a> {
         };
         match serde_json::from_slice(&reply.payload) {
             Ok(Reply { error: Some(error), .. }) if TOO_LARGE.contains(&error.err_code) => {
-                self.report
-                    .reject(index, Rejection::lasting(format!("too large: {}", error.description)));
+                self.report.reject(
+                    index,
+                    Rejection::permanent(format!("too large: {}", error.description)),
+                );
             }
             Ok(Reply { error: Some(error), .. }) => self.trouble = Some(error.description),
             Ok(Reply { stream: Some(_), .. }) => {

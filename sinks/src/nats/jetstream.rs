@@ -114,7 +114,7 @@ impl JetStream {
             Reply { error: Some(error), .. } => Err(error.description),
             Reply { total: Some(0), .. } => {
                 self.created.store(false, Ordering::Relaxed);
-                Ok(Rejection::passing(format!("no stream listens on {subject:?}")))
+                Ok(Rejection::transient(format!("no stream listens on {subject:?}")))
             }
             _ => Err("the stream did not acknowledge a message".into()),
         }

@@ -50,7 +50,7 @@ pub(super) fn encode(
         add(NATS_MESSAGE_ID, id);
     }
     if size > max_payload {
-        return Err(Rejection::lasting(format!(
+        return Err(Rejection::permanent(format!(
             "too large: {size} bytes with headers, and the NATS server's max_payload is {max_payload}"
         )));
     }
@@ -60,7 +60,7 @@ pub(super) fn encode(
 pub(super) fn subject(settings: &Settings, message: &Message) -> Result<String, Rejection> {
     let subject = settings.topic.render_with(message, escape_subject)?;
     if subject.len() > MAX_SUBJECT {
-        return Err(Rejection::lasting(format!("the subject is over {MAX_SUBJECT} bytes")));
+        return Err(Rejection::permanent(format!("the subject is over {MAX_SUBJECT} bytes")));
     }
     Ok(subject)
 }

@@ -203,7 +203,7 @@ impl Connection {
         if body.len() <= self.max_bulk {
             return Ok(());
         }
-        Err(Rejection::lasting(format!(
+        Err(Rejection::permanent(format!(
             "too large: {} bytes, and Redis's proto-max-bulk-len is {}",
             body.len(),
             self.max_bulk

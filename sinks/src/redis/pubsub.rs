@@ -12,7 +12,7 @@ use redis::{Pipeline, RedisError};
 
 use super::connection::{Connection, Server};
 use super::{Settings, Topology};
-use crate::{Failure, InvalidSetting, Message, Rejection, Report, Sink, Wave};
+use crate::{Failure, InFlightWindow, InvalidSetting, Message, Rejection, Report, Sink};
 
 /// Redis and Sentinel act on what is published under these prefixes.
 const CONTROL_CHANNELS: [&str; 4] = ["__sentinel__:", "__redis__:", "__keyspace@", "__keyevent@"];
@@ -41,7 +41,7 @@ impl PubSub {
     ) -> Result<String, Rejection> {
         let topic = self.0.settings.topic.render(message)?;
         if CONTROL_CHANNELS.iter().any(|prefix| topic.starts_with(prefix)) {
-            return Err(Rejection::lasting(format!("{topic:?} is one of Redis's own channels")));
+            return Err(Rejection::permanent(format!("{topic:?} is one of Redis's own channels")));
         }
         body.clear();
         self.0.settings.format.write(message, body);
@@ -57,7 +57,7 @@ impl PubSub {
     ) -> Vec<Transaction> {
         let sharded = self.0.settings.topology == Topology::Cluster;
         let mut transactions = HashMap::<Option<String>, Transaction>::new();
-        let (mut wave, mut body) = (Wave::default(), Vec::new());
+        let (mut wave, mut body) = (InFlightWindow::default(), Vec::new());
         for (index, message) in messages.iter().enumerate() {
             if !wave.admits(message) {
                 continue;
@@ -102,7 +102,7 @@ impl Sink for PubSub {
                     }
                     for index in denied.iter().filter_map(|at| transaction.indexes.get(*at)) {
                         let reason = "the Redis user may not publish to this channel";
-                        report.reject(*index, Rejection::passing(reason));
+                        report.reject(*index, Rejection::transient(reason));
                     }
                 }
             }

@@ -15,8 +15,8 @@ use redis::{FromRedisValue, Script, ScriptInvocation};
 use super::connection::{Connection, Server};
 use super::{Settings, Topology};
 use crate::{
-    Claim, Commit, Failure, Format, InvalidSetting, Lane, Message, OnceSink, Rejection, Stored,
-    headers,
+    CheckpointKey, Claim, Commit, Failure, Format, InvalidSetting, Message, OnceSink, Rejection,
+    Stored, headers,
 };
 
 static CLAIM: LazyLock<Script> = LazyLock::new(|| Script::new(CLAIM_SCRIPT));
@@ -81,7 +81,7 @@ return {}";
 
 /// Lua unpacks fewer than 8,000 values.
 const MAX_HEADERS: usize = 3_900;
-/// Every lane's name starts so; see [`Lane`].
+/// Every lane's name starts so; see [`CheckpointKey`].
 const CURSOR_PREFIX: &str = "pgcourier.";
 
 /// Adds each message to a Redis stream, once.
@@ -147,7 +147,11 @@ async fn run<T: FromRedisValue>(
 
 #[async_trait]
 impl OnceSink for Streams {
-    async fn claim(&self, lane: &Lane, term: i64) -> Result<(Box<dyn Claim>, Stored), Failure> {
+    async fn claim(
+        &self,
+        lane: &CheckpointKey,
+        term: i64,
+    ) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let prefix = self.server.settings.topic.fixed_prefix(lane.shard);
         let cursor_key = format!("{lane}{}", hash_tag(&prefix).unwrap_or_default());
         let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
@@ -179,7 +183,9 @@ impl StreamsClaim {
         let key = topic.render(message)?;
         let installation = key.strip_prefix(CURSOR_PREFIX).and_then(|rest| rest.get(..32));
         if installation.is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
-            return Err(Rejection::lasting(format!("{key:?} is reserved for the relay's cursors")));
+            return Err(Rejection::permanent(format!(
+                "{key:?} is reserved for the relay's cursors"
+            )));
         }
         body.clear();
         format.write(message, body);
@@ -187,7 +193,7 @@ impl StreamsClaim {
         call.key(&key).arg(&body[..]);
         if *format == Format::Raw {
             if message.headers.len() > MAX_HEADERS {
-                return Err(Rejection::lasting(format!("more than {MAX_HEADERS} headers")));
+                return Err(Rejection::permanent(format!("more than {MAX_HEADERS} headers")));
             }
             let mut fields = Vec::new();
             headers::each(
@@ -272,7 +278,7 @@ impl Claim for StreamsClaim {
             }
             Err(failure) => return Err(failure),
         };
-        let rejected = unusable.into_iter().map(|index| (index, Rejection::passing(reason)));
+        let rejected = unusable.into_iter().map(|index| (index, Rejection::transient(reason)));
         Ok(Commit::Rejected(rejected.collect()))
     }
 
