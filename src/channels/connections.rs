@@ -130,7 +130,7 @@ impl Connections {
 
     /// Connects when first used.
     pub(crate) fn configured(Config { database, .. }: &Config) -> Result<Self, ConfigError> {
-        Ok(Self::new(database.target()?.clone(), &database.replicas, &database.schema))
+        Ok(Self::new(database.target()?, &database.replica_targets()?, &database.schema))
     }
 
     pub(crate) async fn primary(&self) -> Result<Arc<Client>, Error> {

@@ -65,7 +65,7 @@ fn role(text: &str) -> Result<(String, String), String> {
 
 pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
     let (connector, client) =
-        Connector::find_primary(config.database.target()?, &config.database.schema).await?;
+        Connector::find_primary(&config.database.target()?, &config.database.schema).await?;
     match action {
         Action::Add(_) if config.database.migrate => {
             migrate::apply(&client, config.database.shards).await?

@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 
 use super::output::{print, print_table};
 use crate::postgres::Client;
-use crate::store::triage::{Triage, Verdict};
+use crate::store::admin::dead_letters::{DeadLetterFilter, Verdict};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -55,7 +55,7 @@ pub(super) async fn run(client: &Client, Options { action, sink, channel }: Opti
     if let Some(sink) = &sink {
         super::sinks::require(client, sink).await?;
     }
-    let letters = Triage { client, sink, channel };
+    let letters = DeadLetterFilter { client, sink, channel };
     let (which, verdict, verb) = match action {
         Action::List { json, limit } => return list(&letters, json, limit as usize).await,
         Action::Show { id } => return print(letters.show(&id).await?),
@@ -66,7 +66,7 @@ pub(super) async fn run(client: &Client, Options { action, sink, channel }: Opti
     print(format_args!("marked {count} for {verb}; a running relay acts within a second"))
 }
 
-async fn list(letters: &Triage<'_>, json: bool, limit: usize) -> Result<()> {
+async fn list(letters: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Result<()> {
     let (objects, more) = letters.list(limit).await?;
     if more {
         tracing::warn!(

@@ -38,7 +38,7 @@ pub(super) async fn run(options: Options) -> Result<()> {
     let console = TcpListener::bind("127.0.0.1:9470")
         .or_else(|_| TcpListener::bind("127.0.0.1:0"))?
         .local_addr()?;
-    config.listen = Some(console.to_string());
+    config.http.listen = Some(console.to_string());
     let shop = super::primary(&config).await?;
     migrate::apply(&shop, config.database.shards).await?;
     let stop = CancellationToken::new();

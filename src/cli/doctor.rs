@@ -6,9 +6,9 @@ use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::output::{Form, plain, print, print_json};
-use crate::config::SinkConfig;
 use crate::postgres::{Client, Connector, Fatal, explain, migrate, obstacle_to_replication};
-use crate::store::{Layout, status};
+use crate::registry::BuiltSink;
+use crate::store::{centrifugo, status};
 use crate::{Config, Loader};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -86,7 +86,7 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn reach(sink: &SinkConfig) -> Result<String> {
+async fn reach(sink: &BuiltSink) -> Result<String> {
     match tokio::time::timeout(TIMEOUT, sink.destination.check()).await {
         Ok(checked) => Ok(checked.map(|()| "reachable".into())?),
         Err(_) => bail!("no answer in {TIMEOUT:?}"),
@@ -96,7 +96,7 @@ async fn reach(sink: &SinkConfig) -> Result<String> {
 /// Stops at the first failure that later checks depend on.
 async fn database(config: &Config, found: &mut Findings) -> Result<()> {
     let (connector, client) =
-        match Connector::find_primary(config.database.target()?, &config.database.schema).await {
+        match Connector::find_primary(&config.database.target()?, &config.database.schema).await {
             Ok(connected) => connected,
             Err(error) => {
                 found.add(
@@ -115,16 +115,10 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         .map(|()| "sessions are the relay's own".into());
     found.add("pooler", direct, "leave room for the relay in max_connections");
     found.add("wal_level", replication(config, &client).await, "");
-    if let Some(name) = &config.centrifugo_table {
-        let readable = async {
-            let layout = Layout::find(&client, Some(name)).await?;
-            let count =
-                layout.centrifugo().map(|table| table.count_shards.as_str()).unwrap_or_default();
-            Ok(format!("{} shards", client.text_row(count).await?[0]))
-        };
+    if let Some(name) = config.source.centrifugo_table() {
         found.add(
             name,
-            readable.await,
+            centrifugo::count_shards(&client, name).await.map(|count| format!("{count} shards")),
             "start Centrifugo, and GRANT SELECT on its table and its shard_lock to this role",
         );
     }
@@ -170,7 +164,7 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
 async fn replication(config: &Config, client: &Client) -> Result<String> {
     let sql = "SELECT current_setting('wal_level'), current_setting('max_replication_slots')::integer - count(*) FROM pg_replication_slots";
     let row = client.text_row(sql).await?;
-    if !config.source.logical {
+    if !config.source.is_logical() {
         return Ok(format!("{}; polling works with any", row[0]));
     }
     let no_slot = (row[1] == "0")

@@ -219,7 +219,7 @@ async fn dispatch(Cli { command, origin }: Cli) -> Result<()> {
 
 /// Commands use unnamed statements, so a pooler's connection will do.
 async fn primary(config: &Config) -> Result<Client> {
-    Ok(Connector::find_primary(config.database.target()?, &config.database.schema).await?.1)
+    Ok(Connector::find_primary(&config.database.target()?, &config.database.schema).await?.1)
 }
 
 /// A connection to an installed schema.

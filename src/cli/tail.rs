@@ -10,9 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::run::Signals;
 use crate::Config;
-use crate::config::{Source, matches};
+use crate::config::matches;
 use crate::cursor::Cursor;
-use crate::feed::{Budget, Feed, Sources};
+use crate::feed::{Budget, Feed, Settings, Sources};
 use crate::postgres::{Connector, Pool, migrate};
 use crate::store::{Layout, Ranges};
 
@@ -29,13 +29,14 @@ pub(super) struct Options {
 
 pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result<()> {
     let (database, mut signals) = (&config.database, Signals::new()?);
-    let (connector, client) = Connector::find_primary(database.target()?, &database.schema).await?;
+    let (connector, client) =
+        Connector::find_primary(&database.target()?, &database.schema).await?;
     connector.require_own_sessions(&client).await?;
     migrate::check(&client).await?;
-    let layout = Layout::find(&client, config.centrifugo_table.as_deref()).await?;
-    client.configure_session(config.lease).await?;
+    let layout = Layout::find(&client, config.source.centrifugo_table()).await?;
+    client.configure_session(config.relay.lease).await?;
     let pool = Arc::new(
-        Pool::beside(&client, connector, 1, config.lease, CancellationToken::new()).await?,
+        Pool::beside(&client, connector, 1, config.relay.lease, CancellationToken::new()).await?,
     );
     let era = || client.text_row("SELECT @schema@.era()");
     let first_era = era().await?;
@@ -44,7 +45,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     let sources = Arc::new(Sources::new(
         pool,
         layout,
-        Source { logical: false, ..config.source },
+        Settings { logical: false, ..Settings::from(&config.source) },
         starts.len(),
     ));
     let (budget, mut shards) = (Budget::for_one_of(1), JoinSet::new());

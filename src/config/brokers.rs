@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use pgcourier_sinks::{self as sinks, Format, InvalidSetting};
 
-use super::{CENTURY, ConfigError, Destination, SECOND, Table};
+use super::{CENTURY, ConfigError, SECOND, Table};
+use crate::registry::Destination;
 
 pub(super) const TYPES: [&str; 6] =
     ["stdout", "redis-pubsub", "redis-streams", "nats", "jetstream", "kafka"];

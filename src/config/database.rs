@@ -9,7 +9,7 @@ pub(crate) const LARGEST_PAYLOAD: u64 = 256 << 20;
 pub(crate) struct Database {
     /// `direct_url` if set, or else `url`; absent if neither they nor `PG*` variables are.
     target: Option<Target>,
-    pub(crate) replicas: Vec<Target>,
+    replicas: Vec<Target>,
     pub(crate) schema: Schema,
     pub(crate) shards: u16,
     pub(crate) migrate: bool,
@@ -19,8 +19,12 @@ pub(crate) struct Database {
 }
 
 impl Database {
-    pub(crate) fn target(&self) -> Result<&Target, ConfigError> {
-        self.target.as_ref().ok_or_else(|| {
+    pub(crate) fn replica_targets(&self) -> Result<Vec<Target>, ConfigError> {
+        Ok(self.replicas.clone())
+    }
+
+    pub(crate) fn target(&self) -> Result<Target, ConfigError> {
+        self.target.clone().ok_or_else(|| {
             let hint = "pass --database URL, set DATABASE_URL, or set url under [database]";
             ConfigError::new("no database is given", hint)
         })

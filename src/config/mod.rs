@@ -23,10 +23,12 @@ use document::Document;
 pub(crate) use document::decode_text;
 use pgcourier_sinks::Sink;
 pub(crate) use retention::Retention;
-pub(crate) use route::matches;
-pub(crate) use sink::{Destination, OnReject, SinkConfig, Start};
+pub(crate) use route::{Route, matches};
+pub(crate) use sink::{OnReject, Start};
 pub(crate) use source::Source;
 pub use table::Table;
+
+use crate::registry::BuiltSink;
 
 const MAX_SINKS: usize = 100;
 const SECOND: Duration = Duration::from_secs(1);
@@ -36,17 +38,33 @@ const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
 pub struct Config {
     pub(crate) database: Database,
     pub(crate) source: Source,
-    /// Centrifugo's table, if that is read in place of the stream.
-    pub(crate) centrifugo_table: Option<String>,
-    pub(crate) lease: Duration,
-    pub(crate) drain_timeout: Duration,
+    pub(crate) relay: Relay,
     /// Absent if the file sets none of it; the database then keeps what it has.
     pub(crate) retention: Option<Retention>,
+    pub(crate) http: Http,
+    pub(crate) telemetry: Telemetry,
+    pub(crate) sinks: Vec<BuiltSink>,
+}
+
+pub(crate) struct Relay {
+    pub(crate) lease: Duration,
+    pub(crate) drain_timeout: Duration,
+}
+
+pub(crate) struct Http {
     pub(crate) listen: Option<String>,
     pub(crate) token: Option<String>,
+}
+
+pub(crate) struct Telemetry {
+    otlp_url: Option<String>,
+}
+
+impl Telemetry {
     /// Where spans are posted.
-    pub(crate) otlp_url: Option<String>,
-    pub(crate) sinks: Vec<SinkConfig>,
+    pub(crate) fn traces_url(&self) -> Option<&str> {
+        self.otlp_url.as_deref()
+    }
 }
 
 type SinkFactory = Box<dyn Fn(&mut Table<'_>) -> Result<Arc<dyn Sink>, ConfigError> + Send + Sync>;
@@ -104,9 +122,7 @@ impl Loader {
         let mut root = Table::root(&document, &parsed);
         let database =
             root.section("database", |table| database::read(table, self.database.as_deref()))?;
-        let (source, centrifugo_table) = root.section("source", |table| {
-            Ok((source::read(table)?, source::centrifugo_table(table)?))
-        })?;
+        let source = root.section("source", source::read)?;
         let (lease, drain_timeout) = root.section("relay", |table| {
             let lease = table.within("lease", SECOND..=600 * SECOND)?;
             let drain_timeout = table.within("drain_timeout", Duration::ZERO..=3600 * SECOND)?;
@@ -137,21 +153,12 @@ impl Loader {
         Ok(Config {
             database,
             source,
-            centrifugo_table,
-            lease,
-            drain_timeout,
+            relay: Relay { lease, drain_timeout },
             retention,
-            listen,
-            token,
-            otlp_url,
+            http: Http { listen, token },
+            telemetry: Telemetry { otlp_url },
             sinks,
         })
-    }
-}
-
-impl Config {
-    pub(crate) fn sink_names(&self) -> Vec<String> {
-        self.sinks.iter().map(|sink| sink.name.clone()).collect()
     }
 }
 

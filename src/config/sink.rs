@@ -1,35 +1,14 @@
 //! What every sink's table has, and `--sink` URLs.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use jiff::Timestamp;
-use pgcourier_sinks::{Failure, OnceSink, Sink};
 
 use super::document::Document;
 use super::route::Route;
 use super::value::suggest;
 use super::{ConfigError, SinkFactory, Table, brokers};
-
-#[derive(Clone)]
-pub(crate) struct SinkConfig {
-    /// Owns the cursor.
-    pub(crate) name: String,
-    /// From `--sink`: forgotten once unused.
-    pub(crate) ephemeral: bool,
-    pub(crate) route: Route,
-    pub(crate) start: Start,
-    pub(crate) on_reject: OnReject,
-    pub(crate) destination: Destination,
-    /// For finding relays that disagree about this sink.
-    pub(crate) digests: serde_json::Value,
-}
-
-#[derive(Clone)]
-pub(crate) enum Destination {
-    AtLeastOnce(Arc<dyn Sink>),
-    Once(Arc<dyn OnceSink>),
-}
+use crate::registry::{BuiltSink, Destination};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Start {
@@ -43,16 +22,6 @@ pub(crate) enum OnReject {
     Hold,
     Skip,
     Stop,
-}
-
-impl Destination {
-    /// Reaches the broker without sending.
-    pub(crate) async fn check(&self) -> Result<(), Failure> {
-        match self {
-            Self::AtLeastOnce(sink) => sink.check().await,
-            Self::Once(sink) => sink.check().await,
-        }
-    }
 }
 
 impl Start {
@@ -91,7 +60,7 @@ fn digests(table: &Table<'_>) -> serde_json::Value {
 pub(super) fn all(
     sinks: &mut Table<'_>,
     custom: &BTreeMap<String, SinkFactory>,
-) -> Result<Vec<SinkConfig>, ConfigError> {
+) -> Result<Vec<BuiltSink>, ConfigError> {
     let names = sinks.keys();
     let read_one = |name| {
         // The name becomes part of Kafka ids and Redis keys.
@@ -115,7 +84,7 @@ fn read(
     name: &str,
     table: &mut Table<'_>,
     custom: &BTreeMap<String, SinkFactory>,
-) -> Result<SinkConfig, ConfigError> {
+) -> Result<BuiltSink, ConfigError> {
     let kind = table.required_text("type")?;
     let destination = match custom.get(&kind) {
         Some(build) => Destination::AtLeastOnce(build(table)?),
@@ -126,7 +95,7 @@ fn read(
         })?,
     };
     let policies = [("hold", OnReject::Hold), ("skip", OnReject::Skip), ("stop", OnReject::Stop)];
-    Ok(SinkConfig {
+    Ok(BuiltSink {
         name: name.into(),
         ephemeral: false,
         route: Route::read(table)?,
@@ -152,7 +121,7 @@ fn start(table: &mut Table<'_>) -> Result<Start, ConfigError> {
 
 /// Turns a `--sink` URL into the table that it stands for, and names it after the URL without
 /// credentials or query.
-pub(super) fn from_url(url: &str) -> Result<SinkConfig, ConfigError> {
+pub(super) fn from_url(url: &str) -> Result<BuiltSink, ConfigError> {
     let (scheme, rest) = url.split_once("://").unwrap_or((url, ""));
     let (before_query, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
     if query.contains('@') {
@@ -186,5 +155,5 @@ pub(super) fn from_url(url: &str) -> Result<SinkConfig, ConfigError> {
     let parsed = document.parse()?;
     let sink = Table::root(&document, &parsed)
         .section("--sink", |table| read(&name, table, &BTreeMap::new()))?;
-    Ok(SinkConfig { ephemeral: true, ..sink })
+    Ok(BuiltSink { ephemeral: true, ..sink })
 }

@@ -4,15 +4,26 @@ use std::time::Duration;
 
 use super::{ConfigError, SECOND, Table};
 
-#[derive(Clone, Copy)]
 pub(crate) struct Source {
-    pub(crate) logical: bool,
+    logical: bool,
+    centrifugo_table: Option<String>,
     pub(crate) poll_interval: Duration,
     pub(crate) batch_size: usize,
     pub(crate) notify: bool,
 }
 
-pub(super) fn centrifugo_table(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
+impl Source {
+    pub(crate) fn is_logical(&self) -> bool {
+        self.logical
+    }
+
+    /// Centrifugo's table, if that is read in place of the stream.
+    pub(crate) fn centrifugo_table(&self) -> Option<&str> {
+        self.centrifugo_table.as_deref()
+    }
+}
+
+fn centrifugo_table(table: &mut Table<'_>) -> Result<Option<String>, ConfigError> {
     let is_name = |name: &str| {
         let is_part = |part: &str| {
             !part.is_empty()
@@ -47,5 +58,6 @@ pub(super) fn read(table: &mut Table<'_>) -> Result<Source, ConfigError> {
             .unwrap_or(SECOND / 2),
         batch_size: table.within("batch_size", 1..=100_000u64)?.unwrap_or(2000) as usize,
         notify: table.optional("notify")?.unwrap_or(true),
+        centrifugo_table: centrifugo_table(table)?,
     })
 }

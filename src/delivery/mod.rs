@@ -21,11 +21,12 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::config::{OnReject, SinkConfig};
+use crate::config::OnReject;
 use crate::cursor::{Cursor, FeedMode, SHARD_MAP_SHIFT, Seq};
 use crate::feed::{Batch, Budget, Sources};
 use crate::leadership::{Lock, Parked, Term};
 use crate::metrics::Meters;
+use crate::registry::BuiltSink;
 use crate::retry::{Alarm, Retry};
 use crate::store::letters::Letters;
 use crate::store::replay::Replay;
@@ -37,7 +38,7 @@ const RELEASE_TURNS: u32 = 8;
 
 /// What all shards of a sink share, for as long as the process runs.
 pub(crate) struct SinkState {
-    pub(crate) config: SinkConfig,
+    pub(crate) config: BuiltSink,
     pub(crate) budget: Budget,
     pub(crate) alarm: Alarm,
     pub(crate) meters: Meters,
@@ -47,7 +48,7 @@ pub(crate) struct SinkState {
 
 impl SinkState {
     pub(crate) fn new(
-        config: SinkConfig,
+        config: BuiltSink,
         budget: Budget,
         meters: Meters,
         telemetry: Option<Telemetry>,

@@ -7,9 +7,9 @@ use pgcourier_sinks::{Claim, Commit, Failure, Message, Report, Sink};
 
 use super::round::Round;
 use super::{Delivery, Goal, Post, once};
-use crate::config::Destination;
 use crate::cursor::Cursor;
 use crate::leadership::Term;
+use crate::registry::Destination;
 
 pub(super) enum Outlet {
     AtLeastOnce(Arc<dyn Sink>),

@@ -13,7 +13,7 @@ use anyhow::Result;
 use tokio::time::{Instant, timeout_at};
 
 use super::pace::QUIET;
-use crate::config::Source;
+use super::settings::Settings;
 use crate::postgres::Client;
 
 /// So many rings within [`QUIET`] make probing cheaper for the writers.
@@ -33,7 +33,11 @@ pub(super) enum Bell {
 }
 
 /// Returns whether writers may be made to ring. A transaction that notified cannot be prepared.
-pub(super) async fn prepare(client: &Client, settings: Source, patience: Duration) -> Result<bool> {
+pub(super) async fn prepare(
+    client: &Client,
+    settings: Settings,
+    patience: Duration,
+) -> Result<bool> {
     // A frozen relay must not keep the bell, or stop the notification queue from being emptied.
     client.batch(&format!("SET idle_session_timeout = {}", patience.as_millis())).await?;
     let can_ring =

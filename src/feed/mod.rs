@@ -10,6 +10,7 @@ mod era;
 mod handover;
 mod pace;
 mod polling;
+mod settings;
 mod shared;
 mod streaming;
 mod wal;
@@ -32,10 +33,10 @@ use wal::Wal;
 pub(crate) use walsender::check_logical;
 use watcher::Watcher;
 
-use crate::config::Source;
 use crate::cursor::{Cursor, FeedMode, Seq, Suspects};
 use crate::postgres::Pool;
 use crate::store::{Layout, Shard, stream};
+pub(crate) use settings::Settings;
 
 /// How often `pg_locks` is asked about holes. Most holes fill sooner, and never need it.
 const SUSPECT_INTERVAL: Duration = Duration::from_millis(250);
@@ -44,14 +45,14 @@ const SUSPECT_INTERVAL: Duration = Duration::from_millis(250);
 pub(crate) struct Sources {
     pub(crate) pool: Arc<Pool>,
     pub(crate) layout: Layout,
-    pub(crate) settings: Source,
+    pub(crate) settings: Settings,
     shared: Vec<SharedRead>,
     watcher: Watcher,
     wal: Wal,
 }
 
 impl Sources {
-    pub(crate) fn new(pool: Arc<Pool>, layout: Layout, settings: Source, shards: usize) -> Self {
+    pub(crate) fn new(pool: Arc<Pool>, layout: Layout, settings: Settings, shards: usize) -> Self {
         let shared = (0..shards).map(|_| SharedRead::default()).collect();
         Self {
             pool,

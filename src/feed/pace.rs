@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config::Source;
+use super::settings::Settings;
 use crate::cursor::Seq;
 
 /// The pause for each shard that had rows, which keeps reads under 2,000 a second at any load.
@@ -33,7 +33,7 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub(super) fn new(Source { notify, poll_interval, .. }: Source) -> Self {
+    pub(super) fn new(Settings { notify, poll_interval, .. }: Settings) -> Self {
         Self {
             longest: if notify { LONGEST_PAUSE.min(poll_interval) } else { poll_interval },
             drawn: 0,
@@ -83,7 +83,7 @@ mod tests {
     fn only_a_database_that_is_both_busy_and_late_is_read_less_often() {
         let pause = |publications: Seq, milliseconds| {
             let source =
-                Source { logical: false, poll_interval: WINDOW, batch_size: 1, notify: true };
+                Settings { logical: false, poll_interval: WINDOW, batch_size: 1, notify: true };
             let mut pace = Pace::new(source);
             pace.note(Duration::from_millis(1), 0, 1);
             pace.window = (Instant::now() - Duration::from_secs(100), 0);

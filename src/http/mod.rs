@@ -5,9 +5,9 @@
 
 mod channels;
 mod console;
+mod dead_letters;
 mod events;
 mod guard;
-mod letters;
 mod refusal;
 mod status;
 
@@ -60,13 +60,13 @@ pub(crate) async fn serve(
     config: &Config,
     metrics: Arc<Metrics>,
 ) -> Result<Option<AbortOnDropHandle<()>>> {
-    let Some(address) = &config.listen else { return Ok(None) };
+    let Some(address) = &config.http.listen else { return Ok(None) };
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
     let api = Arc::new(Api {
         metrics,
-        token: config.token.clone(),
+        token: config.http.token.clone(),
         on_loopback: address.ip().is_loopback(),
         operations: Connections::configured(config)?,
         channels: Connections::configured(config)?,
@@ -83,9 +83,9 @@ pub(crate) async fn serve(
         .route("/v1/channels/{channel}/history", get(channels::history))
         .route("/v1/channels/{channel}/state", get(channels::state))
         .route("/v1/channels/{channel}/events", get(events::events))
-        .route("/v1/dead-letters", get(letters::list))
-        .route("/v1/dead-letters/{id}/retry", post(letters::retry))
-        .route("/v1/dead-letters/{id}/discard", post(letters::discard))
+        .route("/v1/dead-letters", get(dead_letters::list))
+        .route("/v1/dead-letters/{id}/retry", post(dead_letters::retry))
+        .route("/v1/dead-letters/{id}/discard", post(dead_letters::discard))
         .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route"))
         .layer(axum::middleware::from_fn_with_state(api.clone(), guard::guard))
         .with_state(api);

@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 
 use crate::channels::Error;
 use crate::postgres::explain;
-use crate::store::triage::NoSuchLetter;
+use crate::store::admin::dead_letters::NoSuchDeadLetter;
 
 #[derive(Clone)]
 pub(super) struct Refusal {
@@ -58,7 +58,7 @@ impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast::<tokio_postgres::Error>() {
             Ok(error) => Error::from(error).into(),
-            Err(error) if error.is::<NoSuchLetter>() => {
+            Err(error) if error.is::<NoSuchDeadLetter>() => {
                 Self::new(StatusCode::NOT_FOUND, error.to_string())
             }
             Err(error) => Self::busy(explain(&error)),

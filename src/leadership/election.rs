@@ -12,7 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
 use super::{Lock, Locks};
-use crate::config::SinkConfig;
+use crate::registry::BuiltSink;
 use crate::store::Shard;
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
@@ -81,7 +81,7 @@ struct Election<'a, F> {
 /// aborts every job.
 pub(crate) async fn elect(
     locks: &Arc<Locks>,
-    configs: &[SinkConfig],
+    configs: &[BuiltSink],
     shards: Shards,
     stop: &CancellationToken,
     start: impl Fn(Job) -> Work,

@@ -2,14 +2,14 @@
 
 /// A schema name that is safe in an identifier, a string literal and a dollar-quoted body alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Schema(String);
+pub struct Schema(String);
 
 impl Schema {
     pub(crate) const RULE: &str =
         "use 1 to 40 letters, digits, _ and -, and a schema of its own (not public or pg_…)";
 
     /// The length leaves room for the prefixes of the publication and the NOTIFY channel.
-    pub(crate) fn new(name: &str) -> Option<Self> {
+    pub fn new(name: &str) -> Option<Self> {
         let valid = (1..=40).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
             && name != "public"
@@ -17,7 +17,8 @@ impl Schema {
         valid.then(|| Self(name.into()))
     }
 
-    pub(crate) fn name(&self) -> &str {
+    /// The name, unquoted.
+    pub fn name(&self) -> &str {
         &self.0
     }
 

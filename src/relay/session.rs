@@ -16,6 +16,7 @@ use crate::feed::{Sources, check_logical};
 use crate::leadership::{Job, Locks, Shards, elect};
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Fatal, Pool, migrate};
+use crate::registry::BuiltSink;
 use crate::store::Layout;
 use crate::{capture, maintenance, timers};
 
@@ -41,31 +42,32 @@ pub(super) struct Session {
 impl Session {
     /// On the `first`, a server that cannot do logical mode is an error. Later, as after a
     /// failover, the relay polls instead.
-    pub(super) async fn open(config: &Config, first: bool) -> Result<Self> {
+    pub(super) async fn open(config: &Config, sinks: &[BuiltSink], first: bool) -> Result<Self> {
         let database = &config.database;
         let disowned = CancellationToken::new();
         let (connector, client) =
-            Connector::find_primary(database.target()?, &database.schema).await?;
+            Connector::find_primary(&database.target()?, &database.schema).await?;
         let setup = async {
             connector.require_own_sessions(&client).await?;
             match database.migrate {
                 true => migrate::apply(&client, database.shards).await?,
                 false => migrate::check(&client).await?,
             };
-            let layout = Layout::find(&client, config.centrifugo_table.as_deref()).await?;
-            client.configure_session(config.lease).await?;
+            let layout = Layout::find(&client, config.source.centrifugo_table()).await?;
+            client.configure_session(config.relay.lease).await?;
             crate::store::settings::store(&client, config).await?;
             // The lock connection, the watcher's and the walsender's are not in the pool.
-            let size = database.max_connections - 2 - usize::from(config.source.logical);
+            let size = database.max_connections - 2 - usize::from(config.source.is_logical());
             anyhow::Ok((
-                Pool::beside(&client, connector, size, config.lease, disowned.clone()).await?,
+                Pool::beside(&client, connector, size, config.relay.lease, disowned.clone())
+                    .await?,
                 layout,
             ))
         };
         let (pool, layout) = tokio::time::timeout(SETUP_TIMEOUT, setup)
             .await
             .context("the database does not answer")??;
-        if config.source.logical && first {
+        if config.source.is_logical() && first {
             check_logical(&pool, &layout).await?;
         }
         let found = pool.query_one(FACTS, &[]).await?;
@@ -85,12 +87,12 @@ impl Session {
             shards.in_use = table.shards(&pool).await?;
             shards.ever = shards.in_use;
         }
-        register(&pool, config, &layout, shards.ever).await?;
+        register(&pool, sinks, &layout, shards.ever).await?;
         let was_empty = match layout.centrifugo() {
-            Some(table) => table.audit(&pool, &config.sink_names(), false).await?,
+            Some(table) => table.audit(&pool, &names(sinks), false).await?,
             None => false,
         };
-        let locks = Locks::new(client, config.lease).await?;
+        let locks = Locks::new(client, config.relay.lease).await?;
         Ok(Self {
             locks,
             pool: Arc::new(pool),
@@ -111,8 +113,10 @@ impl Session {
         stop: &CancellationToken,
     ) -> Result<()> {
         let Self { locks, pool, disowned, installation, layout, shards, was_empty } = self;
-        let sources = Arc::new(Sources::new(pool.clone(), layout, config.source, shards.ever));
-        let (names, stop) = (config.sink_names(), stop.child_token());
+        let sources =
+            Arc::new(Sources::new(pool.clone(), layout, (&config.source).into(), shards.ever));
+        let built = Vec::from_iter(sinks.iter().map(|sink| sink.config.clone()));
+        let (names, stop) = (names(&built), stop.child_token());
         tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
         let background = {
             let (sources, metrics, stop) = (sources.clone(), metrics.clone(), stop.clone());
@@ -127,12 +131,12 @@ impl Session {
             }
         };
         let _background = AbortOnDropHandle::new(tokio::spawn(background));
-        let election = elect(&locks, &config.sinks, shards, &stop, |job| match job {
+        let election = elect(&locks, &built, shards, &stop, |job| match job {
             Job::Lead { sink, lock, drain } => {
                 let (sink, sources) = (sinks[sink].clone(), sources.clone());
                 let (stopped_by, at_stake) = Default::default();
                 let post = Post { sink, lock, sources, installation, drain, stopped_by, at_stake };
-                Box::pin(shard::lead(post, config.drain_timeout))
+                Box::pin(shard::lead(post, config.relay.drain_timeout))
             }
             Job::Maintain => {
                 let (pool, metrics) = (pool.clone(), metrics.clone());
@@ -152,10 +156,14 @@ impl Session {
     }
 }
 
+fn names(sinks: &[BuiltSink]) -> Vec<String> {
+    sinks.iter().map(|sink| sink.name.clone()).collect()
+}
+
 /// Gives new sinks their cursors. Finding a start in a large stream may take a while.
-async fn register(pool: &Pool, config: &Config, layout: &Layout, shards: usize) -> Result<()> {
+async fn register(pool: &Pool, sinks: &[BuiltSink], layout: &Layout, shards: usize) -> Result<()> {
     let source = layout.centrifugo().map(|table| table.table.as_str());
-    for sink in &config.sinks {
+    for sink in sinks {
         let starts = match layout.centrifugo() {
             Some(table) => table.starts(pool, shards, &sink.name, sink.start).await?,
             None => Vec::new(),

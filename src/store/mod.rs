@@ -1,5 +1,6 @@
 //! The queries on the stream and the dead letters, and the rows that they return.
 
+pub(crate) mod admin;
 pub(crate) mod centrifugo;
 mod layout;
 pub(crate) mod letters;
@@ -9,7 +10,6 @@ pub(crate) mod row;
 pub(crate) mod settings;
 pub(crate) mod status;
 pub(crate) mod stream;
-pub(crate) mod triage;
 
 pub(crate) use layout::Layout;
 pub(crate) use ranges::Ranges;

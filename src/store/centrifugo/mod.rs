@@ -30,6 +30,12 @@ pub(crate) struct Centrifugo {
     binary: bool,
 }
 
+/// Reads the table `name`, and returns how many shards it has.
+pub(crate) async fn count_shards(client: &Client, name: &str) -> Result<String> {
+    let table = Centrifugo::find(client, name).await?;
+    Ok(client.text_row(&table.count_shards).await?.remove(0))
+}
+
 impl Centrifugo {
     /// Finds `name` by the role's own `search_path`.
     pub(crate) async fn find(client: &Client, name: &str) -> Result<Self> {

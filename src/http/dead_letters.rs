@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::channels::{page_size, take_turn};
 use super::refusal::json;
 use super::{Api, Refusal};
-use crate::store::triage::{Triage, Verdict};
+use crate::store::admin::dead_letters::{DeadLetterFilter, Verdict};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,12 +25,13 @@ pub(super) struct Choice {
 async fn with<T>(
     api: &Api,
     choice: Choice,
-    work: impl AsyncFnOnce(Triage<'_>) -> anyhow::Result<T>,
+    work: impl AsyncFnOnce(DeadLetterFilter<'_>) -> anyhow::Result<T>,
 ) -> Result<T, Refusal> {
     let _turn = take_turn(api)?;
     let work = async {
         let client = api.operations.primary().await?;
-        Ok(work(Triage { client: &client, sink: choice.sink, channel: choice.channel }).await?)
+        Ok(work(DeadLetterFilter { client: &client, sink: choice.sink, channel: choice.channel })
+            .await?)
     };
     tokio::time::timeout(Duration::from_secs(10), work)
         .await

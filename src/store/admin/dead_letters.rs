@@ -28,7 +28,7 @@ const CONTENT: &str =
 /// The letter that was named is not there, or cannot be acted on.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct NoSuchLetter(String);
+pub(crate) struct NoSuchDeadLetter(String);
 
 /// What an operator wants done with a letter.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,13 +38,13 @@ pub(crate) enum Verdict {
 }
 
 /// The letters of one sink or all, on one channel or all.
-pub(crate) struct Triage<'a> {
+pub(crate) struct DeadLetterFilter<'a> {
     pub(crate) client: &'a Client,
     pub(crate) sink: Option<String>,
     pub(crate) channel: Option<String>,
 }
 
-impl Triage<'_> {
+impl DeadLetterFilter<'_> {
     async fn query(&self, sql: &str, id: Option<&str>) -> Result<Vec<Row>> {
         self.client
             .ask(sql, &[(&self.sink, Type::TEXT), (&self.channel, Type::TEXT), (&id, Type::TEXT)])
@@ -68,7 +68,7 @@ impl Triage<'_> {
              FROM (SELECT {SUMMARY}, {CONTENT} FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2) AS l"
         );
         let rows = self.query(&sql, Some(id)).await?;
-        ensure!(rows.len() < 2, NoSuchLetter(AMBIGUOUS.into()));
+        ensure!(rows.len() < 2, NoSuchDeadLetter(AMBIGUOUS.into()));
         Ok(rows.first().ok_or_else(|| unknown(id))?.get(0))
     }
 
@@ -79,7 +79,7 @@ impl Triage<'_> {
             let matches = self
                 .query(&format!("SELECT FROM @schema@.dead_letters d WHERE {CHOSEN} LIMIT 2"), id)
                 .await?;
-            ensure!(matches.len() < 2, NoSuchLetter(AMBIGUOUS.into()));
+            ensure!(matches.len() < 2, NoSuchDeadLetter(AMBIGUOUS.into()));
         }
         let sql = format!(
             "WITH marked AS (
@@ -93,9 +93,9 @@ impl Triage<'_> {
         match (id.filter(|_| count == 0), rows[0].get(1)) {
             (Some(id), None) => bail!(unknown(id)),
             (Some(id), Some(true)) => {
-                bail!(NoSuchLetter(format!("letter {id:?} is being discarded")))
+                bail!(NoSuchDeadLetter(format!("letter {id:?} is being discarded")))
             }
-            (Some(id), Some(false)) => bail!(NoSuchLetter(format!(
+            (Some(id), Some(false)) => bail!(NoSuchDeadLetter(format!(
                 "letter {id:?} was not rejected; it waits behind one that dead-letters list shows"
             ))),
             (None, _) => Ok(count),
@@ -103,6 +103,6 @@ impl Triage<'_> {
     }
 }
 
-fn unknown(id: &str) -> NoSuchLetter {
-    NoSuchLetter(format!("there is no dead letter {id:?}; see pgcourier dead-letters list"))
+fn unknown(id: &str) -> NoSuchDeadLetter {
+    NoSuchDeadLetter(format!("there is no dead letter {id:?}; see pgcourier dead-letters list"))
 }

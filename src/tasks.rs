@@ -1,0 +1,1 @@
+//! Supervising spawned tasks.
