@@ -1,0 +1,1 @@
+//! The statements that read a channel's history and state for the HTTP routes.
