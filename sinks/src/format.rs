@@ -10,6 +10,9 @@ use serde::Serialize;
 use crate::{Message, Payload};
 
 /// A wire format.
+///
+/// If a message is already [`encoded`](Message::encoded), every format returns that body and its
+/// content type unchanged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -25,6 +28,9 @@ pub enum Format {
 impl Format {
     /// The body of `message`. A raw body is the payload itself.
     pub fn body(self, message: &Message) -> Cow<'_, Bytes> {
+        if let Some(encoded) = &message.encoded {
+            return Cow::Borrowed(encoded.body());
+        }
         if let (Self::Raw, Some(payload)) = (self, &message.payload) {
             return Cow::Borrowed(payload.bytes());
         }
@@ -36,6 +42,9 @@ impl Format {
 
     /// Appends the body of `message` to `out`.
     pub fn write(self, message: &Message, out: &mut Vec<u8>) {
+        if let Some(encoded) = &message.encoded {
+            return out.extend_from_slice(encoded.body());
+        }
         match (self, &message.payload) {
             (Self::Envelope, _) => envelope(message, out),
             (Self::CloudEvents, _) => cloud_event(message, out),
@@ -46,6 +55,9 @@ impl Format {
 
     /// The media type of the body.
     pub fn content_type(self, message: &Message) -> &str {
+        if let Some(encoded) = &message.encoded {
+            return encoded.content_type();
+        }
         match self {
             Self::Envelope => "application/json",
             Self::CloudEvents => "application/cloudevents+json",
@@ -158,6 +170,7 @@ impl<'a> Object<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Encoded;
 
     const START: &str = r#"{"id":"00000000-0000-0000-0000-000000000000","channel":"a\n\"","#;
 
@@ -175,6 +188,25 @@ mod tests {
             message.payload = Some(Payload::Json(r#"{"n": 1.10}"#.into()));
         });
         assert_eq!(rest, r#""offset":7,"time":"1970-01-01T00:00:00.000000Z","data":{"n": 1.10}}"#);
+    }
+
+    #[test]
+    fn every_format_returns_an_encoded_body_unchanged() {
+        let message = Message {
+            headers: [("content-type".into(), "text/plain".into())].into(),
+            payload: Some(Payload::Json("1".into())),
+            encoded: Some(Encoded::new("secret".into(), "application/avro")),
+            ..Message::default()
+        };
+        for format in [Format::Envelope, Format::Raw, Format::CloudEvents] {
+            let mut out = b"earlier ".to_vec();
+            format.write(&message, &mut out);
+            assert_eq!(out, b"earlier secret");
+            assert_eq!(format.body(&message), Cow::Borrowed(&Bytes::from("secret")));
+            assert_eq!(format.content_type(&message), "application/avro");
+        }
+        assert_eq!(format!("{:?}", message.encoded), "Some(Encoded(6 bytes))");
+        assert_eq!(size_of::<Option<Encoded>>(), size_of::<usize>());
     }
 
     #[test]

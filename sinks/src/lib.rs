@@ -29,7 +29,7 @@ pub mod stdout;
 
 pub use async_trait::async_trait;
 pub use format::Format;
-pub use message::{Message, Payload};
+pub use message::{Encoded, Message, Payload};
 pub use once::{CheckpointKey, Claim, Commit, OnceSink, Stage, Stored};
 pub use sink::{Failure, InFlightWindow, InvalidSetting, Outcome, Rejection, Report, Sink};
 pub use template::{Template, TemplateError};

@@ -1,6 +1,8 @@
 //! One publication, as a sink receives it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -38,6 +40,44 @@ pub struct Message {
     pub seq: i64,
     /// 0, or the number of the replay that sends it again. Deduplication must not match across values.
     pub generation: i64,
+    /// The body to send, if an earlier stage of the relay has already encoded the message. A sink
+    /// need not look at this field: [`Format`](crate::Format) returns this body when there is one.
+    pub encoded: Option<Encoded>,
+}
+
+/// A finished body and its media type, produced before the message reaches the sink.
+///
+/// It is for encodings that can fail or have to wait, such as one that asks a schema registry. It
+/// replaces only the body and the content type. The sink still takes the topic, the record key and
+/// the other headers from the message, and a removal that Kafka gets as a tombstone stays one.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Encoded(Arc<(Bytes, Cow<'static, str>)>);
+
+impl Encoded {
+    /// A `body` whose media type is `content_type`, such as `application/avro`.
+    pub fn new(body: Bytes, content_type: impl Into<Cow<'static, str>>) -> Self {
+        Self(Arc::new((body, content_type.into())))
+    }
+
+    /// The bytes to send.
+    pub fn body(&self) -> &Bytes {
+        let (body, _) = &*self.0;
+        body
+    }
+
+    /// The media type of the body.
+    pub fn content_type(&self) -> &str {
+        let (_, content_type) = &*self.0;
+        content_type
+    }
+}
+
+/// Shows only the size, so that logging a message cannot leak its body.
+impl std::fmt::Debug for Encoded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Encoded({} bytes)", self.body().len())
+    }
 }
 
 /// A payload's bytes, which nothing between the database and the broker parses.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::InvalidSetting;
 
 /// PEM files. They are read at every connect, so renewed certificates need no restart.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TlsFiles {
     /// The authorities to trust, in place of the system's.

@@ -17,7 +17,7 @@ pub use transactional::TransactionalKafka;
 use crate::{Format, Template};
 
 /// The settings of the Kafka sink.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// `host:port` pairs, separated by commas.

@@ -26,7 +26,7 @@ pub struct JetStream {
 }
 
 /// A stream to create if there is none of its name. An existing one is never changed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NewStream {
     /// The stream's name.

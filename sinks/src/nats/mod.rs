@@ -14,7 +14,7 @@ pub use jetstream::{JetStream, NewStream};
 use crate::{Format, Template, TlsFiles};
 
 /// The settings that both NATS sinks have.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// Servers of one cluster. A URL may hold `user:password@` or `token@`.

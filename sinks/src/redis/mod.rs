@@ -10,7 +10,7 @@ pub use streams::{Streams, Trim};
 use crate::{Format, Template, TlsFiles};
 
 /// The settings that both Redis sinks have.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// The server; or the sentinels, or some of the cluster's nodes.

@@ -91,7 +91,7 @@ pub struct Streams {
 }
 
 /// What a stream keeps. Redis trims whole nodes, so a little more stays.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trim {
     /// This many entries.
