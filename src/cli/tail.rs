@@ -12,7 +12,7 @@ use super::run::Signals;
 use crate::Config;
 use crate::config::matches;
 use crate::cursor::Cursor;
-use crate::feed::{Budget, Feed, Settings, Sources};
+use crate::feed::{Budget, Feed, Feeds, Settings};
 use crate::postgres::{Connector, Pool, migrate};
 use crate::store::{Layout, Ranges};
 
@@ -42,7 +42,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     let first_era = era().await?;
     let starts = layout.centrifugo().map_or_else(|| OWN_STARTS.into(), |table| table.heads());
     let starts = client.query(&starts, &[]).await?;
-    let sources = Arc::new(Sources::new(
+    let feeds = Arc::new(Feeds::new(
         pool,
         layout,
         Settings { logical: false, ..Settings::from(&config.source) },
@@ -52,7 +52,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     for (shard, row) in (0..).zip(&starts) {
         let cursor = Cursor::new(row.get(0), None, row.try_get::<_, Ranges>(1)?.0);
         shards.spawn(show(
-            Feed::new(sources.clone(), budget.clone(), None, shard, cursor),
+            Feed::new(feeds.clone(), budget.clone(), None, shard, cursor),
             pattern.clone(),
         ));
     }
@@ -66,7 +66,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     tokio::select! {
         Some(ended) = shards.join_next() => ended?,
         result = same_shards => result,
-        () = sources.run() => Ok(()),
+        () = feeds.run() => Ok(()),
         () = signals.next() => Ok(()),
     }
 }

@@ -4,12 +4,12 @@
 //! above the highest" would lose the late ones. A value that a read jumped over is a hole, and is
 //! asked for again until its row comes or [`Suspects`] proves that it never will.
 
-mod suspects;
+mod in_flight;
 
 use std::collections::BTreeMap;
 
+pub(crate) use in_flight::{InFlight, Transaction};
 use serde::{Deserialize, Serialize};
-pub(crate) use suspects::{Holder, Suspects};
 use uuid::Uuid;
 
 pub(crate) type Seq = i64;
@@ -56,7 +56,7 @@ impl<'de> Deserialize<'de> for Cursor {
         let cursor = Self::deserialize(deserializer)?;
         let is_sound = (0..Seq::MAX - 1).contains(&cursor.highest)
             && cursor
-                .owed()
+                .pending()
                 .try_fold(0, |end, (first, past)| (end <= first && first < past).then_some(past))
                 .is_some();
         is_sound
@@ -82,32 +82,32 @@ impl Cursor {
         self.highest_id
     }
 
-    pub(crate) fn holes(&self) -> impl Iterator<Item = (Seq, Seq)> {
+    pub(crate) fn gaps(&self) -> impl Iterator<Item = (Seq, Seq)> {
         self.holes.iter().map(|(start, end)| (*start, *end))
     }
 
-    pub(crate) fn has_holes(&self) -> bool {
+    pub(crate) fn has_gaps(&self) -> bool {
         !self.holes.is_empty()
     }
 
     /// The ranges still to read, in order: the holes, then all above the highest.
-    pub(crate) fn owed(&self) -> impl Iterator<Item = (Seq, Seq)> {
-        self.holes().chain([(self.highest + 1, Seq::MAX)])
+    pub(crate) fn pending(&self) -> impl Iterator<Item = (Seq, Seq)> {
+        self.gaps().chain([(self.highest + 1, Seq::MAX)])
     }
 
     /// Whether the row at `seq` has been read.
     pub(crate) fn covers(&self, seq: Seq) -> bool {
-        seq <= self.highest && self.hole_around(seq).is_none()
+        seq <= self.highest && self.gap_around(seq).is_none()
     }
 
     /// Whether `other` owes everything that this cursor does.
-    pub(crate) fn owes_within(&self, other: &Self) -> bool {
-        self.owed().all(|(first, past)| {
-            first > other.highest || other.hole_around(first).is_some_and(|(_, end)| past <= end)
+    pub(crate) fn is_pending_within(&self, other: &Self) -> bool {
+        self.pending().all(|(first, past)| {
+            first > other.highest || other.gap_around(first).is_some_and(|(_, end)| past <= end)
         })
     }
 
-    fn hole_around(&self, seq: Seq) -> Option<(Seq, Seq)> {
+    fn gap_around(&self, seq: Seq) -> Option<(Seq, Seq)> {
         let (start, end) = self.holes.range(..=seq).next_back()?;
         (seq < *end).then_some((*start, *end))
     }
@@ -121,7 +121,7 @@ impl Cursor {
             (self.highest, self.highest_id) = (seq, Some(id));
             return true;
         }
-        let Some((start, end)) = self.hole_around(seq) else { return false };
+        let Some((start, end)) = self.gap_around(seq) else { return false };
         self.holes.remove(&start);
         self.holes
             .extend([(start, seq), (seq + 1, end)].into_iter().filter(|(start, end)| start < end));
@@ -137,7 +137,7 @@ impl Cursor {
 
     /// Forgets the holes up to `through`. Only for those that [`Suspects`] had settled before a
     /// read which reached them. Returns whether there were any.
-    pub(crate) fn give_up(&mut self, through: Seq) -> bool {
+    pub(crate) fn close_gaps(&mut self, through: Seq) -> bool {
         let kept = self.holes.split_off(&through.saturating_add(1));
         let dropped = std::mem::replace(&mut self.holes, kept);
         if let Some((_, end)) = dropped.last_key_value().filter(|(_, end)| **end - 1 > through) {
@@ -147,8 +147,8 @@ impl Cursor {
     }
 
     /// The holes as an `int8multirange`.
-    pub(crate) fn holes_text(&self) -> String {
-        let ranges: Vec<_> = self.holes().map(|(start, end)| format!("[{start},{end})")).collect();
+    pub(crate) fn gaps_text(&self) -> String {
+        let ranges: Vec<_> = self.gaps().map(|(start, end)| format!("[{start},{end})")).collect();
         format!("{{{}}}", ranges.join(","))
     }
 }
@@ -175,16 +175,17 @@ mod tests {
     #[derive(Default)]
     struct Model {
         drawn: Seq,
-        open: [Option<(Holder, Vec<Seq>)>; 4],
+        open: [Option<(Transaction, Vec<Seq>)>; 4],
         table: BTreeSet<Seq>,
         delivered: Vec<Seq>,
         cursor: Cursor,
-        suspects: Suspects,
+        in_flight: InFlight,
     }
 
     impl Model {
         fn take(&mut self, step: &Step) {
-            let holder = |prepared| Holder { transaction: format!("{}", self.drawn), prepared };
+            let holder =
+                |prepared| Transaction { transaction: format!("{}", self.drawn), prepared };
             match *step {
                 Step::Draw(writer) => {
                     let (holder, seqs) =
@@ -196,7 +197,8 @@ mod tests {
                 }
                 Step::Prepare(writer) => {
                     if let Some((holder, seqs)) = &mut self.open[writer] {
-                        *holder = Holder { transaction: format!("-1/{}", seqs[0]), prepared: true };
+                        *holder =
+                            Transaction { transaction: format!("-1/{}", seqs[0]), prepared: true };
                     }
                 }
                 Step::End(writer, commit) => {
@@ -205,22 +207,22 @@ mod tests {
                 }
                 Step::Read(limit) => {
                     let owed =
-                        self.cursor.owed().flat_map(|(start, end)| self.table.range(start..end));
+                        self.cursor.pending().flat_map(|(start, end)| self.table.range(start..end));
                     let rows: Vec<_> = owed.take(limit).copied().collect();
                     assert!(rows.iter().all(|seq| self.cursor.accept(*seq, Uuid::nil())));
                     let reached = if rows.len() < limit { Seq::MAX } else { rows[limit - 1] };
-                    self.cursor.give_up(reached.min(self.suspects.settled()));
+                    self.cursor.close_gaps(reached.min(self.in_flight.settled()));
                     self.delivered.extend(rows);
                 }
                 Step::Observe => {
                     let holders = self.open.iter().flatten().map(|(holder, _)| holder.clone());
-                    self.suspects.observe(self.cursor.highest(), &holders.collect());
+                    self.in_flight.observe(self.cursor.highest(), &holders.collect());
                 }
                 Step::Restart => {
                     self.cursor =
                         serde_json::from_str(&serde_json::to_string(&self.cursor).unwrap())
                             .unwrap();
-                    self.suspects = Suspects::default();
+                    self.in_flight = InFlight::default();
                 }
             }
         }
@@ -262,7 +264,7 @@ mod tests {
             steps.into_iter().chain(finish).chain(drain).for_each(|step| model.take(&step));
             model.delivered.sort();
             prop_assert_eq!(&model.delivered, &Vec::from_iter(model.table.clone()));
-            prop_assert!(!model.cursor.has_holes());
+            prop_assert!(!model.cursor.has_gaps());
             prop_assert!(model.table.iter().all(|seq| !model.cursor.accept(*seq, Uuid::nil())));
         }
     }

@@ -13,9 +13,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use anyhow::{Result, anyhow};
-use outlet::Outlet;
+use outlet::Writer;
 use pgcourier_sinks::{Message, Rejection};
-use round::Round;
+use round::SendResult;
 use staging::Staged;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -23,12 +23,12 @@ use uuid::Uuid;
 
 use crate::config::OnReject;
 use crate::cursor::{Cursor, FeedMode, SHARD_MAP_SHIFT, Seq};
-use crate::feed::{Batch, Budget, Sources};
+use crate::feed::{Batch, Budget, Feeds};
 use crate::leadership::{Lock, Parked, Term};
 use crate::metrics::Meters;
 use crate::registry::BuiltSink;
 use crate::retry::{Alarm, Retry};
-use crate::store::letters::Letters;
+use crate::store::dead_letters::Letters;
 use crate::store::replay::Replay;
 use crate::store::row;
 use crate::telemetry::Telemetry;
@@ -66,10 +66,10 @@ impl SinkState {
 }
 
 /// What a shard's leader works with, across terms.
-pub(crate) struct Post {
+pub(crate) struct ShardContext {
     pub(crate) sink: Arc<SinkState>,
     pub(crate) lock: Arc<Lock>,
-    pub(crate) sources: Arc<Sources>,
+    pub(crate) feeds: Arc<Feeds>,
     pub(crate) installation: Uuid,
     /// Cancelled when the shard is to be handed over.
     pub(crate) drain: CancellationToken,
@@ -79,18 +79,18 @@ pub(crate) struct Post {
     pub(crate) at_stake: AtomicI64,
 }
 
-impl Post {
+impl ShardContext {
     fn letters(&self) -> Letters<'_> {
-        Letters { pool: &self.sources.pool, sink: &self.lock.sink, shard: self.lock.shard }
+        Letters { pool: &self.feeds.pool, sink: &self.lock.sink, shard: self.lock.shard }
     }
 }
 
 pub(crate) struct Delivery<'a> {
-    post: &'a Post,
+    post: &'a ShardContext,
     retry: &'a mut Retry,
     pub(crate) term: Term,
     pub(crate) cursor: Cursor,
-    outlet: Outlet,
+    outlet: Writer,
     replay: Replay,
     /// While false, no batch pays for looking up holds.
     has_letters: bool,
@@ -103,9 +103,9 @@ pub(crate) struct Delivery<'a> {
 
 impl<'a> Delivery<'a> {
     /// Begins a term and finds the cursor to go on from.
-    pub(crate) async fn begin(post: &'a Post, retry: &'a mut Retry) -> Result<Self> {
-        let (term, cursor, outlet) = Outlet::open(post).await?;
-        let replay = Replay::load(&post.sources.pool, &post.lock.sink, post.lock.shard).await?;
+    pub(crate) async fn begin(post: &'a ShardContext, retry: &'a mut Retry) -> Result<Self> {
+        let (term, cursor, outlet) = Writer::open(post).await?;
+        let replay = Replay::load(&post.feeds.pool, &post.lock.sink, post.lock.shard).await?;
         Ok(Self {
             has_letters: post.letters().any().await?,
             era: 0,
@@ -125,7 +125,7 @@ impl<'a> Delivery<'a> {
         let Batch { mut messages, settled, mode, more, memory: _memory } = batch;
         if messages.is_empty() {
             self.commit_staged().await?;
-            self.cursor.give_up(settled);
+            self.cursor.close_gaps(settled);
             self.term.checkpoint(&self.cursor, mode);
             return Ok(());
         }
@@ -157,7 +157,7 @@ impl<'a> Delivery<'a> {
             }
         } else if more && self.stage(&mut messages, mode).await? {
             messages.iter().for_each(|message| _ = self.cursor.accept(message.seq, message.id));
-            self.cursor.give_up(settled);
+            self.cursor.close_gaps(settled);
             return Ok(());
         }
         self.send_all(messages, settled, mode).await
@@ -173,19 +173,19 @@ impl<'a> Delivery<'a> {
             self.park(&mut messages, Vec::new()).await?;
         }
         loop {
-            let Round { delivered, rejected } =
+            let SendResult { delivered, rejected } =
                 self.offer(&mut messages, Goal::Advance { settled }).await?;
             delivered.iter().for_each(|message| _ = self.cursor.accept(message.seq, message.id));
             if rejected.is_empty() && messages.is_empty() {
                 break;
             }
             // A once-only sink has stored nothing yet of what the cursor has taken in.
-            if matches!(self.outlet, Outlet::AtLeastOnce(_)) {
+            if matches!(self.outlet, Writer::AtLeastOnce(_)) {
                 self.term.checkpoint(&self.cursor, mode);
             }
             self.reject(&mut messages, rejected).await?;
         }
-        self.cursor.give_up(settled);
+        self.cursor.close_gaps(settled);
         self.term.checkpoint(&self.cursor, mode);
         Ok(())
     }
@@ -235,7 +235,7 @@ impl<'a> Delivery<'a> {
             false => Default::default(),
         };
         let mut letters = Vec::new();
-        let mut copies = self.post.sources.layout.centrifugo().map(|_| Vec::new());
+        let mut copies = self.post.feeds.layout.centrifugo().map(|_| Vec::new());
         let mut set_aside = |message: &Message| {
             self.cursor.accept(message.seq, message.id);
             copies.iter_mut().for_each(|copies| copies.push(row::copy_of(message)));

@@ -4,14 +4,14 @@ use anyhow::Result;
 use pgcourier_sinks::{CheckpointKey, Claim, Message, OnceSink};
 use serde::{Deserialize, Serialize};
 
-use super::{Goal, Post};
+use super::{Goal, ShardContext};
 use crate::cursor::{Cursor, FeedMode, Seq};
 use crate::leadership::Term;
 use crate::store::stream;
 
 /// Stored in brokers as JSON, so fields may be added but never changed.
 #[derive(Serialize, Deserialize)]
-struct Position {
+struct BrokerCursor {
     term: i64,
     generation: i64,
     parkings: i64,
@@ -32,13 +32,13 @@ pub(super) fn position(
     match goal {
         Goal::Advance { settled } => {
             messages.iter().for_each(|message| _ = cursor.accept(message.seq, message.id));
-            cursor.give_up(settled);
+            cursor.close_gaps(settled);
         }
         Goal::Release => released.extend(messages.iter().map(|message| message.seq)),
     }
     let Term { number, generation, parkings, .. } = *term;
     let releases = term.releases + i64::from(!released.is_empty());
-    Ok(serde_json::to_string(&Position {
+    Ok(serde_json::to_string(&BrokerCursor {
         term: number,
         generation,
         parkings,
@@ -53,7 +53,7 @@ pub(super) fn position(
 /// A copy that can be trusted wins even when it is behind: the broker has then lost its latest
 /// writes, as in a Redis failover, and they are sent again.
 pub(super) async fn claim(
-    post: &Post,
+    post: &ShardContext,
     sink: &dyn OnceSink,
 ) -> Result<(Term, Cursor, Box<dyn Claim>)> {
     let lane = CheckpointKey::new(post.installation, &post.lock.sink, post.lock.shard as u16);
@@ -68,7 +68,7 @@ pub(super) async fn claim(
         above = stored.term;
     };
     let Some(text) = stored.position else { return Ok((term, cursor, claim)) };
-    match serde_json::from_str::<Position>(&text) {
+    match serde_json::from_str::<BrokerCursor>(&text) {
         Ok(mut copy) if is_trusted(post, &term, &cursor, &copy).await? => {
             if copy.releases > term.releases {
                 term.record_releases(&copy.released, &[], true).await?;
@@ -103,7 +103,12 @@ pub(super) async fn claim(
 
 /// After a restore or a failover the copy may be ahead of rows that were never delivered, or of
 /// dead letters that are gone.
-async fn is_trusted(post: &Post, term: &Term, own: &Cursor, copy: &Position) -> Result<bool> {
+async fn is_trusted(
+    post: &ShardContext,
+    term: &Term,
+    own: &Cursor,
+    copy: &BrokerCursor,
+) -> Result<bool> {
     let current = term.copied_since.is_some_and(|since| copy.term >= since);
     if copy.generation != term.generation || copy.parkings > term.parkings || !current {
         return Ok(false);
@@ -112,7 +117,7 @@ async fn is_trusted(post: &Post, term: &Term, own: &Cursor, copy: &Position) -> 
     // Retention may have taken the row, but the database's own cursor remembers it.
     Ok((highest, id) == (own.highest(), own.highest_id())
         || (id.is_some()
-            && stream::id_at(&post.sources.pool, &post.sources.layout, post.lock.shard, highest)
+            && stream::id_at(&post.feeds.pool, &post.feeds.layout, post.lock.shard, highest)
                 .await?
                 == id))
 }

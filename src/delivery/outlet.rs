@@ -5,19 +5,19 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use pgcourier_sinks::{Claim, Commit, Failure, Message, Report, Sink};
 
-use super::round::Round;
-use super::{Delivery, Goal, Post, once};
+use super::round::SendResult;
+use super::{Delivery, Goal, ShardContext, once};
 use crate::cursor::Cursor;
 use crate::leadership::Term;
 use crate::registry::Destination;
 
-pub(super) enum Outlet {
+pub(super) enum Writer {
     AtLeastOnce(Arc<dyn Sink>),
     Once(Box<dyn Claim>),
 }
 
-impl Outlet {
-    pub(super) async fn open(post: &Post) -> Result<(Term, Cursor, Self)> {
+impl Writer {
+    pub(super) async fn open(post: &ShardContext) -> Result<(Term, Cursor, Self)> {
         match &post.sink.config.destination {
             Destination::AtLeastOnce(sink) => {
                 let (term, cursor) = Term::begin(&post.lock, 0, false).await?;
@@ -36,7 +36,11 @@ impl Delivery<'_> {
     ///
     /// A once-only sink that fails is not asked again: the error ends the term, and the next one
     /// learns from the broker what was stored.
-    pub(super) async fn offer(&mut self, messages: &mut Vec<Message>, goal: Goal) -> Result<Round> {
+    pub(super) async fn offer(
+        &mut self,
+        messages: &mut Vec<Message>,
+        goal: Goal,
+    ) -> Result<SendResult> {
         loop {
             self.term.require_lease()?;
             let (round, trouble) = self.call(messages, goal).await?;
@@ -60,28 +64,28 @@ impl Delivery<'_> {
         &mut self,
         messages: &mut Vec<Message>,
         goal: Goal,
-    ) -> Result<(Round, Option<String>)> {
+    ) -> Result<(SendResult, Option<String>)> {
         self.note_at_stake(messages);
         match &mut self.outlet {
-            Outlet::AtLeastOnce(_) if messages.is_empty() => Ok((Round::default(), None)),
-            Outlet::AtLeastOnce(sink) => {
+            Writer::AtLeastOnce(_) if messages.is_empty() => Ok((SendResult::default(), None)),
+            Writer::AtLeastOnce(sink) => {
                 let mut report = Report::new(messages.len());
                 let trouble = match sink.send(messages, &mut report).await {
                     Ok(()) => None,
                     Err(closed @ Failure::Closed(_)) => bail!(closed),
                     Err(failure) => Some(failure.to_string()),
                 };
-                Ok((Round::in_order(messages, report.into_outcomes()), trouble))
+                Ok((SendResult::in_order(messages, report.into_outcomes()), trouble))
             }
-            Outlet::Once(claim) => {
+            Writer::Once(claim) => {
                 let position = once::position(&self.term, &self.cursor, messages, goal)?;
                 let round = match claim.commit(messages, &position).await? {
                     Commit::Stored => {
                         let staged = self.take_staged();
                         self.count(staged);
-                        Round::all(messages)
+                        SendResult::all(messages)
                     }
-                    Commit::Rejected(rejections) => Round::refused(messages, rejections),
+                    Commit::Rejected(rejections) => SendResult::refused(messages, rejections),
                 };
                 Ok((round, None))
             }
@@ -106,7 +110,7 @@ impl Delivery<'_> {
 
     /// Called when the shard has been idle for a while.
     pub(crate) async fn verify(&mut self) -> Result<()> {
-        if let Outlet::Once(claim) = &mut self.outlet {
+        if let Writer::Once(claim) = &mut self.outlet {
             claim.verify().await?;
         }
         self.working();

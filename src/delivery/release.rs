@@ -12,16 +12,16 @@ use crate::cursor::Cursor;
 use crate::leadership::Parked;
 
 /// How long a shard's own messages wait while other shards have their turn at the letters.
-const TURN_PATIENCE: Duration = Duration::from_millis(50);
+const TURN_TIMEOUT: Duration = Duration::from_millis(50);
 
 impl Delivery<'_> {
     /// Handles one batch of due letters, between two batches of the stream.
     pub(crate) async fn release(&mut self) -> Result<()> {
         let post = self.post;
-        let (letters, rows) = (post.letters(), post.sources.settings.batch_size);
+        let (letters, rows) = (post.letters(), post.feeds.settings.batch_size);
         // Without a turn, the next heartbeat brings us here again.
         let take_turn =
-            |turns| tokio::time::timeout(TURN_PATIENCE, post.sink.releasing.acquire_many(turns));
+            |turns| tokio::time::timeout(TURN_TIMEOUT, post.sink.releasing.acquire_many(turns));
         let Ok(mut _turn) = take_turn(1).await else { return Ok(()) };
         // A letter that the stored cursor does not cover would be read and parked again.
         self.term.flush().await?;
@@ -44,7 +44,7 @@ impl Delivery<'_> {
         }
         keep_releasable(&mut due, &self.cursor);
         if !due.is_empty() || !discarded.is_empty() {
-            post.lock.letters_due.notify_one();
+            post.lock.redelivery_due.notify_one();
         }
         let holding: HashSet<_> =
             due.iter().filter(|(_, holds)| *holds).map(|(message, _)| message.seq).collect();

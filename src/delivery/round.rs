@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use pgcourier_sinks::{Message, Outcome, Rejection};
 
 #[derive(Default)]
-pub(super) struct Round {
+pub(super) struct SendResult {
     pub(super) delivered: Vec<Message>,
     /// In the batch's order.
     pub(super) rejected: Vec<(Message, Rejection)>,
 }
 
-impl Round {
+impl SendResult {
     /// Takes out all of `messages`, as delivered.
     pub(super) fn all(messages: &mut Vec<Message>) -> Self {
         Self { delivered: std::mem::take(messages), rejected: Vec::new() }

@@ -11,8 +11,8 @@ use pgcourier_sinks::{Message, Stage};
 use tokio::time::Instant;
 
 use super::Delivery;
-use super::outlet::Outlet;
-use super::round::Round;
+use super::outlet::Writer;
+use super::round::SendResult;
 use crate::cursor::FeedMode;
 
 /// Consumers see nothing that follows an open transaction, even from other shards.
@@ -65,14 +65,14 @@ impl Delivery<'_> {
             return Ok(false);
         }
         self.note_at_stake(messages);
-        let Outlet::Once(claim) = &mut self.outlet else { return Ok(false) };
+        let Writer::Once(claim) = &mut self.outlet else { return Ok(false) };
         self.term.require_lease()?;
         match claim.stage(messages).await? {
             Stage::Staged => {}
             Stage::Declined => return Ok(false),
             // A second try could fail for the first one's sake, and never tell of these again.
             Stage::Rejected(rejections) => {
-                let Round { rejected, .. } = Round::refused(messages, rejections);
+                let SendResult { rejected, .. } = SendResult::refused(messages, rejections);
                 return self.reject(messages, rejected).await.map(|()| false);
             }
         }

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use tokio_postgres::types::PgLsn;
 
 use super::wal::{Subscription, Wal};
-use super::{Budget, Sources};
-use crate::cursor::Suspects;
+use super::{Budget, Feeds};
+use crate::cursor::InFlight;
 use crate::store::{Shard, stream};
 
 const STEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -25,7 +25,7 @@ pub(super) struct Handover {
 struct Joining {
     subscription: Subscription,
     /// Tracks the holders at the time of subscribing, as the suspects of a made-up value, 1.
-    holders: Suspects,
+    holders: InFlight,
     /// Until the WAL feed is this far it is behind the table, and polling is faster.
     flushed: u64,
 }
@@ -46,37 +46,35 @@ impl Handover {
     /// Returns whether a poll that starts now and drains the table completes the move.
     pub(super) async fn advance(
         &mut self,
-        sources: &Sources,
+        feeds: &Feeds,
         budget: &Budget,
         shard: Shard,
     ) -> Result<bool> {
         self.joining.take_if(|joining| !joining.subscription.is_open());
-        if !*sources.wal.streaming.borrow() || Instant::now() < self.next_step {
+        if !*feeds.wal.streaming.borrow() || Instant::now() < self.next_step {
             return Ok(false);
         }
         self.next_step = Instant::now() + STEP_INTERVAL;
         let (joining, drawn) = match &mut self.joining {
             Some(joining) => (joining, 0),
             None => {
-                let Some(subscription) = sources.wal.subscribe(shard, budget) else {
+                let Some(subscription) = feeds.wal.subscribe(shard, budget) else {
                     return Ok(false);
                 };
                 let flushed: PgLsn =
-                    sources.pool.query_one("SELECT pg_current_wal_flush_lsn()", &[]).await?.get(0);
+                    feeds.pool.query_one("SELECT pg_current_wal_flush_lsn()", &[]).await?.get(0);
                 (
                     self.joining.insert(Joining {
                         subscription,
-                        holders: Suspects::default(),
+                        holders: InFlight::default(),
                         flushed: flushed.into(),
                     }),
                     1,
                 )
             }
         };
-        joining
-            .holders
-            .observe(drawn, &stream::holders(&sources.pool, &sources.layout, shard).await?);
-        Ok(joining.holders.settled() == 1 && sources.wal.position() >= joining.flushed)
+        joining.holders.observe(drawn, &stream::holders(&feeds.pool, &feeds.layout, shard).await?);
+        Ok(joining.holders.settled() == 1 && feeds.wal.position() >= joining.flushed)
     }
 
     pub(super) fn finish(&mut self) -> Option<Subscription> {

@@ -4,15 +4,15 @@
 //! and comes back whenever its queue overflows, the replication connection breaks, or the WAL lags
 //! behind the table. The cursor is the same throughout, and drops whatever comes twice.
 
-mod bell;
 mod budget;
-mod era;
 mod handover;
 mod pace;
 mod polling;
+mod reshard;
 mod settings;
 mod shared;
 mod streaming;
+mod wakeup;
 mod wal;
 mod walsender;
 mod watcher;
@@ -22,9 +22,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub(crate) use budget::Budget;
-use era::Gate;
 use pgcourier_sinks::Message;
 use polling::Polling;
+use reshard::ReshardGate;
 use shared::SharedRead;
 use streaming::Streaming;
 use tokio::sync::OwnedSemaphorePermit;
@@ -33,16 +33,16 @@ use wal::Wal;
 pub(crate) use walsender::check_logical;
 use watcher::Watcher;
 
-use crate::cursor::{Cursor, FeedMode, Seq, Suspects};
+use crate::cursor::{Cursor, FeedMode, InFlight, Seq};
 use crate::postgres::Pool;
 use crate::store::{Layout, Shard, stream};
 pub(crate) use settings::Settings;
 
 /// How often `pg_locks` is asked about holes. Most holes fill sooner, and never need it.
-const SUSPECT_INTERVAL: Duration = Duration::from_millis(250);
+const IN_FLIGHT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What all feeds of a session share.
-pub(crate) struct Sources {
+pub(crate) struct Feeds {
     pub(crate) pool: Arc<Pool>,
     pub(crate) layout: Layout,
     pub(crate) settings: Settings,
@@ -51,7 +51,7 @@ pub(crate) struct Sources {
     wal: Wal,
 }
 
-impl Sources {
+impl Feeds {
     pub(crate) fn new(pool: Arc<Pool>, layout: Layout, settings: Settings, shards: usize) -> Self {
         let shared = (0..shards).map(|_| SharedRead::default()).collect();
         Self {
@@ -95,13 +95,13 @@ pub(crate) struct Feed {
 }
 
 struct Reader {
-    sources: Arc<Sources>,
+    feeds: Arc<Feeds>,
     budget: Budget,
     shard: Shard,
     cursor: Cursor,
-    suspects: Suspects,
+    in_flight: InFlight,
     observed: Instant,
-    gate: Gate,
+    gate: ReshardGate,
     _wants_wal: tokio::sync::watch::Receiver<()>,
 }
 
@@ -113,21 +113,21 @@ enum Mode {
 impl Feed {
     /// Only a feed for a `sink` keeps channels in order across a reshard.
     pub(crate) fn new(
-        sources: Arc<Sources>,
+        feeds: Arc<Feeds>,
         budget: Budget,
         sink: Option<String>,
         shard: Shard,
         cursor: Cursor,
     ) -> Self {
-        let (suspects, _wants_wal) = (Suspects::default(), sources.wal.wanted.subscribe());
+        let (in_flight, _wants_wal) = (InFlight::default(), feeds.wal.wanted.subscribe());
         let reader = Reader {
-            sources,
+            feeds,
             budget,
             shard,
             cursor,
-            suspects,
+            in_flight,
             observed: Instant::now(),
-            gate: Gate::new(sink),
+            gate: ReshardGate::new(sink),
             _wants_wal,
         };
         Self { mode: Polling::start(&reader), reader, promised_more: false }
@@ -140,13 +140,13 @@ impl Feed {
                 Mode::Polling(polling) => self.reader.poll(polling).await?,
                 Mode::Streaming(streaming) => self.reader.stream(streaming).await?,
             };
-            let gave_up = self.reader.cursor.give_up(batch.settled);
+            let closed_gaps = self.reader.cursor.close_gaps(batch.settled);
             let moved = next_mode.map(|mode| self.mode = mode).is_some();
             if let Mode::Streaming(_) = self.mode {
                 batch.mode = FeedMode::Logical;
             }
             let caught_up = self.promised_more && !batch.more;
-            if gave_up || moved || caught_up || !batch.messages.is_empty() {
+            if closed_gaps || moved || caught_up || !batch.messages.is_empty() {
                 self.promised_more = batch.more;
                 return Ok(batch);
             }
@@ -156,17 +156,16 @@ impl Feed {
 
 impl Reader {
     fn has_late_commits(&self) -> bool {
-        matches!(self.sources.layout, Layout::Courier)
+        matches!(self.feeds.layout, Layout::Courier)
     }
 
     async fn observe(&mut self) -> Result<()> {
         if self.has_late_commits()
-            && self.cursor.has_holes()
-            && self.observed.elapsed() >= SUSPECT_INTERVAL
+            && self.cursor.has_gaps()
+            && self.observed.elapsed() >= IN_FLIGHT_INTERVAL
         {
-            let holders =
-                stream::holders(&self.sources.pool, &self.sources.layout, self.shard).await?;
-            self.suspects.observe(self.cursor.highest(), &holders);
+            let holders = stream::holders(&self.feeds.pool, &self.feeds.layout, self.shard).await?;
+            self.in_flight.observe(self.cursor.highest(), &holders);
             self.observed = Instant::now();
         }
         Ok(())

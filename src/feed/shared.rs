@@ -5,7 +5,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::cursor::{Cursor, Seq};
-use crate::store::stream::Page;
+use crate::store::stream::Rows;
 
 /// A larger page is a backlog's, and the sinks are about to part ways.
 const LARGEST: usize = 256 << 10;
@@ -14,7 +14,7 @@ const LARGEST: usize = 256 << 10;
 pub(super) struct SharedRead(Mutex<Option<Kept>>);
 
 struct Kept {
-    page: Page,
+    page: Rows,
     cursor: Cursor,
     /// The watcher's count of news, and the time, before the read began.
     tick: u64,
@@ -30,12 +30,13 @@ impl SharedRead {
         cursor: &Cursor,
         tick: impl Fn() -> u64,
         others: usize,
-        read: impl Future<Output = Result<Page>>,
-    ) -> Result<(Page, Instant)> {
+        read: impl Future<Output = Result<Rows>>,
+    ) -> Result<(Rows, Instant)> {
         let heard = tick();
         let mut slot = self.0.lock().await;
-        if let Some(kept) =
-            slot.as_mut().filter(|kept| kept.tick >= heard && cursor.owes_within(&kept.cursor))
+        if let Some(kept) = slot
+            .as_mut()
+            .filter(|kept| kept.tick >= heard && cursor.is_pending_within(&kept.cursor))
         {
             let found = (kept.page.clone(), kept.began);
             kept.takers -= 1;

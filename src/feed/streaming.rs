@@ -32,7 +32,7 @@ impl Reader {
     /// Also returns the mode to go on in, if that is another.
     pub(super) async fn stream(&mut self, state: &mut Streaming) -> Result<(Batch, Option<Mode>)> {
         let _ = tokio::time::timeout_at(state.audit_at, state.subscription.ready()).await;
-        let Some(mut taken) = state.subscription.take(self.sources.settings.batch_size) else {
+        let Some(mut taken) = state.subscription.take(self.feeds.settings.batch_size) else {
             return Ok((self.batch(Vec::new(), 0, None), Some(Polling::start(self))));
         };
         if self.gate.cut(&mut taken.messages).is_some() {
@@ -54,14 +54,15 @@ impl Reader {
     /// Returns how far the holes are empty for good, or `None` if the table has a row that the WAL
     /// has not brought. Both facts that tell are from the last audit, so such a row is late.
     async fn audit(&mut self, state: &mut Streaming) -> Result<Option<Seq>> {
-        let settled = self.suspects.settled();
+        let settled = self.in_flight.settled();
         if state.head > self.cursor.highest()
-            || stream::fills_a_hole(&self.sources.pool, self.shard, &self.cursor, settled).await?
+            || stream::any_gap_is_filled(&self.feeds.pool, self.shard, &self.cursor, settled)
+                .await?
         {
             return Ok(None);
         }
         self.observe().await?;
-        state.head = self.sources.watcher.head(self.shard);
+        state.head = self.feeds.watcher.head(self.shard);
         state.audit_at = tick::next(AUDIT_INTERVAL);
         Ok(Some(settled))
     }

@@ -11,9 +11,9 @@ use anyhow::Result;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::Sources;
-use super::bell::{self, Bell};
+use super::Feeds;
 use super::pace::{PAUSE_PER_SHARD, Pace};
+use super::wakeup::{self, Wakeup};
 use super::wal::Wal;
 use crate::cursor::Seq;
 use crate::postgres::{Client, explain, within};
@@ -61,10 +61,10 @@ struct Probe {
 
 impl Poller {
     /// Waits until there may be something that the last read did not see.
-    pub(super) async fn news(&mut self, has_holes: bool) {
+    pub(super) async fn news(&mut self, has_gaps: bool) {
         tokio::select! {
             _ = self.news.changed() => {}
-            _ = self.probes.changed(), if has_holes => {}
+            _ = self.probes.changed(), if has_gaps => {}
         }
     }
 
@@ -113,12 +113,12 @@ impl Watcher {
         self.shards[shard as usize].head.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn run(&self, sources: &Sources) {
+    pub(super) async fn run(&self, feeds: &Feeds) {
         let mut retry = Alarm::new("watching the stream").retry();
         loop {
-            let Err(error) = match sources.layout.centrifugo() {
-                Some(table) => self.watch_centrifugo(sources, table, &mut retry).await,
-                None => self.watch(sources, &mut retry).await,
+            let Err(error) = match feeds.layout.centrifugo() {
+                Some(table) => self.watch_centrifugo(feeds, table, &mut retry).await,
+                None => self.watch(feeds, &mut retry).await,
             };
             self.shards.iter().for_each(|shard| self.announce(&shard.news));
             tokio::time::sleep(retry.failed(&explain(&error))).await;
@@ -128,23 +128,23 @@ impl Watcher {
     /// Centrifugo notifies at every publish, so there is no bell.
     async fn watch_centrifugo(
         &self,
-        sources: &Sources,
+        feeds: &Feeds,
         table: &Centrifugo,
         retry: &mut Retry,
     ) -> Result<Infallible> {
-        let (mut client, settings) = (sources.pool.connect().await?, sources.settings);
-        let patience = settings.poll_interval + sources.pool.lease;
+        let (mut client, settings) = (feeds.pool.connect().await?, feeds.settings);
+        let limit = settings.poll_interval + feeds.pool.lease;
         let listen =
             if settings.notify { format!("LISTEN \"{}\"", table.notify) } else { String::new() };
         within(
-            patience,
-            client.batch(&format!("SET idle_session_timeout = {}; {listen}", patience.as_millis())),
+            limit,
+            client.batch(&format!("SET idle_session_timeout = {}; {listen}", limit.as_millis())),
         )
         .await?;
         let probe = table.probe();
         loop {
             while client.notifications.try_recv().is_ok() {}
-            let moved = within(patience, self.probe(&client, &probe, &sources.wal)).await?.moved;
+            let moved = within(limit, self.probe(&client, &probe, &feeds.wal)).await?.moved;
             retry.worked();
             tokio::time::sleep(PAUSE_PER_SHARD * moved).await;
             tokio::select! {
@@ -155,39 +155,39 @@ impl Watcher {
         }
     }
 
-    async fn watch(&self, sources: &Sources, retry: &mut Retry) -> Result<Infallible> {
-        let (Sources { pool, wal, .. }, settings) = (sources, sources.settings);
+    async fn watch(&self, feeds: &Feeds, retry: &mut Retry) -> Result<Infallible> {
+        let (Feeds { pool, wal, .. }, settings) = (feeds, feeds.settings);
         let mut client = pool.connect().await?;
-        let patience = settings.poll_interval + pool.lease;
-        let can_ring = within(patience, bell::prepare(&client, settings, patience)).await?;
-        let (mut bell, mut pace) = (Bell::Awake, Pace::new(settings));
+        let limit = settings.poll_interval + pool.lease;
+        let can_notify = within(limit, wakeup::prepare(&client, settings, limit)).await?;
+        let (mut wakeup, mut pace) = (Wakeup::Awake, Pace::new(settings));
         loop {
             let asked = Instant::now();
-            let probe = within(patience, self.probe(&client, PROBE, wal)).await?;
+            let probe = within(limit, self.probe(&client, PROBE, wal)).await?;
             pace.note(asked.elapsed(), probe.drawn, probe.moved);
             retry.worked();
             let polling = self.probes.receiver_count() > 0;
-            let may_sleep = can_ring && polling && probe.commits_are_local;
-            match bell {
-                Bell::Awake if !polling => {
+            let may_sleep = can_notify && polling && probe.commits_are_local;
+            match wakeup {
+                Wakeup::Awake if !polling => {
                     let _ = timeout(settings.poll_interval, self.poller_joined.notified()).await;
                 }
-                Bell::Awake => {
+                Wakeup::Awake => {
                     if may_sleep && pace.is_quiet() {
-                        bell = within(patience, bell::take(&mut client)).await?;
+                        wakeup = within(limit, wakeup::take(&mut client)).await?;
                     }
-                    if bell == Bell::Awake {
+                    if wakeup == Wakeup::Awake {
                         tokio::time::sleep(pace.pause()).await;
                     }
                 }
-                Bell::Held | Bell::Guest => {
+                Wakeup::Held | Wakeup::Guest => {
                     let pass_on = |shard: usize| {
                         self.shards.get(shard).map(|shard| self.announce(&shard.news)).is_some()
                     };
-                    let stays =
-                        may_sleep && bell.sleep(&mut client, settings.poll_interval, pass_on).await;
+                    let stays = may_sleep
+                        && wakeup.sleep(&mut client, settings.poll_interval, pass_on).await;
                     if !stays {
-                        bell = within(patience, bell.release(&client)).await?;
+                        wakeup = within(limit, wakeup.release(&client)).await?;
                     }
                 }
             }

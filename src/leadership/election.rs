@@ -21,7 +21,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
 /// A relay is a *member* of a sink while it shares that sink's key. For each sink this gives the
 /// members, the free shards, the shards with letters due and with a replay asked for, and whether it
 /// is paused. It also tries for the maintenance lock.
-const SURVEY: &str = "
+const HEARTBEAT_QUERY: &str = "
     WITH held AS MATERIALIZED (SELECT key, pid FROM @schema@.advisory_locks)
     SELECT pg_backend_pid() AS own_pid, @schema@.era(),
            (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))) AS maintains,
@@ -124,7 +124,7 @@ pub(crate) async fn elect(
                     outcome = result;
                 }
             }
-            _ = heartbeat.tick() => election.survey(member).await?,
+            _ = heartbeat.tick() => election.heartbeat(member).await?,
             () = locks.moved.notified(), if !unwritten => unwritten = true,
             _ = checkpoint.tick(), if unwritten => {
                 unwritten = false;
@@ -136,12 +136,15 @@ pub(crate) async fn elect(
 }
 
 impl<F: Fn(Job) -> Work> Election<'_, F> {
-    async fn survey(&mut self, member: bool) -> Result<()> {
+    async fn heartbeat(&mut self, member: bool) -> Result<()> {
         let asked = Instant::now();
         let rows = self
             .locks
             .client
-            .query(SURVEY, &[&self.sinks, &self.maintenance.is_empty(), &(self.shards.ever as i32)])
+            .query(
+                HEARTBEAT_QUERY,
+                &[&self.sinks, &self.maintenance.is_empty(), &(self.shards.ever as i32)],
+            )
             .await?;
         for (sink, row) in rows.iter().enumerate() {
             if row.get::<_, i32>("era") != self.shards.era {
@@ -158,10 +161,12 @@ impl<F: Fn(Job) -> Work> Election<'_, F> {
                 self.maintenance.spawn((self.start)(Job::Maintain));
             }
             for shard in row.get::<_, Vec<Shard>>("letters_due") {
-                self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.letters_due.notify_one());
+                self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.redelivery_due.notify_one());
             }
             for shard in row.get::<_, Vec<Shard>>("replay_asked") {
-                self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.replay_asked.notify_one());
+                self.held
+                    .get(&(sink, shard))
+                    .inspect(|(lock, _)| lock.replay_requested.notify_one());
             }
             let Some(rank) = rank.filter(|_| !self.stop.is_cancelled()) else { continue };
             let (in_use, ever) = (self.shards.in_use as Shard, self.shards.ever as Shard);

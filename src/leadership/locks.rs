@@ -41,9 +41,9 @@ pub(crate) struct Lock {
     pub(crate) sink: String,
     pub(crate) shard: Shard,
     /// Signalled when dead letters wait to be retried or discarded.
-    pub(crate) letters_due: Notify,
+    pub(crate) redelivery_due: Notify,
     /// Signalled when a replay is to begin or to be cancelled.
-    pub(crate) replay_asked: Notify,
+    pub(crate) replay_requested: Notify,
     /// Signalled when a checkpoint found another term in the database.
     pub(super) superseded: Notify,
     progress: Mutex<Progress>,
@@ -119,7 +119,7 @@ impl Locks {
         let (highest, ids): (Vec<_>, Vec<_>) =
             progress().map(|p| (p.cursor.highest(), p.cursor.highest_id())).unzip();
         let (holes, feeds): (Vec<_>, Vec<_>) =
-            progress().map(|p| (p.cursor.holes_text(), p.mode.name())).unzip();
+            progress().map(|p| (p.cursor.gaps_text(), p.mode.name())).unzip();
         let delivered: Vec<_> = progress().map(|p| p.delivered).collect();
         let written = self
             .client
@@ -144,8 +144,8 @@ impl Lock {
             locks,
             sink,
             shard,
-            letters_due: Notify::new(),
-            replay_asked: Notify::new(),
+            redelivery_due: Notify::new(),
+            replay_requested: Notify::new(),
             superseded: Notify::new(),
             progress: Mutex::default(),
         }

@@ -11,8 +11,8 @@ use uuid::Uuid;
 
 use super::shard;
 use crate::config::Config;
-use crate::delivery::{Post, SinkState};
-use crate::feed::{Sources, check_logical};
+use crate::delivery::{ShardContext, SinkState};
+use crate::feed::{Feeds, check_logical};
 use crate::leadership::{Job, Locks, Shards, elect};
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Fatal, Pool, migrate};
@@ -113,29 +113,30 @@ impl Session {
         stop: &CancellationToken,
     ) -> Result<()> {
         let Self { locks, pool, disowned, installation, layout, shards, was_empty } = self;
-        let sources =
-            Arc::new(Sources::new(pool.clone(), layout, (&config.source).into(), shards.ever));
+        let feeds =
+            Arc::new(Feeds::new(pool.clone(), layout, (&config.source).into(), shards.ever));
         let built = Vec::from_iter(sinks.iter().map(|sink| sink.config.clone()));
         let (names, stop) = (names(&built), stop.child_token());
         tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
         let background = {
-            let (sources, metrics, stop) = (sources.clone(), metrics.clone(), stop.clone());
+            let (feeds, metrics, stop) = (feeds.clone(), metrics.clone(), stop.clone());
             async move {
                 let foreign = async {
-                    if let Some(table) = sources.layout.centrifugo() {
-                        table.watch(&sources.pool, &names, shards.ever, was_empty).await;
+                    if let Some(table) = feeds.layout.centrifugo() {
+                        table.watch(&feeds.pool, &names, shards.ever, was_empty).await;
                         stop.cancel();
                     }
                 };
-                tokio::join!(sources.run(), timers::run(&sources.pool, &metrics), foreign)
+                tokio::join!(feeds.run(), timers::run(&feeds.pool, &metrics), foreign)
             }
         };
         let _background = AbortOnDropHandle::new(tokio::spawn(background));
         let election = elect(&locks, &built, shards, &stop, |job| match job {
             Job::Lead { sink, lock, drain } => {
-                let (sink, sources) = (sinks[sink].clone(), sources.clone());
+                let (sink, feeds) = (sinks[sink].clone(), feeds.clone());
                 let (stopped_by, at_stake) = Default::default();
-                let post = Post { sink, lock, sources, installation, drain, stopped_by, at_stake };
+                let post =
+                    ShardContext { sink, lock, feeds, installation, drain, stopped_by, at_stake };
                 Box::pin(shard::lead(post, config.relay.drain_timeout))
             }
             Job::Maintain => {

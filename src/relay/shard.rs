@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cursor::FeedMode;
-use crate::delivery::{Delivery, Post};
+use crate::delivery::{Delivery, ShardContext};
 use crate::feed::{Batch, Feed};
 use crate::postgres::explain;
 use crate::retry::Retry;
@@ -18,7 +18,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(2);
 
 /// Delivers until the shard is drained. Any fault begins a new term, which starts again from what
 /// is stored; only a sink that is closed for good is an error.
-pub(super) async fn lead(post: Post, drain_timeout: Duration) -> Result<()> {
+pub(super) async fn lead(post: ShardContext, drain_timeout: Duration) -> Result<()> {
     let terms = async {
         let mut retry = post.sink.alarm.retry();
         while !post.drain.is_cancelled() {
@@ -54,13 +54,13 @@ pub(super) async fn lead(post: Post, drain_timeout: Duration) -> Result<()> {
 }
 
 /// Returns when the shard is drained, or a replay has moved its cursor.
-async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
+async fn serve_term(post: &ShardContext, retry: &mut Retry) -> Result<()> {
     let Some(delivery) = post.drain.run_until_cancelled(Delivery::begin(post, retry)).await else {
         return Ok(());
     };
     let mut delivery = delivery?;
     let feed = Feed::new(
-        post.sources.clone(),
+        post.feeds.clone(),
         post.sink.budget.clone(),
         Some(post.lock.sink.clone()),
         post.lock.shard,
@@ -78,10 +78,10 @@ async fn serve_term(post: &Post, retry: &mut Retry) -> Result<()> {
                     delivery.deliver(batch).await?;
                     deliver_until_committed(&mut delivery, &mut batches).await?;
                 }
-                () = post.lock.replay_asked.notified() => if delivery.term.turn_replay(&delivery.cursor).await? {
+                () = post.lock.replay_requested.notified() => if delivery.term.turn_replay(&delivery.cursor).await? {
                     break;
                 },
-                () = post.lock.letters_due.notified() => delivery.release().await?,
+                () = post.lock.redelivery_due.notified() => delivery.release().await?,
                 () = tokio::time::sleep_until(tick::next(IDLE_CHECK)) => delivery.verify().await?,
                 () = post.drain.cancelled() => {}
             }

@@ -2,8 +2,8 @@
 
 pub(crate) mod admin;
 pub(crate) mod centrifugo;
+pub(crate) mod dead_letters;
 mod layout;
-pub(crate) mod letters;
 mod ranges;
 pub(crate) mod replay;
 pub(crate) mod row;

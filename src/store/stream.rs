@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::row::{self, OVERHEAD};
 use super::{Layout, Shard};
-use crate::cursor::{Cursor, Holder, Seq};
+use crate::cursor::{Cursor, Seq, Transaction};
 use crate::postgres::{Pool, QUERY_TIMEOUT};
 
 /// While no row is larger, a read asks for as many as should fit, and drops any that are too many.
@@ -19,18 +19,18 @@ const SMALL_ROW: usize = 8 << 10;
 
 static SELECTED: LazyLock<String> =
     LazyLock::new(|| row::columns_up_to("$5") + ", async_commit OR NULL");
-static OWED: LazyLock<String> =
-    LazyLock::new(|| owed_rows("SELECT * FROM @schema@.stream", "shard", "seq"));
+static PENDING: LazyLock<String> =
+    LazyLock::new(|| pending_rows("SELECT * FROM @schema@.stream", "shard", "seq"));
 static READ_SMALL: LazyLock<String> =
-    LazyLock::new(|| format!("SELECT {} FROM {} LIMIT $4", *SELECTED, *OWED));
-static READ: LazyLock<String> = LazyLock::new(|| within_bytes(&SELECTED, &OWED));
+    LazyLock::new(|| format!("SELECT {} FROM {} LIMIT $4", *SELECTED, *PENDING));
+static READ: LazyLock<String> = LazyLock::new(|| within_bytes(&SELECTED, &PENDING));
 
 /// A FROM clause: up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
 ///
 /// One statement, so one snapshot, reads the holes and what lies above them: otherwise a channel's
 /// later row could be seen without its earlier one. `seq > x OR seq = ANY (holes)` would be sorted
 /// whole before its LIMIT; the lateral join is an ordered index scan for each range.
-pub(super) fn owed_rows(rows: &str, shard: &str, seq: &str) -> String {
+pub(super) fn pending_rows(rows: &str, shard: &str, seq: &str) -> String {
     format!(
         "unnest($2::bigint[], $3::bigint[]) AS owed (first, past), LATERAL (
              {rows} WHERE {shard} = $1 AND {seq} >= owed.first AND {seq} < owed.past ORDER BY {seq} LIMIT $4
@@ -65,7 +65,7 @@ impl Limits {
     }
 
     /// These limits, fitted to rows like those of `page`: the server would fetch more in vain.
-    pub(crate) fn after(self, page: &Page) -> Self {
+    pub(crate) fn after(self, page: &Rows) -> Self {
         let fitting = (self.bytes * page.messages.len()).checked_div(page.bytes);
         Self {
             rows: fitting.map_or(self.rows, |fitting| self.rows.min(fitting + 1)),
@@ -78,7 +78,7 @@ impl Limits {
 
 /// The result of one read.
 #[derive(Clone, Default)]
-pub(crate) struct Page {
+pub(crate) struct Rows {
     pub(crate) messages: Vec<Message>,
     /// Their weight in a memory budget.
     pub(crate) bytes: usize,
@@ -97,13 +97,13 @@ pub(crate) async fn read(
     shard: Shard,
     cursor: &Cursor,
     Limits { rows, bytes, small, expected }: Limits,
-) -> Result<Page> {
+) -> Result<Rows> {
     let (sql, whole_up_to) = match layout.centrifugo() {
         Some(table) => (&table.read, bytes),
         None if small => (&*READ_SMALL, SMALL_ROW.min(bytes)),
         None => (&*READ, bytes),
     };
-    let mut page = Page { messages: Vec::with_capacity(expected.min(rows)), ..Page::default() };
+    let mut page = Rows { messages: Vec::with_capacity(expected.min(rows)), ..Rows::default() };
     let mut maybe_unflushed = false;
     let take = |row: Row| {
         if page.largest > whole_up_to || page.bytes >= bytes {
@@ -122,7 +122,7 @@ pub(crate) async fn read(
         }
         Ok(())
     };
-    let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.owed().unzip();
+    let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.pending().unzip();
     let (limit, size) = (rows as i64, i32::try_from(whole_up_to)?);
     pool.for_each(QUERY_TIMEOUT, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
     if maybe_unflushed {
@@ -140,24 +140,27 @@ pub(crate) async fn holders(
     pool: &Pool,
     layout: &Layout,
     shard: Shard,
-) -> Result<BTreeSet<Holder>> {
+) -> Result<BTreeSet<Transaction>> {
     let of_table = "SELECT * FROM @schema@.writers_of($1::text::regclass)";
     let of_shard = "SELECT * FROM @schema@.writers_of((SELECT @schema@.sequence_of($1::smallint)))";
     let rows = match layout.centrifugo() {
         Some(table) => pool.query(of_table, &[&table.table]).await?,
         None => pool.query(of_shard, &[&shard]).await?,
     };
-    Ok(rows.iter().map(|row| Holder { transaction: row.get(0), prepared: row.get(1) }).collect())
+    Ok(rows
+        .iter()
+        .map(|row| Transaction { transaction: row.get(0), prepared: row.get(1) })
+        .collect())
 }
 
 /// Whether any hole up to `through` has a row in it.
-pub(crate) async fn fills_a_hole(
+pub(crate) async fn any_gap_is_filled(
     pool: &Pool,
     shard: Shard,
     cursor: &Cursor,
     through: Seq,
 ) -> Result<bool> {
-    let holes = cursor.holes().take_while(|(first, _)| *first <= through);
+    let holes = cursor.gaps().take_while(|(first, _)| *first <= through);
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) =
         holes.map(|(first, past)| (first, past.min(through + 1))).unzip();
     let sql = "SELECT FROM unnest($2::bigint[], $3::bigint[]) AS hole (first, past), LATERAL (

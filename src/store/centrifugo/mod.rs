@@ -8,7 +8,7 @@ pub(super) use row::COLUMNS;
 use serde_json::Value;
 use tokio_postgres::types::Type;
 
-use super::stream::{owed_rows, within_bytes};
+use super::stream::{pending_rows, within_bytes};
 use crate::postgres::{Client, Fatal};
 
 const DESCRIBE: &str = "
@@ -73,7 +73,7 @@ impl Centrifugo {
                  + coalesce(octet_length(data{as_text}), 0) + coalesce(octet_length(prev_data{as_text}), 0) AS size
              FROM {table}"
         );
-        let read = within_bytes(&selected, &owed_rows(&rows, "shard_id", "id"));
+        let read = within_bytes(&selected, &pending_rows(&rows, "shard_id", "id"));
         let count_shards = format!(
             "SELECT greatest((SELECT count(*) FROM {shard_lock}), (SELECT max(shard_id) + 1 FROM {table}))::integer"
         );

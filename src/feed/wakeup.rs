@@ -17,7 +17,7 @@ use super::settings::Settings;
 use crate::postgres::Client;
 
 /// So many rings within [`QUIET`] make probing cheaper for the writers.
-const DENSE_RINGS: u32 = 4;
+const DENSE_WAKEUPS: u32 = 4;
 
 const TAKE: &str = "
     SELECT CASE WHEN pg_try_advisory_lock(@schema@.lock_key('bell')) THEN 'held'
@@ -26,38 +26,34 @@ const TAKE: &str = "
 const RELEASE: &str = "SELECT pg_advisory_unlock(@schema@.lock_key('bell')), pg_notify('pgcourier @schema@', '')::text";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Bell {
+pub(super) enum Wakeup {
     Awake,
     Held,
     Guest,
 }
 
 /// Returns whether writers may be made to ring. A transaction that notified cannot be prepared.
-pub(super) async fn prepare(
-    client: &Client,
-    settings: Settings,
-    patience: Duration,
-) -> Result<bool> {
+pub(super) async fn prepare(client: &Client, settings: Settings, limit: Duration) -> Result<bool> {
     // A frozen relay must not keep the bell, or stop the notification queue from being emptied.
-    client.batch(&format!("SET idle_session_timeout = {}", patience.as_millis())).await?;
-    let can_ring =
+    client.batch(&format!("SET idle_session_timeout = {}", limit.as_millis())).await?;
+    let can_notify =
         settings.notify && client.text_row("SHOW max_prepared_transactions").await? == ["0"];
-    if can_ring {
+    if can_notify {
         client.batch(&format!("LISTEN \"pgcourier \"\"{}\"\"\"", client.schema.name())).await?;
     }
-    Ok(can_ring)
+    Ok(can_notify)
 }
 
-pub(super) async fn take(client: &mut Client) -> Result<Bell> {
+pub(super) async fn take(client: &mut Client) -> Result<Wakeup> {
     while client.notifications.try_recv().is_ok() {}
     Ok(match client.query_one(TAKE, &[]).await?.get(0) {
-        "held" => Bell::Held,
-        "guest" => Bell::Guest,
-        _ => Bell::Awake,
+        "held" => Wakeup::Held,
+        "guest" => Wakeup::Guest,
+        _ => Wakeup::Awake,
     })
 }
 
-impl Bell {
+impl Wakeup {
     pub(super) async fn release(self, client: &Client) -> Result<Self> {
         if self == Self::Held {
             client.query(RELEASE, &[]).await?;
@@ -74,7 +70,7 @@ impl Bell {
         pass_on: impl Fn(usize) -> bool,
     ) -> bool {
         let deadline = Instant::now() + interval;
-        let (mut rings, mut since) = (0, Instant::now());
+        let (mut wakeups, mut since) = (0, Instant::now());
         while let Ok(Some(payload)) = timeout_at(deadline, client.notifications.recv()).await {
             match payload.parse().is_ok_and(&pass_on) {
                 true => {}
@@ -82,10 +78,10 @@ impl Bell {
                 false => continue,
             }
             if since.elapsed() > QUIET {
-                (rings, since) = (0, Instant::now());
+                (wakeups, since) = (0, Instant::now());
             }
-            rings += 1;
-            if rings == DENSE_RINGS {
+            wakeups += 1;
+            if wakeups == DENSE_WAKEUPS {
                 return false;
             }
         }

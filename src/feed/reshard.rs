@@ -11,14 +11,14 @@ use crate::postgres::Pool;
 const INTERVAL: Duration = Duration::from_millis(50);
 
 /// Lets a feed's rows pass once its sink is owed nothing of an earlier era.
-pub(super) struct Gate {
+pub(super) struct ReshardGate {
     /// Absent where no order across shards is kept.
     sink: Option<String>,
     open: Seq,
     wanted: Seq,
 }
 
-impl Gate {
+impl ReshardGate {
     pub(super) fn new(sink: Option<String>) -> Self {
         Self { open: if sink.is_some() { 0 } else { Seq::MAX }, wanted: 0, sink }
     }
