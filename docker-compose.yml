@@ -1,4 +1,5 @@
-# PostgreSQL, the three brokers, and two relays that share the shards.
+# Runs PostgreSQL, Redis, NATS, Kafka, and two relays that divide the shards between them.
+# To watch a message arrive, run each of these in its own terminal:
 #
 #   docker compose up --build
 #   docker compose exec redis redis-cli psubscribe '*'
@@ -18,7 +19,7 @@ x-relay: &relay
     postgres:
       condition: service_healthy
   restart: unless-stopped
-  # Longer than relay.drain_timeout.
+  # Keep this longer than relay.drain_timeout, so that the relay can finish the batch in flight.
   stop_grace_period: 15s
 
 services:

@@ -1,4 +1,4 @@
-# Prometheus alert rules. See docs/runbook.md.
+# Prometheus alert rules. docs/runbook.md says what to do when one fires.
 groups:
   - name: pgcourier
     rules:
@@ -11,7 +11,7 @@ groups:
         expr: max by (job, sink) (pgcourier_shards_unled) > 0 unless max by (job, sink) (pgcourier_sink_paused) == 1
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: "No relay leads some shards of {{ $labels.sink }}" }
+        annotations: { summary: "Some shards of sink {{ $labels.sink }} have no relay delivering them" }
       - alert: PgcourierSinkFailing
         expr: max by (job, sink) (pgcourier_shards_failing) > 0
         for: 2m
@@ -21,7 +21,7 @@ groups:
         expr: max by (job, sink) (pgcourier_held_channels) > 0
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "Channels of {{ $labels.sink }} wait behind a rejected message; run pgcourier dead-letters list" }
+        annotations: { summary: "Channels of sink {{ $labels.sink }} are waiting behind a rejected message; run pgcourier dead-letters list" }
       - alert: PgcourierMessagesParked
         expr: sum by (job, sink) (increase(pgcourier_parked_total[15m])) > 0 and max by (job, sink) (pgcourier_dead_letters) > 0
         for: 5m
@@ -31,7 +31,7 @@ groups:
         expr: max by (job, sink) (pgcourier_sink_paused) == 1
         for: 12h
         labels: { severity: warning }
-        annotations: { summary: "Sink {{ $labels.sink }} is still paused, and its rows pile up" }
+        annotations: { summary: "Sink {{ $labels.sink }} is still paused, and its backlog keeps growing" }
       - alert: PgcourierNoDatabase
         expr: pgcourier_connected == 0 or pgcourier_database_up == 0
         for: 1m
@@ -45,7 +45,7 @@ groups:
       - alert: PgcourierRowsLost
         expr: increase(pgcourier_retention_losses_total[1h]) > 0 or time() - pgcourier_overtaken_timestamp_seconds < 3600
         labels: { severity: critical }
-        annotations: { summary: "Retention dropped rows that a sink had not been sent" }
+        annotations: { summary: "Retention dropped messages before they were delivered to a sink" }
       - alert: PgcourierMaintenanceStalled
         expr: time() - max by (job) (pgcourier_maintenance_timestamp_seconds) > 3600
         for: 10m
@@ -55,9 +55,9 @@ groups:
         expr: pgcourier_expiry_lag_seconds > 30 or pgcourier_schedule_lag_seconds > 30
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "Expiry or scheduled publications are late" }
+        annotations: { summary: "Key expiry or scheduled messages are running late" }
       - alert: PgcourierCaptureFailing
         expr: max by (job) (pgcourier_captures_failing) > 0 or max by (job) (pgcourier_capture_retained_bytes) > 4e9
         for: 2m
         labels: { severity: critical }
-        annotations: { summary: "A capture is failing or retains WAL; run pgcourier capture list" }
+        annotations: { summary: "A capture is failing, or its replication slot retains over 4 GB of WAL; run pgcourier capture list" }

@@ -1,4 +1,4 @@
-# pgcourier as a sidecar. Every replica's relay shares the shards with the others.
+# Runs pgcourier as a sidecar. Each pod has a relay, and the relays divide the shards between them.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -6,7 +6,7 @@ metadata:
 data:
   pgcourier.toml: |
     [http]
-    listen = "0.0.0.0:9470"   # with no token: probes and metrics only
+    listen = "0.0.0.0:9470"   # without a token, this serves only the health probes and metrics
 
     [sinks.live]
     type = "redis-pubsub"
@@ -28,14 +28,15 @@ spec:
       containers:
         - name: shop
           image: shop:latest
-      # A native sidecar (Kubernetes 1.29 and later) stops after the application, so it delivers the last commits.
+      # A native sidecar (Kubernetes 1.29 and later) is stopped after the application,
+      # so it can still deliver the application's last commits.
       initContainers:
         - name: pgcourier
           image: pgcourier:0.1.0   # built from the Dockerfile
           restartPolicy: Always
           args: [run, --config, /etc/pgcourier/pgcourier.toml, --log-format, json]
           envFrom:
-            - secretRef: { name: shop }   # DATABASE_URL and REDIS_URL
+            - secretRef: { name: shop }   # must define DATABASE_URL and REDIS_URL
           ports:
             - { name: pgcourier, containerPort: 9470 }
           livenessProbe:
