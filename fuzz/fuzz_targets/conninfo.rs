@@ -1,7 +1,7 @@
 //! Whatever is read from a connection string reads the same once written as key=value pairs.
 #![no_main]
 
-#[path = "../../src/postgres/conninfo.rs"]
+#[path = "../../client/src/connect/conninfo.rs"]
 mod conninfo;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

@@ -20,79 +20,22 @@
 //! # Ok(()) }
 //! ```
 
-mod connections;
-mod follow;
-mod json;
-mod listener;
-mod memory;
-mod postgres;
-mod reply;
-mod request;
+use pgcourier_client::internal::DatabaseConfig;
+pub use pgcourier_client::{
+    Connections, Data, Entry, Error, Executor, Headers, History, Json, KeyMode, MemoryStore, Order,
+    Outcome, Page, PgStore, Position, Publication, Publish, Put, Remove, Schedule, State, Store,
+    Subscribe, Suppressed, Top,
+};
 
-use async_trait::async_trait;
-pub use connections::Connections;
-use futures_util::stream::BoxStream;
-pub use json::Json;
-pub use memory::MemoryStore;
-pub(crate) use postgres::sealed::Access;
-pub use postgres::{Executor, PgStore};
-pub use reply::{Entry, Error, Outcome, Page, Position, Publication, Suppressed, Top};
-pub use request::{Data, Headers, History, KeyMode, Order, Publish, Put, Remove, Schedule, State};
-use uuid::Uuid;
+use crate::config::{Config, ConfigError};
 
-mod sealed {
-    pub trait Sealed {}
-    impl Sealed for super::MemoryStore {}
-    impl<E> Sealed for super::PgStore<E> {}
+/// Connections to the primary and the replicas in `[database]`. Each is opened when first used.
+pub(crate) fn connections(Config { database, .. }: &Config) -> Result<Connections, ConfigError> {
+    Ok(Connections::new(database.target()?, &database.replica_targets()?, &database.schema))
 }
 
-/// The calls of the SQL API. The manual's "Publishing" and "State, history and timers" define them.
-///
-/// It is implemented here only, so that it can grow with that API.
-#[async_trait]
-pub trait Store: sealed::Sealed + Send + Sync {
-    /// Publishes one message.
-    async fn publish(&self, request: Publish) -> Result<Outcome, Error>;
-
-    /// Publishes JSON messages, locking their channels in sorted order. Answers in the given order.
-    async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error>;
-
-    /// Sets a key, and publishes the change.
-    async fn put(&self, request: Put) -> Result<Outcome, Error>;
-
-    /// Removes a key, and publishes the removal.
-    async fn remove(&self, request: Remove) -> Result<Outcome, Error>;
-
-    /// Removes every key, and returns the channel's new epoch.
-    async fn clear(&self, channel: &str) -> Result<String, Error>;
-
-    /// A page of keys, and the channel's position in the same snapshot.
-    async fn state(&self, request: State) -> Result<Page, Error>;
-
-    /// The channel's position, and how many keys it has.
-    async fn top(&self, channel: &str) -> Result<Top, Error>;
-
-    /// A run of publications with no gap, or [`Error::CannotResume`].
-    async fn history(&self, request: History) -> Result<Vec<Publication>, Error>;
-
-    /// Has a relay publish later. Returns the id that the publication will carry.
-    async fn schedule(&self, request: Schedule) -> Result<Uuid, Error>;
-
-    /// Returns true if that scheduled publication will now never be made.
-    async fn cancel(&self, id: Uuid) -> Result<bool, Error>;
-
-    /// Cancels all that is scheduled with this channel and key. Returns true if there was any.
-    async fn cancel_key(&self, channel: &str, key: &str) -> Result<bool, Error>;
-}
-
-/// A store that can follow a channel.
-pub trait Subscribe: Store {
-    /// The sequenced publications after `from`, with no gap and no repeat, for as long as the stream
-    /// is kept. It needs no relay, and waits out lost connections. An error is its last item; after
-    /// [`Error::CannotResume`], load the state again and subscribe from there.
-    fn subscribe(
-        &self,
-        channel: &str,
-        from: Position,
-    ) -> BoxStream<'static, Result<Publication, Error>>;
+impl DatabaseConfig for Config {
+    fn connections(&self) -> Result<Connections, Error> {
+        connections(self).map_err(|error| Error::Invalid(error.to_string()))
+    }
 }

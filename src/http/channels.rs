@@ -9,6 +9,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use bytes::Bytes;
+use pgcourier_client::internal::Access;
 use pgcourier_sinks::{Format, Message};
 use serde::Deserialize;
 use tokio::sync::OwnedSemaphorePermit;
@@ -17,7 +18,6 @@ use tokio_postgres::types::{ToSql, Type};
 
 use super::refusal::json;
 use super::{Api, Refusal};
-use crate::channels::Access;
 use crate::store::row;
 
 const PAGE_BYTES: i32 = 256 << 10;

@@ -29,7 +29,7 @@ async fn with<T>(
 ) -> Result<T, Refusal> {
     let _turn = take_turn(api)?;
     let work = async {
-        let client = api.operations.primary().await?;
+        let client = api.admin.client().await?;
         Ok(work(DeadLetterFilter { client: &client, sink: choice.sink, channel: choice.channel })
             .await?)
     };

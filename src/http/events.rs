@@ -16,6 +16,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use pgcourier_client::internal::Access;
 use pgcourier_sinks::Format;
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -23,7 +24,6 @@ use tokio_postgres::types::Type;
 
 use super::channels::{Range, page, read_history};
 use super::{Api, MOST_SUBSCRIBERS, Refusal};
-use crate::channels::Access;
 use crate::channels::Position;
 
 /// A comment is sent this often, for proxies and to notice a client that has gone.

@@ -3,6 +3,7 @@
 //! It has connections of its own to the database, made when first needed, so nothing that a client
 //! does can take one from the relay.
 
+mod admin_connection;
 mod channels;
 mod console;
 mod dead_letters;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use admin_connection::AdminConnection;
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::http::StatusCode;
@@ -46,7 +48,7 @@ struct Api {
     token: Option<String>,
     on_loopback: bool,
     /// For the status and the dead letters, which no read of a channel may delay.
-    operations: Connections,
+    admin: AdminConnection,
     channels: Connections,
     status: Mutex<status::Cache>,
     subscribers: Arc<Semaphore>,
@@ -68,8 +70,8 @@ pub(crate) async fn serve(
         metrics,
         token: config.http.token.clone(),
         on_loopback: address.ip().is_loopback(),
-        operations: Connections::configured(config)?,
-        channels: Connections::configured(config)?,
+        admin: AdminConnection::new(config.database.target()?, config.database.schema.clone()),
+        channels: crate::channels::connections(config)?,
         status: Mutex::default(),
         subscribers: Arc::new(Semaphore::new(MOST_SUBSCRIBERS)),
         reads: Arc::new(Semaphore::new(MOST_READS)),

@@ -26,7 +26,7 @@ async fn current(api: &Api) -> Result<Arc<Status>, Refusal> {
     if let Some((_, status)) = cache.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
         return status.clone();
     }
-    let load = async { Ok(Arc::new(status::load(&*api.operations.primary().await?).await?)) };
+    let load = async { Ok(Arc::new(status::load(&*api.admin.client().await?).await?)) };
     let status = tokio::time::timeout(TIMEOUT, load)
         .await
         .unwrap_or_else(|_| Err(Refusal::busy("the database does not answer")));

@@ -1,22 +1,23 @@
-//! Talking to PostgreSQL: connection strings, sockets and TLS, SQL and replication connections,
-//! and the schema's migrations.
+//! Talking to PostgreSQL: SQL and replication connections, the pool, and the schema's migrations.
+//!
+//! Connection strings, sockets, TLS and logging in are in the client crate, in `client/src/connect/`,
+//! because applications use them too.
 
 mod client;
-mod conninfo;
-mod dial;
 mod error;
 pub(crate) mod migrate;
-mod passfile;
 pub(crate) mod pgoutput;
 pub(crate) mod pool;
 pub(crate) mod replication;
-mod schema;
-mod target;
-mod tls;
 
-pub(crate) use client::{Client, Connector, DETECT_DISCONNECT, Role};
-pub(crate) use error::{Fatal, explain, is_busy, is_denied};
+/// The socket under a replication connection.
+mod dial {
+    pub(super) use pgcourier_client::internal::{Stream, dial};
+}
+
+pub(crate) use client::{Client, Connector, DETECT_DISCONNECT};
+pub(crate) use error::{is_busy, is_denied};
+pub use pgcourier_client::Schema;
+pub(crate) use pgcourier_client::internal::{Fatal, Target, explain};
 pub(crate) use pool::{Pool, QUERY_TIMEOUT, within};
 pub(crate) use replication::{Replication, SILENCE, obstacle_to_replication};
-pub use schema::Schema;
-pub(crate) use target::Target;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::channels::{Data, Error, Headers, KeyMode, Publish, Put};
+use crate::error::Error;
+use crate::payload::{Data, Headers};
+use crate::request::{KeyMode, Publish, Put};
 
 const MAX_TTL: Duration = Duration::from_secs(100 * 360 * 86_400);
 

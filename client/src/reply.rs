@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use super::{Data, Headers};
+use crate::payload::{Data, Headers};
 
 /// A place on a channel. The default is the start of one that is unused.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -108,29 +108,8 @@ pub struct Publication {
     pub time: Timestamp,
 }
 
-/// Why a call failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// An argument is bad, and is named.
-    #[error("{0}")]
-    Invalid(String),
-    /// The position is of another epoch, or rows after it are past retention: SQLSTATE `CR001`.
-    #[error("{0}")]
-    CannotResume(String),
-    /// The call was suppressed, and `or_fail` was set: SQLSTATE `CR002`.
-    #[error("suppressed: {0:?}")]
-    Suppressed(Suppressed),
-    /// One of the store's own connections could not be made, or did not answer.
-    #[error("{0}")]
-    Unreachable(String),
-    /// Anything else from PostgreSQL, such as a deadlock or a lost connection.
-    #[error("{}", .0.as_db_error().map_or_else(|| .0.to_string(), |error| error.message().into()))]
-    Database(#[source] tokio_postgres::Error),
-}
-
 impl Suppressed {
-    pub(super) fn named(name: &str) -> Option<Self> {
+    pub(crate) fn named(name: &str) -> Option<Self> {
         match name {
             "idempotency" => Some(Self::Idempotency),
             "version" => Some(Self::Version),
@@ -139,34 +118,5 @@ impl Suppressed {
             "position_mismatch" => Some(Self::PositionMismatch),
             _ => None,
         }
-    }
-}
-
-impl Error {
-    /// Whether the connection or the server is at fault, rather than the call.
-    pub(crate) fn is_outage(&self) -> bool {
-        match self {
-            Self::Unreachable(_) => true,
-            Self::Database(error) => match error.code() {
-                Some(code) => ["08", "53", "57"].iter().any(|class| code.code().starts_with(class)),
-                None => {
-                    error.is_closed()
-                        || std::error::Error::source(error)
-                            .is_some_and(|cause| cause.is::<std::io::Error>())
-                }
-            },
-            _ => false,
-        }
-    }
-}
-
-impl From<tokio_postgres::Error> for Error {
-    fn from(error: tokio_postgres::Error) -> Self {
-        let known = error.as_db_error().and_then(|found| match found.code().code() {
-            "CR001" => Some(Self::CannotResume(found.message().into())),
-            "CR002" => Suppressed::named(found.message().rsplit(' ').next()?).map(Self::Suppressed),
-            code => code.starts_with("22").then(|| Self::Invalid(found.message().into())),
-        });
-        known.unwrap_or(Self::Database(error))
     }
 }

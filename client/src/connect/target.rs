@@ -38,21 +38,27 @@ const PARAMETERS: [(&str, &str); 23] = [
 
 /// A server or several, and how to log in. It has no `Debug`, since it holds a password.
 #[derive(Clone)]
-pub(crate) struct Target {
+pub struct Target {
     pub(super) hosts: Vec<Host>,
-    pub(super) user: String,
-    pub(super) dbname: String,
-    pub(super) options: Option<String>,
-    pub(super) application_name: String,
+    /// The role to log in as.
+    pub user: String,
+    /// The database to open.
+    pub dbname: String,
+    /// Command-line options for the backend, such as `-c work_mem=8MB`.
+    pub options: Option<String>,
+    /// The name that `pg_stat_activity` shows.
+    pub application_name: String,
     pub(super) connect_timeout: Duration,
-    pub(super) channel_binding: ChannelBinding,
+    /// Whether SCRAM authentication is tied to the TLS connection.
+    pub channel_binding: ChannelBinding,
     pub(super) tls: Tls,
     password: Option<String>,
     passfile: PathBuf,
 }
 
+/// One of the servers in a connection string.
 #[derive(Clone, Debug)]
-pub(super) struct Host {
+pub struct Host {
     /// A name, an address or the directory of a Unix socket.
     pub(super) name: String,
     /// Where to connect, in place of looking up `name`.
@@ -77,13 +83,13 @@ type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 impl Target {
     /// Reads `text`, and what it leaves open from `env`. The error quotes none of it.
-    pub(crate) fn parse(text: &str, env: Env<'_>) -> Result<Self, String> {
+    pub fn parse(text: &str, env: Env<'_>) -> Result<Self, String> {
         // The relay writes, so of several hosts it takes the primary whichever of these is set.
         Self::read(text, env, &["any", "read-write", "primary", "prefer-standby"])
     }
 
     /// The same, for a server that is only read from.
-    pub(crate) fn parse_replica(text: &str, env: Env<'_>) -> Result<Self, String> {
+    pub fn parse_replica(text: &str, env: Env<'_>) -> Result<Self, String> {
         let kinds = ["any", "read-write", "primary", "prefer-standby", "standby", "read-only"];
         Self::read(text, env, &kinds)
     }
@@ -139,7 +145,7 @@ impl Target {
     }
 
     /// The password file is read at each connect, so a rotated password needs no restart.
-    pub(super) fn password(&self, host: &Host) -> Option<String> {
+    pub fn password(&self, host: &Host) -> Option<String> {
         let name = if host.name == default_socket_directory() { "localhost" } else { &host.name };
         let wanted = [name, &host.port.to_string(), &self.dbname, &self.user];
         self.password.clone().or_else(|| passfile::password(&self.passfile, wanted))

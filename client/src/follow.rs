@@ -7,8 +7,11 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::watch;
 
-use super::{Error, History, Position, Publication, Store};
+use crate::error::Error;
+use crate::reply::{Position, Publication};
+use crate::request::History;
 use crate::retry::Alarm;
+use crate::store::Store;
 
 const PAGE: i32 = 200;
 
@@ -22,7 +25,7 @@ struct Follower<S, C> {
 }
 
 /// Reads on whenever `changes` fires, or after `patience`. `kept` lives as long as the stream.
-pub(super) fn follow<C: Send + Sync + 'static>(
+pub(crate) fn follow<C: Send + Sync + 'static>(
     store: impl Store + 'static,
     channel: &str,
     position: Position,

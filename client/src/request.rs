@@ -1,36 +1,13 @@
 //! The arguments of each call. A method sets the SQL argument of its name; `kind` is `type`.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use super::{Json, Position};
-
-/// A publication's headers.
-pub type Headers = BTreeMap<String, String>;
-
-/// A payload.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Data {
-    /// Stored as `jsonb`.
-    Json(Json),
-    /// Stored as `bytea`.
-    Bytes(Vec<u8>),
-}
-
-impl<T: Into<Json>> From<T> for Data {
-    fn from(json: T) -> Self {
-        Self::Json(json.into())
-    }
-}
-
-impl From<Vec<u8>> for Data {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self::Bytes(bytes)
-    }
-}
+use crate::json::Json;
+use crate::payload::{Data, Headers};
+use crate::reply::Position;
 
 /// When a put applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +38,8 @@ macro_rules! request {
         #[derive(Clone, Debug)]
         #[must_use]
         pub struct $name {
-            $(pub(super) $required: $required_type,)+
-            $(pub(super) $optional: Option<$optional_type>,)+
+            $(pub(crate) $required: $required_type,)+
+            $(pub(crate) $optional: Option<$optional_type>,)+
         }
 
         impl $name {

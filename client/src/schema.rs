@@ -5,7 +5,9 @@
 pub struct Schema(String);
 
 impl Schema {
-    pub(crate) const RULE: &str =
+    /// The rule for a name, worded as a hint in an error.
+    #[doc(hidden)]
+    pub const RULE: &str =
         "use 1 to 40 letters, digits, _ and -, and a schema of its own (not public or pg_…)";
 
     /// The length leaves room for the prefixes of the publication and the NOTIFY channel.
@@ -23,7 +25,8 @@ impl Schema {
     }
 
     /// `text` with the quoted name for each `@schema@`.
-    pub(crate) fn sql(&self, text: &str) -> String {
+    #[doc(hidden)]
+    pub fn sql(&self, text: &str) -> String {
         text.replace("@schema@", &format!("\"{}\"", self.0))
     }
 }

@@ -6,51 +6,21 @@ use tokio_postgres::types::{Json as Jsonb, ToSql, Type};
 use tokio_postgres::{GenericClient, Row};
 use uuid::Uuid;
 
-use super::{
-    Access, Data, Entry, Error, Headers, History, Json, KeyMode, Order, Outcome, Page, Position,
-    Publication, Publish, Put, Remove, Schedule, State, Store, Suppressed, Top,
-};
-use crate::postgres::Schema;
-
-pub(crate) type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
-
-/// What a [`PgStore`] runs its statements on. It is implemented here only.
-pub trait Executor: sealed::Run {}
-impl<E: sealed::Run> Executor for E {}
-
-pub(super) mod sealed {
-    /// What a statement does, which decides where it may run.
-    #[derive(Clone, Copy, PartialEq)]
-    pub enum Access {
-        Write,
-        /// A replica may answer.
-        Read,
-        ReadPrimary,
-    }
-
-    #[async_trait::async_trait]
-    pub trait Run: Send + Sync {
-        async fn run(
-            &self,
-            sql: &str,
-            params: super::Params<'_>,
-            access: Access,
-        ) -> Result<Vec<super::Row>, super::Error>;
-    }
-}
-
-#[async_trait]
-impl<C: GenericClient + Sync> sealed::Run for &C {
-    async fn run(&self, sql: &str, params: Params<'_>, _: Access) -> Result<Vec<Row>, Error> {
-        Ok(self.query_typed(sql, params).await?)
-    }
-}
+use crate::error::Error;
+use crate::executor::{Access, Executor, Params};
+use crate::json::Json;
+use crate::payload::{Data, Headers};
+use crate::reply::{Outcome, Page, Position, Publication, Top};
+use crate::request::{History, KeyMode, Order, Publish, Put, Remove, Schedule, State};
+use crate::rows::{entry, outcome, publication};
+use crate::schema::Schema;
+use crate::store::{Sealed, Store};
 
 /// A [`Store`] in PostgreSQL. Each call is one unnamed statement, so it works through any pooler.
 #[derive(Clone)]
 pub struct PgStore<E> {
-    pub(super) executor: E,
-    pub(super) schema: Schema,
+    pub(crate) executor: E,
+    pub(crate) schema: Schema,
 }
 
 impl<'a, C: GenericClient + Sync> PgStore<&'a C> {
@@ -103,7 +73,7 @@ struct Item {
 
 fn item(request: Publish) -> Result<Item, Error> {
     let Publish { channel, payload, key, kind, headers, id, idempotency_key, sequenced } = request;
-    let Data::Json(payload) = payload else { return Err(batch_is_json()) };
+    let Data::Json(payload) = payload else { return Err(Error::bytes_in_batch()) };
     Ok(Item { channel, payload, key, r#type: kind, headers, id, idempotency_key, sequenced })
 }
 
@@ -111,60 +81,7 @@ fn expectation(expected: Option<Position>) -> (Option<i64>, Option<String>) {
     expected.map_or((None, None), |position| (Some(position.offset), position.epoch))
 }
 
-/// Reads the JSON column `name`, or else its twin `name_bytes`.
-fn data(row: &Row, name: &str) -> Result<Option<Data>, Error> {
-    let bytes = row.try_get::<_, Option<_>>(&*format!("{name}_bytes"))?.map(Data::Bytes);
-    Ok(row.try_get::<_, Option<_>>(name)?.map(|Jsonb(json)| Data::Json(json)).or(bytes))
-}
-
-fn headers(row: &Row) -> Result<Headers, Error> {
-    Ok(row.try_get::<_, Option<Jsonb<Headers>>>("headers")?.map(|json| json.0).unwrap_or_default())
-}
-
-fn outcome(row: &Row) -> Result<Outcome, Error> {
-    let position = |column| {
-        row.get::<_, Option<i64>>(column).map(|offset| Position { offset, epoch: row.get("epoch") })
-    };
-    let suppressed = row.get::<_, Option<&str>>("suppressed").and_then(Suppressed::named);
-    let current = match suppressed {
-        Some(Suppressed::PositionMismatch) => {
-            data(row, "current_payload")?.zip(position("current_offset"))
-        }
-        _ => None,
-    };
-    Ok(Outcome { id: row.get("id"), position: position("channel_offset"), suppressed, current })
-}
-
-fn entry(row: &Row) -> Result<Option<Entry>, Error> {
-    let Some(payload) = data(row, "payload")? else { return Ok(None) };
-    Ok(Some(Entry {
-        key: row.get("key"),
-        payload,
-        kind: row.get("type"),
-        headers: headers(row)?,
-        offset: row.get("channel_offset"),
-        score: row.get("score"),
-        expires_at: row.try_get("expires_at")?,
-        cursor: row.get("cursor"),
-    }))
-}
-
-fn publication(row: &Row) -> Result<Publication, Error> {
-    Ok(Publication {
-        id: row.get("id"),
-        position: Position { offset: row.get("channel_offset"), epoch: row.get("epoch") },
-        key: row.get("key"),
-        kind: row.get("type"),
-        headers: headers(row)?,
-        payload: data(row, "payload")?,
-        previous: data(row, "previous")?,
-        time: row.get("created_at"),
-    })
-}
-
-pub(super) fn batch_is_json() -> Error {
-    Error::Invalid("payload must be JSON in a batch".into())
-}
+impl<E> Sealed for PgStore<E> {}
 
 #[async_trait]
 impl<E: Executor> Store for PgStore<E> {

@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::limits::require;
-use crate::channels::{
-    Data, Entry, Error, KeyMode, Outcome, Position, Publication, Publish, Put, Remove, Suppressed,
-};
+use crate::error::Error;
+use crate::payload::Data;
+use crate::reply::{Entry, Outcome, Position, Publication, Suppressed};
+use crate::request::{KeyMode, Publish, Put, Remove};
 
 pub(super) struct Channel {
     pub(super) epoch: String,

@@ -13,11 +13,14 @@ use tokio::sync::watch;
 use tokio_postgres::types::Type;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Access;
-use super::connections::Server;
-use super::{Error, Position};
-use crate::postgres::{Role, Schema, Target};
+use super::login::Role;
+use super::server::Server;
+use super::target::Target;
+use crate::error::Error;
+use crate::executor::Access;
+use crate::reply::Position;
 use crate::retry::Alarm;
+use crate::schema::Schema;
 
 /// The least pause between two looks. With many channels it is four times what a look took.
 const PAUSE: Duration = Duration::from_millis(25);
@@ -46,7 +49,7 @@ impl Listeners {
         let listener = slot.upgrade().unwrap_or_else(|| {
             let channels = Arc::<Channels>::default();
             let task = tokio::spawn(listen(
-                Server::new(target.clone(), schema.clone(), Role::Primary),
+                Server::new(target.clone(), Role::Primary),
                 schema.clone(),
                 channels.clone(),
             ));

@@ -1,25 +1,24 @@
-//! The store that needs no database. A property test keeps it equal to the SQL functions.
-
-mod channel;
-mod limits;
-mod reading;
+//! [`MemoryStore`]: its clock, its lock, and its implementation of the traits.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use channel::Channel;
 use futures_util::stream::BoxStream;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{
-    Data, Error, History, Outcome, Page, Position, Publication, Publish, Put, Remove, Schedule,
-    State, Store, Subscribe, Top, follow, postgres,
-};
+use super::channel::Channel;
+use super::limits;
+use crate::error::Error;
+use crate::follow;
+use crate::payload::Data;
+use crate::reply::{Outcome, Page, Position, Publication, Top};
+use crate::request::{History, Publish, Put, Remove, Schedule, State};
+use crate::store::{Sealed, Store, Subscribe};
 
 /// How often a waiting subscriber gives timers a chance to fire.
 const TIMER_CHECK: Duration = Duration::from_millis(50);
@@ -77,6 +76,8 @@ impl MemoryStore {
     }
 }
 
+impl Sealed for MemoryStore {}
+
 #[async_trait]
 impl Store for MemoryStore {
     async fn publish(&self, request: Publish) -> Result<Outcome, Error> {
@@ -86,7 +87,7 @@ impl Store for MemoryStore {
 
     async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error> {
         if requests.iter().any(|request| matches!(request.payload, Data::Bytes(_))) {
-            return Err(postgres::batch_is_json());
+            return Err(Error::bytes_in_batch());
         }
         limits::require(requests.len() <= 100_000, "publications must hold at most 100000 items")?;
         requests.iter().try_for_each(limits::publish)?;

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
-use super::explain;
+use super::error::explain;
 use super::target::{Host, Target};
 use super::tls::SslMode;
 
@@ -23,14 +23,15 @@ trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
 /// A connection that is ready for the startup message.
-pub(super) struct Stream {
+pub struct Stream {
     io: Box<dyn Io>,
     pub(super) encrypted: bool,
-    pub(super) end_point_hash: Option<Vec<u8>>,
+    /// The hash of the server's certificate, for SCRAM's channel binding.
+    pub end_point_hash: Option<Vec<u8>>,
 }
 
 /// Dials `host` and runs `log_in`, with TLS and without as `sslmode` asks.
-pub(super) async fn dial<T, F: Future<Output = Result<T>>>(
+pub async fn dial<T, F: Future<Output = Result<T>>>(
     target: &Target,
     host: &Host,
     log_in: impl Fn(Stream) -> F,

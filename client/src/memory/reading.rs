@@ -2,7 +2,9 @@
 
 use super::channel::Channel;
 use super::limits::{page_size, require};
-use crate::channels::{Entry, Error, History, Order, Page, Position, Publication, State};
+use crate::error::Error;
+use crate::reply::{Entry, Page, Position, Publication};
+use crate::request::{History, Order, State};
 
 fn cannot_resume(why: &str) -> Error {
     Error::CannotResume(format!("the position cannot be resumed: {why}"))

@@ -1,0 +1,130 @@
+//! A store's own connections: one to the primary and one to each replica, made on demand.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use tokio::sync::watch;
+use tokio_postgres::Row;
+
+use super::listener::Listeners;
+use super::login::Role;
+use super::server::Server;
+use super::target::Target;
+use crate::error::Error;
+use crate::executor::{Access, Params, Run};
+use crate::follow;
+use crate::pg_store::PgStore;
+use crate::reply::{Position, Publication};
+use crate::schema::Schema;
+use crate::store::Subscribe;
+
+/// The connections of [`PgStore::connect`]. Clones share them.
+#[derive(Clone)]
+pub struct Connections {
+    primary: Arc<Server>,
+    replicas: Vec<Arc<Server>>,
+    schema: Schema,
+    turn: Arc<AtomicUsize>,
+    listeners: Arc<Listeners>,
+}
+
+/// The relay's `Config`, which this crate cannot name because the relay depends on this crate.
+pub trait DatabaseConfig {
+    /// Connections to the configured servers. None is opened yet.
+    fn connections(&self) -> Result<Connections, Error>;
+}
+
+/// Lets a caller pass `&Arc<Config>` and the like, as it could to a parameter of type `&Config`.
+impl<T: Deref<Target: DatabaseConfig>> DatabaseConfig for T {
+    fn connections(&self) -> Result<Connections, Error> {
+        self.deref().connections()
+    }
+}
+
+#[async_trait]
+impl Run for Connections {
+    async fn run(&self, sql: &str, params: Params<'_>, access: Access) -> Result<Vec<Row>, Error> {
+        if access == Access::Read && !self.replicas.is_empty() {
+            let replica =
+                &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
+            // Any error may be the replica's own: one that lags cannot resume a position that is fine.
+            if let Ok(rows) = replica.query(sql, params, access).await {
+                return Ok(rows);
+            }
+        }
+        self.primary.query(sql, params, access).await
+    }
+}
+
+impl PgStore<Connections> {
+    /// Connects to the primary that `url` names, in any form that psql takes. Each call is a
+    /// transaction of its own, and calls take turns on one connection.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        let target =
+            Target::parse(url, &|name| std::env::var(name).ok()).map_err(Error::Invalid)?;
+        Self::open(Connections::new(target, &[], &Schema::default())).await
+    }
+
+    /// Connects as `[database]` says. `state`, `top` and `history` go to its `replicas` in turn, and
+    /// to the primary when one fails.
+    pub async fn configured(config: &impl DatabaseConfig) -> Result<Self, Error> {
+        Self::open(config.connections()?).await
+    }
+
+    async fn open(executor: Connections) -> Result<Self, Error> {
+        executor.primary.connection().await?;
+        Ok(Self { schema: executor.schema.clone(), executor })
+    }
+}
+
+/// For the relay. These are not part of the API.
+#[doc(hidden)]
+impl Connections {
+    /// Opens no connection yet.
+    pub fn new(primary: Target, replicas: &[Target], schema: &Schema) -> Self {
+        let server = |target, role| Arc::new(Server::new(target, role));
+        let replicas =
+            replicas.iter().map(|target| server(target.clone(), Role::Replica)).collect();
+        Self {
+            primary: server(primary, Role::Primary),
+            replicas,
+            schema: schema.clone(),
+            turn: Arc::default(),
+            listeners: Arc::default(),
+        }
+    }
+
+    /// A query with `@schema@` in it.
+    pub async fn read(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+        access: Access,
+    ) -> Result<Vec<Row>, Error> {
+        self.run(&self.schema.sql(sql), params, access).await
+    }
+
+    /// Fires when `channel` moves, for as long as the first value is kept.
+    pub fn watch(&self, channel: &str) -> (impl Send + Sync + use<>, watch::Receiver<Position>) {
+        self.listeners.watch(&self.primary.target, &self.schema, channel)
+    }
+}
+
+impl Subscribe for PgStore<Connections> {
+    fn subscribe(
+        &self,
+        channel: &str,
+        from: Position,
+    ) -> BoxStream<'static, Result<Publication, Error>> {
+        let Connections { primary, listeners, .. } = &self.executor;
+        let (listener, changes) = listeners.watch(&primary.target, &self.schema, channel);
+        // A replica may not yet have what the listener saw, and would not be asked again.
+        let mut store = self.clone();
+        store.executor.replicas.clear();
+        follow::follow(store, channel, from, changes, Duration::MAX, listener)
+    }
+}
