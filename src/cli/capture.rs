@@ -1,15 +1,12 @@
 //! `pgcourier capture`. The steps are the functions of `migrations/0012_capture_setup.sql`.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
-use tokio_postgres::types::{Json, ToSql, Type};
 
 use super::output::{Form, print, print_json, print_problems, print_table};
 use crate::Config;
 use crate::capture::slot;
 use crate::postgres::{Client, Connector, Fatal, is_busy, migrate};
+use crate::store::admin::captures::{self, Existing, Spec, Table};
 use crate::store::status::{self, Capture};
 
 const ROLES: [&str; 5] = ["id", "aggregatetype", "aggregateid", "type", "payload"];
@@ -74,15 +71,14 @@ pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
     };
     let take_turn = async || {
         connector.require_own_sessions(&client).await?;
-        client.batch("SET statement_timeout = 0; SET lock_timeout = 0; SET default_transaction_isolation = 'read committed';
-                      SELECT pg_advisory_lock(@schema@.lock_key('capture'))").await
+        captures::lock(&client).await
     };
     match action {
         Action::List(form) => list(&client, form).await,
         Action::Add(options) => {
             take_turn().await?;
             let name = add(&client, &options).await?;
-            client.batch("SELECT pg_advisory_unlock_all()").await?;
+            captures::unlock(&client).await?;
             if options.backfill { super::backfill::run(&client, &name).await } else { Ok(()) }
         }
         Action::Remove { table, locking } => {
@@ -119,47 +115,22 @@ pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
     print_table(["capture", "kind", "via", "state", "slot", "retained WAL"], rows)
 }
 
-/// How a table is captured already.
-struct Existing {
-    name: String,
-    via: String,
-    spec: Value,
-}
-
 /// Returns the capture's name.
 async fn add(client: &Client, options: &Add) -> Result<String> {
-    let sql = "SELECT to_regclass($1) IS NOT NULL, c.name, c.via, c.spec
-               FROM (SELECT) AS one LEFT JOIN @schema@.captures c ON c.relation = to_regclass($1)";
-    let found = client.ask(sql, &[(&options.table, Type::TEXT)]).await?.swap_remove(0);
-    ensure!(
-        found.get::<_, bool>(0),
-        "there is no table {}\nhint: name it as in SQL, with its schema, and double quotes if it has capitals",
-        options.table
-    );
-    match found.get("name") {
-        Some(name) => {
-            confirm(
-                client,
-                options,
-                Existing { name, via: found.get("via"), spec: found.get("spec") },
-            )
-            .await
-        }
-        None => add_new(client, options).await,
+    match captures::find_table(client, &options.table).await? {
+        Table::Missing => bail!(
+            "there is no table {}\nhint: name it as in SQL, with its schema, and double quotes if it has capitals",
+            options.table
+        ),
+        Table::Captured(existing) => confirm(client, options, existing).await,
+        Table::NotCaptured => add_new(client, options).await,
     }
 }
 
 /// The `spec` of the capture that `options` ask for.
-async fn describe(client: &Client, options: &Add, via: &str) -> Result<Value> {
-    let outbox = options.outbox.then(|| Json(BTreeMap::from_iter(options.column.clone())));
-    let params = [
-        (&options.table as _, Type::TEXT),
-        (&(via == "logical") as _, Type::BOOL),
-        (&outbox as _, Type::JSONB),
-        (&options.exclude as _, Type::TEXT_ARRAY),
-    ];
-    Ok(client.ask("SELECT @schema@.capture_spec($1::regclass, $2, $3, $4)", &params).await?[0]
-        .get(0))
+async fn describe(client: &Client, options: &Add, via: &str) -> Result<Spec> {
+    let outbox = options.outbox.then_some(&options.column[..]);
+    captures::build_spec(client, &options.table, via, outbox, &options.exclude).await
 }
 
 /// Options that are left out stay as they are, and the others must be the same.
@@ -169,11 +140,10 @@ async fn confirm(
     Existing { name, via, spec }: Existing,
 ) -> Result<String> {
     let restated = !options.column.is_empty() || !options.exclude.is_empty();
-    let names = |spec: &Value| (spec["outbox"].clone(), spec["exclude"].clone());
     ensure!(
         options.via.as_ref().is_none_or(|asked| *asked == via)
-            && (!options.outbox || spec.get("outbox").is_some())
-            && (!restated || names(&describe(client, options, &via).await?) == names(&spec)),
+            && (!options.outbox || spec.is_outbox())
+            && (!restated || describe(client, options, &via).await?.has_same_columns(&spec)),
         "{name} is captured in another way already\nhint: run pgcourier capture remove first"
     );
     let captures = status::load(client).await?.captures;
@@ -193,30 +163,21 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
     let via = options.via.as_deref().unwrap_or("trigger");
     let logical = via == "logical";
     let spec = describe(client, options, via).await?;
-    let name = spec["name"].as_str().unwrap_or_default();
+    let name = spec.name();
     ensure!(
-        !options.backfill || spec["key"][0].is_string(),
+        !options.backfill || spec.has_primary_key(),
         "cannot backfill {name}: it has no primary key to go by"
     );
-    let clash =
-        client.ask("SELECT FROM @schema@.captures WHERE name = $1", &[(&name, Type::TEXT)]).await?;
     ensure!(
-        clash.is_empty(),
+        !captures::is_name_taken(client, name).await?,
         "an earlier table was captured as {name}\nhint: run pgcourier capture remove {name} first"
     );
     let added = async {
         if logical {
             slot::ensure(client).await?;
         }
-        let params =
-            [(&options.table as _, Type::TEXT), (&via as _, Type::TEXT), (&spec as _, Type::JSONB)];
-        between_writers(
-            client,
-            options.locking,
-            "SELECT @schema@.add_capture($1::regclass, $2, $3)::text",
-            &params,
-        )
-        .await
+        let add = || captures::add(client, &options.table, via, &spec);
+        between_writers(client, options.locking, add).await
     };
     if let Err(error) = added.await {
         slot::retire(client).await?;
@@ -227,40 +188,28 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
 }
 
 async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
-    let sql = "SELECT name, via = 'logical' FROM @schema@.captures
-               WHERE CASE WHEN EXISTS (SELECT FROM @schema@.captures WHERE name = $1) THEN name = $1 ELSE relation = to_regclass($1) END";
-    let Some(found) = client.ask(sql, &[(&table, Type::TEXT)]).await?.pop() else {
+    let Some(Existing { name, via, .. }) = captures::find(client, table).await? else {
         slot::retire(client).await?;
         bail!("{table} is not captured\nhint: see pgcourier capture list");
     };
-    let name: &str = found.get(0);
-    if found.get(1) && !slot::drains(client).await? {
+    if via == "logical" && !slot::drains(client).await? {
         eprintln!(
             "no relay has read the slot to its end; the changes of {name} that are still in it are not published"
         );
     }
-    between_writers(
-        client,
-        locking,
-        "SELECT @schema@.remove_capture($1)::text",
-        &[(&name, Type::TEXT)],
-    )
-    .await?;
+    between_writers(client, locking, || captures::remove(client, &name)).await?;
     slot::retire(client).await?;
     print(format_args!("no longer capturing {name}"))
 }
 
-async fn between_writers(
+async fn between_writers<F: Future<Output = Result<()>>>(
     client: &Client,
     locking: Locking,
-    sql: &str,
-    params: &[(&(dyn ToSql + Sync), Type)],
+    change: impl Fn() -> F,
 ) -> Result<()> {
-    client
-        .batch(&format!("SET lock_timeout = {}", locking.lock_timeout.as_millis().max(1)))
-        .await?;
-    let result = slot::while_busy(async || client.ask(sql, params).await.map(drop)).await;
-    client.batch("SET lock_timeout = 0").await?;
+    captures::set_lock_timeout(client, Some(*locking.lock_timeout)).await?;
+    let result = slot::while_busy(change).await;
+    captures::set_lock_timeout(client, None).await?;
     match result {
         Err(error) if is_busy(&error) => bail!(Fatal::new(
             "gave up, and changed nothing: other transactions keep the table locked",

@@ -4,19 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use tokio_postgres::types::Type;
 
 use super::output::{Progress, plain, print};
 use super::sinks;
 use crate::ConfigError;
 use crate::postgres::Client;
-
-/// The rows left, whether a leader has yet to act, and what the sink is waiting for, if anything.
-const LEFT: &str = "
-    SELECT @schema@.replay_left($1), EXISTS (SELECT FROM @schema@.replays WHERE sink = $1 AND state <> 'begun'),
-           CASE WHEN (SELECT paused FROM @schema@.sinks WHERE name = $1) THEN 'the sink is resumed'
-                WHEN @schema@.member_key($1) NOT IN (SELECT key FROM @schema@.advisory_locks) THEN 'a relay runs that sink'
-                ELSE (SELECT 'the sink works again: ' || min(last_error) FROM @schema@.cursors WHERE sink = $1) END";
+use crate::store::admin::replays::{self, Blocker, Selection};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -63,57 +56,30 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
         )
     );
     let before = sinks::state(client, name).await?;
-    let sink = (name as _, Type::TEXT);
     if options.cancel {
-        client.ask("SELECT @schema@.cancel_replay($1)::text", std::slice::from_ref(&sink)).await?;
+        replays::cancel(client, name).await?;
     } else {
-        let bounds = [
-            (&since as _, Type::TIMESTAMPTZ),
-            (&options.to as _, Type::TIMESTAMPTZ),
-            (&options.channel as _, Type::TEXT),
-        ];
-        client
-            .ask(
-                "SELECT @schema@.ask_replay($1, $2, $3, $4)::text",
-                &[&[sink.clone()][..], &bounds].concat(),
-            )
-            .await?;
+        let channels = options.channel.as_deref();
+        replays::request(client, name, Selection { since, until: options.to, channels }).await?;
     }
-    let look = async || {
-        let row = client.ask(LEFT, std::slice::from_ref(&sink)).await?.swap_remove(0);
-        anyhow::Ok((
-            row.get::<_, i64>(0) as u64,
-            row.get::<_, bool>(1),
-            row.get::<_, Option<String>>(2),
-        ))
-    };
-    let (total, asked, obstacle) = look().await?;
-    match obstacle {
-        _ if total == 0 && !asked && options.cancel => {
+    let state = replays::state(client, name).await?;
+    match &state.blocker {
+        _ if state.is_finished() && options.cancel => {
             return print(format_args!("{name} is not replaying"));
         }
-        _ if total == 0 && !asked => {
+        _ if state.is_finished() => {
             return print("the stream has no rows from that time; nothing was replayed");
         }
-        Some(obstacle) => {
-            return print(format_args!("asked for it; it happens when {}", plain(&obstacle)));
+        Some(blocker) => {
+            return print(format_args!("asked for it; it happens when {}", condition(blocker)));
         }
         None if options.no_wait => {
             return print("asked for it; pgcourier status shows how far it is");
         }
         None => {}
     }
-    let mut progress = Progress::new(total)?;
-    while let (left, asked, obstacle) = look().await?
-        && (left > 0 || asked)
-    {
-        progress.show(
-            total.saturating_sub(left),
-            obstacle.map_or("", |_| "(waiting; see pgcourier status)"),
-        );
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
-    drop(progress);
+    let total = state.rows_left;
+    watch(client, name, total).await?;
     if options.cancel {
         return print(format_args!("{name} is no longer replaying"));
     }
@@ -127,5 +93,29 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
         count => print(format_args!(
             "its {count} dead letter(s) were not sent; see pgcourier dead-letters list"
         )),
+    }
+}
+
+/// Shows progress until the replay of about `total` rows has finished.
+async fn watch(client: &Client, name: &str, total: u64) -> Result<()> {
+    let mut progress = Progress::new(total)?;
+    while let state = replays::state(client, name).await?
+        && !state.is_finished()
+    {
+        progress.show(
+            total.saturating_sub(state.rows_left),
+            state.blocker.map_or("", |_| "(waiting; see pgcourier status)"),
+        );
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}
+
+/// What must happen before a blocked replay can advance.
+fn condition(blocker: &Blocker) -> String {
+    match blocker {
+        Blocker::Paused => "the sink is resumed".into(),
+        Blocker::NoRelay => "a relay runs that sink".into(),
+        Blocker::Failing(error) => format!("the sink works again: {}", plain(error)),
     }
 }

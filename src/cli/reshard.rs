@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::output::print;
 use crate::postgres::{Client, explain, is_busy, is_denied};
+use crate::store::admin::shards;
 use crate::store::status::{self, Sink};
 
 /// Under load a sink is never owed nothing; with nothing older than this, it has drained.
@@ -30,10 +31,7 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
         }
         let obstacle = match status.sinks.iter().find_map(obstacle) {
             Some(obstacle) => obstacle,
-            None => match client
-                .batch(&format!("SET LOCAL lock_timeout = '1s'; SELECT @schema@.reshard({count})"))
-                .await
-            {
+            None => match shards::reshard(client, count).await {
                 Ok(()) => {
                     return print(format_args!(
                         "resharded from {} to {count}; relays follow by themselves",

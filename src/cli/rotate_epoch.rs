@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use crate::postgres::Client;
+use crate::store::admin::epochs;
 
 pub(super) async fn run(client: &Client) -> Result<()> {
-    client.batch("SELECT @schema@.rotate_epoch()").await?;
+    epochs::rotate(client).await?;
     super::output::print(
         "every channel has a new epoch; offsets count on, and undelivered rows are kept",
     )

@@ -3,19 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio_postgres::types::Type;
 
 use super::output::{Form, print, print_json, print_table};
 use crate::postgres::Client;
+use crate::store::admin::sinks;
 use crate::store::status::{self, Sink, age};
 
 /// Longer than the default `drain_timeout`.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
-
-const LEADERS: &str = "
-    SELECT FROM @schema@.cursors JOIN @schema@.advisory_locks
-        ON key = @schema@.lead_key(sink, shard)
-    WHERE sink = $1";
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -43,10 +38,9 @@ pub(super) async fn run(client: &Client, action: Action) -> Result<()> {
 
 /// Fails unless there is a sink called `name`.
 pub(super) async fn require(client: &Client, name: &str) -> Result<()> {
-    let rows = client.ask("SELECT name FROM @schema@.sinks ORDER BY name", &[]).await?;
-    let names: Vec<&str> = rows.iter().map(|row| row.get(0)).collect();
+    let names = sinks::names(client).await?;
     ensure!(
-        names.contains(&name),
+        names.iter().any(|known| known == name),
         "there is no sink named {name:?}\nhint: the sinks are {names:?}"
     );
     Ok(())
@@ -87,14 +81,13 @@ async fn list(client: &Client, form: Form) -> Result<()> {
 
 async fn set_paused(client: &Client, name: &str, paused: bool) -> Result<()> {
     require(client, name).await?;
-    let sql = "UPDATE @schema@.sinks SET paused = $2 WHERE name = $1";
-    client.ask(sql, &[(&name, Type::TEXT), (&paused, Type::BOOL)]).await.map(drop)
+    sinks::set_paused(client, name, paused).await
 }
 
 async fn pause(client: &Client, name: &str) -> Result<()> {
     set_paused(client, name, true).await?;
     let start = Instant::now();
-    while !client.ask(LEADERS, &[(&name, Type::TEXT)]).await?.is_empty() {
+    while sinks::has_leader(client, name).await? {
         if start.elapsed() > PAUSE_PATIENCE {
             return print(format_args!("paused {name}; a last batch is still in flight"));
         }
@@ -105,9 +98,8 @@ async fn pause(client: &Client, name: &str) -> Result<()> {
 
 async fn remove(client: &Client, name: &str) -> Result<()> {
     let Sink { relays, backlog, dead_letters, .. } = state(client, name).await?;
-    let sql = "DELETE FROM @schema@.sinks WHERE name = $1 AND pg_try_advisory_xact_lock(@schema@.member_key($1)) RETURNING 1";
     ensure!(
-        !client.ask(sql, &[(&name, Type::TEXT)]).await?.is_empty(),
+        sinks::remove_if_unused(client, name).await?,
         "sink {name} is in use by {}\nhint: take it out of their configuration and restart them first, or use sinks pause",
         relays.join(", ")
     );
