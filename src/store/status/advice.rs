@@ -4,25 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
 
-use super::{Capture, OpenTransaction, Sink, Status};
+use super::report::{Capture, OpenTransaction, Problem, Sink, Status};
 
 /// A backlog this old is worth a word.
 const LATE_SECONDS: f64 = 30.0;
-
-/// Something that needs attention, and what to type.
-#[derive(Deserialize, Serialize)]
-pub(crate) struct Problem {
-    pub(crate) problem: String,
-    pub(crate) fix: String,
-}
-
-impl Problem {
-    pub(crate) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { problem: problem.into(), fix: fix.into() }
-    }
-}
 
 impl Status {
     pub(super) fn find_problems(&self) -> Vec<Problem> {
