@@ -115,7 +115,7 @@ function sample({ name, delivered, oldest_seconds: lag }, time) {
 function drawShard(shard, paused) {
   const failing = shard.last_error || (!shard.leader && !paused);
   const late = paused || shard.held_channels > 0 || shard.oldest_seconds > 5;
-  const state = shard.held_channels ? `${shard.held_channels} held` : shard.backlog ? `${compact(shard.backlog)} due` : "";
+  const state = shard.held_channels ? `${shard.held_channels} held` : shard.backlog ? `${compact(shard.backlog)} pending` : "";
   const cell = element(
     "div",
     `shard ${failing ? "bad" : late ? "late" : "good"}`,
@@ -129,7 +129,7 @@ function drawShard(shard, paused) {
 
 /** @param {Sink} sink @param {number} index @returns {HTMLElement} */
 function drawSink(sink, index) {
-  const totals = element("small", "", `${compact(sink.delivered)} delivered, ${compact(sink.backlog)} due`);
+  const totals = element("small", "", `${compact(sink.delivered)} delivered, ${compact(sink.backlog)} pending`);
   const shards = element("div", "shards", ...sink.shards.map((shard) => drawShard(shard, sink.paused)));
   const row = element("div", "sink", element("div", "", element("h3", "", sink.name), totals), shards);
   row.style.setProperty("--hue", hue(index));
@@ -142,13 +142,13 @@ function drawLetter(letter) {
     const action = label.toLowerCase();
     const button = element("button", action, label);
     button.onclick = async () => {
-      if (action === "discard" && !confirm(`Drop letter ${letter.id} for good?`)) return;
+      if (action === "discard" && !confirm(`Permanently delete dead letter ${letter.id}? Its message will not be delivered.`)) return;
       const marked = request(`dead-letters/${letter.id}/${action}`, { method: "POST" });
-      byId("outcome").textContent = await marked.then(() => `letter ${letter.id} is marked for ${action}`, reason);
+      byId("outcome").textContent = await marked.then(() => `${action} requested for dead letter ${letter.id}`, reason);
     };
     return button;
   });
-  const facts = element("small", "", ` ${letter.sink}, ${letter.state}, ${letter.waiting} behind it`);
+  const facts = element("small", "", ` sink ${letter.sink}, ${letter.state}, ${letter.waiting} waiting behind it`);
   const text = element("div", "", element("b", "", letter.channel), facts, element("p", "bad", letter.error));
   return element("li", "", text, ...buttons);
 }
@@ -165,8 +165,9 @@ async function refresh() {
   fill("problems", problems, ({ problem, fix }) => element("li", "", problem, element("code", "", fix)));
   fill("sinks", sinks, drawSink, "No sink has run yet.");
   fill("letters", letters, drawLetter, "None.");
-  if (more) byId("outcome").textContent = `the first ${letters.length}`;
-  report(problems.length ? "late" : "good", problems.length ? `${problems.length} to look at` : "all is well");
+  if (more) byId("outcome").textContent = `showing the first ${letters.length}`;
+  const found = problems.length === 1 ? "1 problem needs attention" : `${problems.length} problems need attention`;
+  report(problems.length ? "late" : "good", problems.length ? found : "nothing needs attention");
   [byId("main").hidden, byId("login").hidden] = [false, true];
 }
 
@@ -253,7 +254,7 @@ for (;;) {
   await refresh().catch((error) => {
     const locked = error instanceof Refused && error.status === 401;
     if (locked) [byId("main").hidden, byId("login").hidden] = [true, false];
-    report("bad", locked ? (sessionStorage.getItem("token") ? "that is not the token" : "locked") : reason(error));
+    report("bad", locked ? (sessionStorage.getItem("token") ? "wrong token" : "token required") : reason(error));
   });
   await sleep(1000);
 }

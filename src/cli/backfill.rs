@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::output::{Progress, print};
 use crate::postgres::{Client, is_busy};
 use crate::store::admin::backfill;
+use crate::store::status::counted;
 
 /// A step's rows are locked for about this long.
 const STEP: Duration = Duration::from_millis(40);
@@ -36,11 +37,11 @@ pub(super) async fn run(client: &Client, name: &str) -> Result<()> {
             }
             Err(error) => {
                 return Err(error.context(
-                    "the backfill stopped, and the same command resumes it once this is mended",
+                    "the backfill stopped; fix the cause, then run the same command to resume it",
                 ));
             }
         }
     }
     drop(progress);
-    print(format_args!("backfilled {done} rows of {name}"))
+    print(format_args!("backfilled {} of {name}", counted(done, "row")))
 }

@@ -13,12 +13,13 @@ const ROLES: [&str; 5] = ["id", "aggregatetype", "aggregateid", "type", "payload
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
-    /// Capture a table, or backfill one that is captured
+    /// Start capturing a table's changes, or backfill a table that is already captured
     Add(Add),
     /// List the captured tables
     List(Form),
-    /// Stop capturing a table, and remove its trigger or slot
+    /// Stop capturing a table, and remove its trigger, or the replication slot if no other capture uses it
     Remove {
+        /// The name that capture list shows, or the table's name as in SQL
         table: String,
         #[command(flatten)]
         locking: Locking,
@@ -27,21 +28,21 @@ pub(super) enum Action {
 
 #[derive(clap::Args)]
 pub(super) struct Add {
-    /// As in SQL: orders, sales.orders, '"Order"'
+    /// The table's name as in SQL: orders, sales.orders, '"Order"'
     table: String,
-    /// Its inserts are events, in Debezium's layout
+    /// Treat the table as an outbox with Debezium's columns: each inserted row is one message
     #[arg(long)]
     outbox: bool,
-    /// The outbox's column for id, aggregatetype, aggregateid, type or payload; may be repeated
+    /// Use column NAME as the outbox's id, aggregatetype, aggregateid, type or payload; may be repeated
     #[arg(long, value_name = "ROLE=NAME", requires = "outbox", value_parser = role)]
     column: Vec<(String, String)>,
-    /// Columns to leave out
+    /// Columns to leave out of the messages
     #[arg(long, value_name = "COLUMN,…", value_delimiter = ',', conflicts_with = "outbox")]
     exclude: Vec<String>,
-    /// How changes are found [default: trigger]
+    /// Capture with a trigger, or from the WAL by logical decoding [default: trigger]
     #[arg(long, value_parser = ["trigger", "logical"])]
     via: Option<String>,
-    /// Publish the existing rows too, or go on doing that
+    /// Also publish the rows that are already in the table; resumes an interrupted backfill
     #[arg(long)]
     backfill: bool,
     #[command(flatten)]
@@ -50,14 +51,14 @@ pub(super) struct Add {
 
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct Locking {
-    /// The longest that each try at the table's lock may hold up its writers
+    /// How long each attempt to lock the table may block the application's writes
     #[arg(long, default_value = "40ms", value_name = "DURATION")]
     lock_timeout: humantime::Duration,
 }
 
 fn role(text: &str) -> Result<(String, String), String> {
     let pair = super::publish::pair(text).ok().filter(|(role, _)| ROLES.contains(&role.as_str()));
-    pair.ok_or_else(|| format!("write ROLE=NAME, with one of the roles {}", ROLES.join(", ")))
+    pair.ok_or_else(|| format!("expected ROLE=NAME, where ROLE is one of {}", ROLES.join(", ")))
 }
 
 pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
@@ -92,7 +93,7 @@ async fn list(client: &Client, form: Form) -> Result<()> {
     let captures = status::load(client).await?.captures;
     match form.json {
         true => print_json(&captures),
-        false if captures.is_empty() => print("no table is captured"),
+        false if captures.is_empty() => print("no tables are captured"),
         false => print_list(&captures).and_then(|()| {
             print_problems(&Vec::from_iter(captures.iter().filter_map(Capture::problem)))
         }),
@@ -119,7 +120,7 @@ pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
 async fn add(client: &Client, options: &Add) -> Result<String> {
     match captures::find_table(client, &options.table).await? {
         Table::Missing => bail!(
-            "there is no table {}\nhint: name it as in SQL, with its schema, and double quotes if it has capitals",
+            "there is no table {}\nhint: write the name as in SQL: include its schema, and use double quotes if it has capital letters",
             options.table
         ),
         Table::Captured(existing) => confirm(client, options, existing).await,
@@ -144,7 +145,7 @@ async fn confirm(
         options.via.as_ref().is_none_or(|asked| *asked == via)
             && (!options.outbox || spec.is_outbox())
             && (!restated || describe(client, options, &via).await?.has_same_columns(&spec)),
-        "{name} is captured in another way already\nhint: run pgcourier capture remove first"
+        "{name} is already captured with different options\nhint: to change them, run pgcourier capture remove first"
     );
     let captures = status::load(client).await?.captures;
     let broken = captures.iter().find(|found| {
@@ -156,7 +157,7 @@ async fn confirm(
     if via == "logical" {
         slot::ensure(client).await?;
     }
-    print(format_args!("{name} is captured via {via}")).map(|()| name.clone())
+    print(format_args!("{name} is already captured via {via}")).map(|()| name.clone())
 }
 
 async fn add_new(client: &Client, options: &Add) -> Result<String> {
@@ -166,11 +167,11 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
     let name = spec.name();
     ensure!(
         !options.backfill || spec.has_primary_key(),
-        "cannot backfill {name}: it has no primary key to go by"
+        "cannot backfill {name}: it has no primary key, and a backfill reads rows in key order"
     );
     ensure!(
         !captures::is_name_taken(client, name).await?,
-        "an earlier table was captured as {name}\nhint: run pgcourier capture remove {name} first"
+        "the name {name} is taken by the capture of a table that was since renamed or dropped\nhint: run pgcourier capture remove {name} first"
     );
     let added = async {
         if logical {
@@ -183,18 +184,24 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
         slot::retire(client).await?;
         return Err(error);
     }
-    let caveat = if logical { "; its slot retains WAL while no relay runs" } else { "" };
+    let caveat = if logical {
+        "; its replication slot retains WAL whenever no relay is running"
+    } else {
+        ""
+    };
     print(format_args!("capturing {name} via {via}{caveat}")).map(|()| name.into())
 }
 
 async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
     let Some(Existing { name, via, .. }) = captures::find(client, table).await? else {
         slot::retire(client).await?;
-        bail!("{table} is not captured\nhint: see pgcourier capture list");
+        bail!(
+            "{table} is not captured\nhint: to see the captured tables, run pgcourier capture list"
+        );
     };
     if via == "logical" && !slot::drains(client).await? {
         eprintln!(
-            "no relay has read the slot to its end; the changes of {name} that are still in it are not published"
+            "warning: no relay has read the replication slot to its end, so the unread changes of {name} will not be published"
         );
     }
     between_writers(client, locking, || captures::remove(client, &name)).await?;
@@ -212,8 +219,8 @@ async fn between_writers<F: Future<Output = Result<()>>>(
     captures::set_lock_timeout(client, None).await?;
     match result {
         Err(error) if is_busy(&error) => bail!(Fatal::new(
-            "gave up, and changed nothing: other transactions keep the table locked",
-            "try again when they have ended, or raise --lock-timeout"
+            "timed out waiting for other transactions to unlock the table; nothing was changed",
+            "try again when those transactions have ended, or raise --lock-timeout"
         )),
         result => result,
     }

@@ -6,47 +6,48 @@ use clap::{Args, Subcommand};
 use super::output::{print, print_table};
 use crate::postgres::Client;
 use crate::store::admin::dead_letters::{DeadLetterFilter, Verdict};
+use crate::store::status::counted;
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(subcommand)]
     action: Action,
-    /// Only this sink's letters
+    /// Only the dead letters of this sink
     #[arg(long, global = true, value_name = "NAME")]
     sink: Option<String>,
-    /// Only this channel's letters
+    /// Only the dead letters on this channel
     #[arg(long, global = true)]
     channel: Option<String>,
 }
 
 #[derive(Subcommand)]
 enum Action {
-    /// List the rejected messages, and how many wait behind each
+    /// List the rejected messages, and how many later messages are waiting behind each
     List {
         /// Print a JSON array
         #[arg(long)]
         json: bool,
-        /// The most to list
+        /// The maximum number to list
         #[arg(long, default_value_t = 1000)]
         limit: u32,
     },
-    /// Print a letter whole, as JSON
+    /// Print one dead letter as JSON, including its payload
     Show {
-        /// The letter's id, or the message's
+        /// The dead letter's id, as list shows it, or the message's UUID
         id: String,
     },
-    /// Send a rejected message again, and then those behind it
+    /// Send a rejected message again, followed by the messages waiting behind it
     Retry(Which),
-    /// Drop a rejected message for good, and release those behind it
+    /// Delete a rejected message permanently, and deliver the messages waiting behind it
     Discard(Which),
 }
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Which {
-    /// The letter's id, or the message's
+    /// The dead letter's id, as list shows it, or the message's UUID
     id: Option<String>,
-    /// Every rejected message that --sink and --channel allow
+    /// Every rejected message, or those that match --sink and --channel
     #[arg(long)]
     all: bool,
 }
@@ -59,11 +60,14 @@ pub(super) async fn run(client: &Client, Options { action, sink, channel }: Opti
     let (which, verdict, verb) = match action {
         Action::List { json, limit } => return list(&letters, json, limit as usize).await,
         Action::Show { id } => return print(letters.show(&id).await?),
-        Action::Retry(which) => (which, Verdict::Retry, "retry"),
-        Action::Discard(which) => (which, Verdict::Discard, "discard"),
+        Action::Retry(which) => (which, Verdict::Retry, "retried"),
+        Action::Discard(which) => (which, Verdict::Discard, "discarded"),
     };
     let count = letters.mark(which.id.as_deref(), verdict).await?;
-    print(format_args!("marked {count} for {verb}; a running relay acts within a second"))
+    print(format_args!(
+        "marked {} to be {verb}; a running relay does that within a second",
+        counted(count, "dead letter")
+    ))
 }
 
 async fn list(letters: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Result<()> {
@@ -71,7 +75,7 @@ async fn list(letters: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Resul
     if more {
         tracing::warn!(
             limit,
-            "there are more letters; raise --limit, or narrow with --sink or --channel"
+            "there are more dead letters than shown; raise --limit, or filter with --sink or --channel"
         );
     }
     if json {

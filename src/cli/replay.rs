@@ -10,23 +10,25 @@ use super::sinks;
 use crate::ConfigError;
 use crate::postgres::Client;
 use crate::store::admin::replays::{self, Blocker, Selection};
+use crate::store::status::counted;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
+    /// The sink to send the messages to
     sink: String,
-    /// earliest, a time with its zone such as 2026-01-05T10:00:00Z, or an age such as 2h
+    /// Where to start: earliest, a time with its zone such as 2026-01-05T10:00:00Z, or an age such as 2h
     #[arg(long, value_name = "TIME", value_parser = start, required_unless_present = "cancel")]
     from: Option<Start>,
-    /// Leave out what was published at this time or later
+    /// Replay only messages published before this time
     #[arg(long, value_name = "TIME", value_parser = time)]
     to: Option<Timestamp>,
-    /// Only these channels; * stands for any text
+    /// Replay only the channels that match this pattern; * matches any text
     #[arg(long, value_name = "PATTERN")]
     channel: Option<String>,
-    /// Return at once
+    /// Request the replay and exit, without waiting for it to finish
     #[arg(long)]
     no_wait: bool,
-    /// End the sink's unfinished replay
+    /// Stop the sink's unfinished replay
     #[arg(long, conflicts_with_all = ["from", "to", "channel"])]
     cancel: bool,
 }
@@ -43,7 +45,7 @@ fn time(text: &str) -> Result<Timestamp, &'static str> {
     text.parse()
         .ok()
         .or_else(ago)
-        .ok_or("write a time with its zone, such as 2026-01-05T10:00:00Z, or an age such as 2h")
+        .ok_or("expected a time with its zone, such as 2026-01-05T10:00:00Z, or an age such as 2h")
 }
 
 pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
@@ -51,8 +53,8 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
     ensure!(
         since.is_none_or(|since| since < options.to.unwrap_or_else(Timestamp::now)),
         ConfigError::new(
-            "--from is not before the end",
-            "give a time in the past, and before --to"
+            "the time range to replay is empty",
+            "give --from a time that is in the past, and earlier than --to"
         )
     );
     let before = sinks::state(client, name).await?;
@@ -63,35 +65,42 @@ pub(super) async fn run(client: &Client, options: Options) -> Result<()> {
         replays::request(client, name, Selection { since, until: options.to, channels }).await?;
     }
     let state = replays::state(client, name).await?;
+    let requested = if options.cancel { "cancellation requested" } else { "replay requested" };
     match &state.blocker {
         _ if state.is_finished() && options.cancel => {
-            return print(format_args!("{name} is not replaying"));
+            return print(format_args!("sink {name:?} is not replaying"));
         }
         _ if state.is_finished() => {
-            return print("the stream has no rows from that time; nothing was replayed");
+            return print("the stream has no messages in that time range, so nothing was replayed");
         }
         Some(blocker) => {
-            return print(format_args!("asked for it; it happens when {}", condition(blocker)));
+            return print(format_args!(
+                "{requested}; it will take effect when {}",
+                condition(blocker)
+            ));
         }
         None if options.no_wait => {
-            return print("asked for it; pgcourier status shows how far it is");
+            return print(format_args!("{requested}; to see its progress, run pgcourier status"));
         }
         None => {}
     }
     let total = state.rows_left;
     watch(client, name, total).await?;
     if options.cancel {
-        return print(format_args!("{name} is no longer replaying"));
+        return print(format_args!("cancelled the replay to sink {name:?}"));
     }
     let after = sinks::state(client, name).await?;
     print(format_args!(
-        "replayed to {name}: about {total} rows were gone through, and {} messages sent meanwhile",
+        "finished the replay to sink {name:?}: read about {} from the stream, and delivered {} \
+         (including any new ones) in that time",
+        counted(total, "message"),
         after.delivered - before.delivered
     ))?;
     match after.dead_letters {
         0 => Ok(()),
         count => print(format_args!(
-            "its {count} dead letter(s) were not sent; see pgcourier dead-letters list"
+            "the replay left out the sink's {}; see pgcourier dead-letters list",
+            counted(count, "dead letter")
         )),
     }
 }
@@ -104,7 +113,7 @@ async fn watch(client: &Client, name: &str, total: u64) -> Result<()> {
     {
         progress.show(
             total.saturating_sub(state.rows_left),
-            state.blocker.map_or("", |_| "(waiting; see pgcourier status)"),
+            state.blocker.map_or("", |_| "(blocked; pgcourier status shows why)"),
         );
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -115,7 +124,7 @@ async fn watch(client: &Client, name: &str, total: u64) -> Result<()> {
 fn condition(blocker: &Blocker) -> String {
     match blocker {
         Blocker::Paused => "the sink is resumed".into(),
-        Blocker::NoRelay => "a relay runs that sink".into(),
-        Blocker::Failing(error) => format!("the sink works again: {}", plain(error)),
+        Blocker::NoRelay => "a relay runs this sink".into(),
+        Blocker::Failing(error) => format!("the sink recovers from this error: {}", plain(error)),
     }
 }

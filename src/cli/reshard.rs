@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::output::print;
 use crate::postgres::{Client, explain, is_busy, is_denied};
 use crate::store::admin::shards;
-use crate::store::status::{self, Sink};
+use crate::store::status::{self, Sink, counted};
 
 /// Under load a sink is never owed nothing; with nothing older than this, it has drained.
 const DRAINED_SECONDS: f64 = 2.0;
@@ -17,7 +17,7 @@ pub(super) struct Options {
     /// The new number of shards, 1 to 256
     #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     count: u16,
-    /// Give up after this long, having changed nothing
+    /// How long to keep trying; if it times out, nothing is changed
     #[arg(long, default_value = "60s", value_name = "DURATION")]
     timeout: humantime::Duration,
 }
@@ -27,29 +27,31 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
     loop {
         let status = status::load(client).await?;
         if status.shards == count {
-            return print(format_args!("there are {count} shards already"));
+            return print(format_args!(
+                "the number of shards is already {count}; nothing was changed"
+            ));
         }
         let obstacle = match status.sinks.iter().find_map(obstacle) {
             Some(obstacle) => obstacle,
             None => match shards::reshard(client, count).await {
                 Ok(()) => {
                     return print(format_args!(
-                        "resharded from {} to {count}; relays follow by themselves",
-                        status.shards
+                        "resharded from {} to {}; running relays switch over automatically",
+                        status.shards, counted(count, "shard")
                     ));
                 }
                 Err(error) if is_busy(&error) => {
-                    "a transaction that has published stays open".into()
+                    "resharding is blocked while a transaction that has published messages stays open".into()
                 }
                 Err(error) if is_denied(&error) => {
-                    bail!("{}\nhint: run it as the role that installed the schema", explain(&error))
+                    bail!("{}\nhint: run this command as the role that installed the schema", explain(&error))
                 }
                 Err(error) => return Err(error),
             },
         };
         if start.elapsed() >= *timeout {
             bail!(
-                "gave up, and changed nothing: {obstacle}\nhint: see pgcourier status, or raise --timeout"
+                "timed out, and nothing was changed: {obstacle}\nhint: run pgcourier status for details, or raise --timeout"
             );
         }
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -58,6 +60,7 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
 
 fn obstacle(sink: &Sink) -> Option<String> {
     let Sink { name, backlog, .. } = sink;
-    (sink.source.is_none() && sink.oldest_seconds > DRAINED_SECONDS)
-        .then(|| format!("sink {name} has not drained; {backlog} wait"))
+    (sink.source.is_none() && sink.oldest_seconds > DRAINED_SECONDS).then(|| {
+        format!("sink {name} has not drained its backlog of {}", counted(*backlog, "message"))
+    })
 }

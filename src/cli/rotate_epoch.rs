@@ -8,6 +8,6 @@ use crate::store::admin::epochs;
 pub(super) async fn run(client: &Client) -> Result<()> {
     epochs::rotate(client).await?;
     super::output::print(
-        "every channel has a new epoch; offsets count on, and undelivered rows are kept",
+        "every channel now has a new epoch; offsets continue from where they were, and undelivered messages are kept",
     )
 }

@@ -7,20 +7,20 @@ use anyhow::{Context, Result, ensure};
 use super::output::{Form, print, print_json, print_table};
 use crate::postgres::Client;
 use crate::store::admin::sinks;
-use crate::store::status::{self, Sink, age};
+use crate::store::status::{self, Sink, age, counted};
 
 /// Longer than the default `drain_timeout`.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
-    /// List the sinks that have a cursor
+    /// List every sink that a relay has run and that has not been removed
     List(Form),
-    /// Stop delivering to a sink, on every relay; its rows are kept
+    /// Stop delivering to a sink, on every relay; its undelivered messages are kept
     Pause { name: String },
-    /// Go on from where it was paused
+    /// Resume delivering to a paused sink, from where it stopped
     Resume { name: String },
-    /// Forget a sink's cursor and dead letters, once no relay has it
+    /// Delete a sink's cursors and dead letters; refused while a relay is running the sink
     Remove { name: String },
 }
 
@@ -30,7 +30,7 @@ pub(super) async fn run(client: &Client, action: Action) -> Result<()> {
         Action::Pause { name } => pause(client, &name).await,
         Action::Resume { name } => {
             set_paused(client, &name, false).await?;
-            print(format_args!("resumed {name}"))
+            print(format_args!("resumed sink {name:?}"))
         }
         Action::Remove { name } => remove(client, &name).await,
     }
@@ -41,7 +41,7 @@ pub(super) async fn require(client: &Client, name: &str) -> Result<()> {
     let names = sinks::names(client).await?;
     ensure!(
         names.iter().any(|known| known == name),
-        "there is no sink named {name:?}\nhint: the sinks are {names:?}"
+        "there is no sink named {name:?}\nhint: the known sinks are {names:?}"
     );
     Ok(())
 }
@@ -49,7 +49,7 @@ pub(super) async fn require(client: &Client, name: &str) -> Result<()> {
 pub(super) async fn state(client: &Client, name: &str) -> Result<Sink> {
     require(client, name).await?;
     let found = status::load(client).await?.sinks.into_iter().find(|sink| sink.name == name);
-    found.with_context(|| format!("sink {name} was removed meanwhile"))
+    found.with_context(|| format!("sink {name:?} was removed while this command was running"))
 }
 
 async fn list(client: &Client, form: Form) -> Result<()> {
@@ -76,7 +76,7 @@ async fn list(client: &Client, form: Form) -> Result<()> {
             letters,
         ]
     });
-    print_table(["sink", "state", "relays", "delivered", "backlog", "oldest", "dead letters"], rows)
+    print_table(["sink", "state", "relays", "delivered", "backlog", "lag", "dead letters"], rows)
 }
 
 async fn set_paused(client: &Client, name: &str, paused: bool) -> Result<()> {
@@ -89,21 +89,27 @@ async fn pause(client: &Client, name: &str) -> Result<()> {
     let start = Instant::now();
     while sinks::has_leader(client, name).await? {
         if start.elapsed() > PAUSE_PATIENCE {
-            return print(format_args!("paused {name}; a last batch is still in flight"));
+            return print(format_args!(
+                "paused sink {name:?}; a relay is still sending its last batch"
+            ));
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    print(format_args!("paused {name}; its rows are kept until pgcourier sinks resume {name}"))
+    print(format_args!(
+        "paused sink {name:?}; its messages are kept until you run: pgcourier sinks resume {name}"
+    ))
 }
 
 async fn remove(client: &Client, name: &str) -> Result<()> {
     let Sink { relays, backlog, dead_letters, .. } = state(client, name).await?;
     ensure!(
         sinks::remove_if_unused(client, name).await?,
-        "sink {name} is in use by {}\nhint: take it out of their configuration and restart them first, or use sinks pause",
+        "sink {name:?} is in use by these relays: {}\nhint: remove it from their configuration and restart them first; to stop delivery only for a while, use pgcourier sinks pause",
         relays.join(", ")
     );
     print(format_args!(
-        "removed {name}, with {backlog} undelivered publication(s) and {dead_letters} dead letter(s)"
+        "removed sink {name:?}, which had {} and {}",
+        counted(backlog, "undelivered message"),
+        counted(dead_letters, "dead letter")
     ))
 }

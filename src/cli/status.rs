@@ -29,9 +29,9 @@ pub(super) async fn run(client: &Client, form: Form) -> Result<()> {
         })
     });
     match status.sinks.is_empty() {
-        true => print("no sink has run yet; start one with pgcourier run")?,
+        true => print("no sink has run yet; start a relay with pgcourier run")?,
         false => print_table(
-            ["sink", "shard", "leader", "feed", "backlog", "oldest", "held", "last error"],
+            ["sink", "shard", "leader", "feed", "backlog", "lag", "held channels", "last error"],
             rows,
         )?,
     }

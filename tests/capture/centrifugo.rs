@@ -85,7 +85,7 @@ async fn a_stream_table_is_relayed_in_place(mode: Mode) {
     );
 
     server.publish(5).await;
-    db.status_says("5 wait").await;
+    db.status_says("backlog: 5 messages").await;
     let relay = db.relay(&config);
     db.sees(47).await;
     db.led_in(mode, &relay).await;
@@ -171,7 +171,7 @@ async fn retention_that_overtakes_a_cursor_raises_an_alarm() {
         db.sees(11 + usize::from(alarmed)).await;
         assert_eq!(relay.stop().await.log().contains("overtaken"), alarmed);
     }
-    db.status_says("overtaken by Centrifugo's retention").await;
+    db.status_says("may have lost messages: Centrifugo's retention").await;
     db.exec("TRUNCATE cf_stream RESTART IDENTITY").await;
     db.relay(&config).logs("ahead of the stream").await;
 }

@@ -221,7 +221,7 @@ async fn setting_up_never_holds_writers_up(via: &str) {
         !db.value::<bool>("SELECT EXISTS (SELECT FROM pg_publication WHERE puballtables)").await
     );
     assert!(db.run("capture list").await.contains("public.t "));
-    assert!(db.refusal("capture add t --outbox").await.contains("in another way"));
+    assert!(db.refusal("capture add t --outbox").await.contains("with different options"));
 }
 
 async fn no_value_fails_a_statement_and_no_rename_leaks_one(via: &str) {

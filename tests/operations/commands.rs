@@ -18,7 +18,7 @@ async fn status_says_what_is_late_why_and_what_to_type() {
     assert!(db.status_says("nothing needs attention").await.contains(&format!(":{}", relay.id())));
 
     let other = db.relay(&format!("{config}format = 'raw'"));
-    assert!(db.status_says("set up differently").await.contains("): format\n"));
+    assert!(db.status_says("configured differently").await.contains("differ: format\n"));
     other.stop().await;
 
     let slow =
@@ -29,10 +29,10 @@ async fn status_says_what_is_late_why_and_what_to_type() {
 
     proxy.set(Fault::Down);
     db.publish_many(30_000, 3).await;
-    db.status_says("sink live is failing").await;
+    db.status_says(r#"sink "live" is failing"#).await;
     drop(relay);
-    db.status_says("sink live pins retention").await;
-    db.status_says("sink live has no relay; 30000 wait").await;
+    db.status_says(r#"sink "live" is holding back retention"#).await;
+    db.status_says(r#"no relay is running sink "live" (backlog: 30000 messages;"#).await;
     let sink = &db.status().await["sinks"][0];
     assert!(sink["oldest_seconds"].as_f64().unwrap() > 1.0);
     assert!(sink["shards"].as_array().unwrap().iter().all(|shard| shard["leader"].is_null()));

@@ -18,9 +18,9 @@ async fn the_console_shows_delivery_and_mends_dead_letters() {
         (Listener::start(&db, &format!("http.token = 'sesame'\n{sinks}")).await, db.relay(&sinks));
     let browser = Browser::start().await;
     browser.open(&listener.url("/")).await;
-    browser.shows("#health", "locked").await;
+    browser.shows("#health", "token required").await;
     browser.submit("#token", "sesame").await;
-    browser.shows("#health", "all is well").await;
+    browser.shows("#health", "nothing needs attention").await;
     browser.shows("#sinks", &format!(":{}", listener.relay.id())).await;
 
     let order = "SELECT courier.publish('orders:' || n, jsonb_build_object('status', 'paid', 'total', n * 7 + (random() * 90)::int),
@@ -37,7 +37,7 @@ async fn the_console_shows_delivery_and_mends_dead_letters() {
     .await;
     browser.until("[...document.querySelector('#throughput polyline').points].some((point) => point.y < 100)").await;
     browser.shows("#events", "OrderPaid").await;
-    browser.shows("#letters", "1 behind it").await;
+    browser.shows("#letters", "1 waiting behind it").await;
     browser.shows("#problems", "dead-letters list --sink analytics").await;
     std::fs::write(built("console.png"), browser.screenshot().await).unwrap();
 

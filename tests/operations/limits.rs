@@ -141,6 +141,8 @@ async fn what_needs_writers_to_pause_gives_up_beside_a_long_transaction() {
     let _open = db.begin("INSERT INTO orders VALUES (1); SELECT courier.publish('a', '1')").await;
     let partition = db.client.batch_execute("SELECT courier.pause_writers()").await.unwrap_err();
     assert_eq!(partition.code().unwrap().code(), "55P03");
-    assert!(db.refusal("capture add orders").await.contains("gave up, and changed nothing"));
+    assert!(
+        db.refusal("capture add orders").await.contains("unlock the table; nothing was changed")
+    );
     assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.captures").await, 0);
 }

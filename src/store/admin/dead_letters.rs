@@ -10,7 +10,8 @@ use crate::postgres::Client;
 const CHOSEN: &str = "($1 IS NULL OR d.sink = $1) AND ($2 IS NULL OR d.channel = $2)
     AND ($3 IS NULL OR d.letter::text = $3 OR d.id::text = lower($3))";
 
-const AMBIGUOUS: &str = "that message is parked more than once; add --sink, or use the letter's id";
+const AMBIGUOUS: &str =
+    "more than one dead letter has that message id; add --sink, or use the dead letter's own id";
 
 const SUMMARY: &str = "
     d.letter AS id, d.sink, d.channel, d.channel_offset AS offset, d.id AS message_id,
@@ -93,10 +94,10 @@ impl DeadLetterFilter<'_> {
         match (id.filter(|_| count == 0), rows[0].get(1)) {
             (Some(id), None) => bail!(unknown(id)),
             (Some(id), Some(true)) => {
-                bail!(NoSuchDeadLetter(format!("letter {id:?} is being discarded")))
+                bail!(NoSuchDeadLetter(format!("dead letter {id:?} is already being discarded")))
             }
             (Some(id), Some(false)) => bail!(NoSuchDeadLetter(format!(
-                "letter {id:?} was not rejected; it waits behind one that dead-letters list shows"
+                "dead letter {id:?} was not itself rejected: it waits behind a rejected message; retry or discard that one, which pgcourier dead-letters list shows"
             ))),
             (None, _) => Ok(count),
         }
@@ -104,5 +105,7 @@ impl DeadLetterFilter<'_> {
 }
 
 fn unknown(id: &str) -> NoSuchDeadLetter {
-    NoSuchDeadLetter(format!("there is no dead letter {id:?}; see pgcourier dead-letters list"))
+    NoSuchDeadLetter(format!(
+        "there is no dead letter {id:?}; to see the ids, run pgcourier dead-letters list"
+    ))
 }

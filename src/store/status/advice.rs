@@ -1,13 +1,13 @@
-//! What in a status needs attention, and what to type about it.
+//! Finds the problems in a status report, and says how to fix each one.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::quantities::{age, counted};
 use super::report::{Capture, OpenTransaction, Problem, Sink, Status};
 
-/// A backlog this old is worth a word.
+/// A sink is reported as behind once its oldest undelivered message is older than this.
 const LATE_SECONDS: f64 = 30.0;
 
 impl Status {
@@ -19,17 +19,8 @@ impl Status {
     }
 }
 
-/// An age in its two largest units.
-pub(crate) fn age(seconds: f64) -> String {
-    if seconds < 10.0 {
-        return format!("{seconds:.1}s");
-    }
-    let text = humantime::format_duration(Duration::from_secs(seconds as u64)).to_string();
-    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
-}
-
-/// `text` as one word of a shell command.
-fn word(text: &str) -> String {
+/// Quotes `text`, if necessary, so that a shell reads it as one argument.
+fn shell_quote(text: &str) -> String {
     match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/=".contains(&byte)) {
         true => text.into(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
@@ -37,120 +28,203 @@ fn word(text: &str) -> String {
 }
 
 impl Sink {
-    fn problems(&self, now: Timestamp) -> Vec<Problem> {
-        let (name, mut found) = (word(&self.name), Vec::new());
-        let mut note = |problem: String, fix: String| {
-            found.push(Problem::new(format!("sink {name} {problem}"), fix))
-        };
-        let waiting = format!("{} wait, the oldest for {}", self.backlog, age(self.oldest_seconds));
+    fn problems(&self, now: Timestamp) -> impl Iterator<Item = Problem> {
+        let problems = [
+            self.delivery_problem(),
+            self.dead_letter_problem(),
+            self.replay_in_progress(),
+            self.retention_problem(),
+            self.centrifugo_retention_problem(now),
+            self.settings_problem(),
+        ];
+        problems.into_iter().flatten()
+    }
+
+    /// The main reason why the sink is not keeping up, if there is one.
+    fn delivery_problem(&self) -> Option<Problem> {
+        let (name, argument) = (&self.name, shell_quote(&self.name));
+        let mut backlog = format!("backlog: {}", counted(self.backlog, "message"));
+        if self.backlog > 0 {
+            backlog += &format!("; the oldest has waited {}", age(self.oldest_seconds));
+        }
         let errors: BTreeSet<_> =
             self.shards.iter().filter_map(|shard| shard.last_error.as_ref()).collect();
         if self.paused {
-            note(format!("is paused; {waiting}"), format!("pgcourier sinks resume {name}"));
+            Some(Problem::new(
+                format!("sink {name:?} is paused ({backlog})"),
+                format!("to resume it, run: pgcourier sinks resume {argument}"),
+            ))
         } else if self.relays.is_empty() {
-            note(
-                format!("has no relay; {waiting}"),
-                format!("start one, or if the sink is retired: pgcourier sinks remove {name}"),
-            );
-        } else if let Some(error) = errors.first() {
-            note(
-                format!("is failing: {error}"),
-                "mend that, and delivery resumes by itself; pgcourier doctor tests it".into(),
-            );
-        } else if self.oldest_seconds > LATE_SECONDS && self.replay_left == 0 {
-            note(
-                format!("is behind; {waiting}"),
-                "if that keeps growing, see \"Lag\" in the runbook".into(),
-            );
-        }
-        if self.held_channels > 0 {
-            note(
+            Some(Problem::new(
+                format!("no relay is running sink {name:?} ({backlog})"),
                 format!(
-                    "holds {} channel(s) behind rejected messages, such as {:?}",
-                    self.held_channels, self.first_held
+                    "start a relay that has this sink; if the sink is no longer needed, run: \
+                     pgcourier sinks remove {argument}"
                 ),
-                format!("pgcourier dead-letters list --sink {name}, then retry or discard"),
-            );
+            ))
+        } else if let Some(error) = errors.first() {
+            Some(Problem::new(
+                format!("sink {name:?} is failing: {error}"),
+                "fix the cause, and delivery resumes automatically; to test the sink, run: \
+                 pgcourier doctor",
+            ))
+        } else if self.oldest_seconds > LATE_SECONDS && self.replay_left == 0 {
+            Some(Problem::new(
+                format!("sink {name:?} is behind ({backlog})"),
+                "if the backlog keeps growing, see \"Lag\" in the runbook",
+            ))
+        } else {
+            None
         }
-        if self.held_channels == 0 && self.dead_letters > 0 {
-            note(
-                format!("has skipped {} rejected message(s)", self.dead_letters),
-                format!("pgcourier dead-letters list --sink {name}, then retry or discard"),
-            );
-        }
-        if self.replay_left > 0 {
-            note(
-                format!("is replaying, with about {} rows to go", self.replay_left),
-                format!("wait, or: pgcourier replay {name} --cancel"),
-            );
-        }
-        if self.pins_retention {
-            note(
-                "pins retention: rows past retention.keep are kept for it".into(),
-                format!("let it catch up, or: pgcourier sinks remove {name}"),
-            );
-        }
-        if let Some(at) =
-            self.overtaken_at.filter(|at| now.duration_since(*at) < SignedDuration::from_hours(24))
-        {
-            note(
-                format!("was overtaken by Centrifugo's retention at {at:.0}; rows may be lost"),
-                "unless a channel's history was removed then, raise its partition_retention_days and have consumers reload".into(),
-            );
-        }
-        if !self.differing_settings.is_empty() {
-            note(
+    }
+
+    fn dead_letter_problem(&self) -> Option<Problem> {
+        let name = &self.name;
+        let problem = if self.held_channels > 0 {
+            format!(
+                "sink {name:?} is blocked by rejected messages on {}, such as {:?}",
+                counted(self.held_channels, "channel"),
+                self.first_held
+            )
+        } else if self.dead_letters > 0 {
+            format!("sink {name:?} has skipped {}", counted(self.dead_letters, "rejected message"))
+        } else {
+            return None;
+        };
+        let fix = format!(
+            "retry or discard the rejected messages; to see them, run: \
+             pgcourier dead-letters list --sink {}",
+            shell_quote(name)
+        );
+        Some(Problem::new(problem, fix))
+    }
+
+    fn replay_in_progress(&self) -> Option<Problem> {
+        (self.replay_left > 0).then(|| {
+            Problem::new(
                 format!(
-                    "is set up differently on its relays ({}): {}",
+                    "sink {:?} is replaying, with about {} left to read",
+                    self.name,
+                    counted(self.replay_left, "message")
+                ),
+                format!(
+                    "wait for it to finish; to stop it, run: pgcourier replay {} --cancel",
+                    shell_quote(&self.name)
+                ),
+            )
+        })
+    }
+
+    fn retention_problem(&self) -> Option<Problem> {
+        self.pins_retention.then(|| {
+            Problem::new(
+                format!(
+                    "sink {:?} is holding back retention: messages older than retention.keep are \
+                     being kept because it has not received them",
+                    self.name
+                ),
+                format!(
+                    "let it catch up; if it is no longer needed, run: pgcourier sinks remove {}",
+                    shell_quote(&self.name)
+                ),
+            )
+        })
+    }
+
+    /// Centrifugo deletes old rows from its table whether or not a sink has received them. That is
+    /// reported for a day after the relay noticed it.
+    fn centrifugo_retention_problem(&self, now: Timestamp) -> Option<Problem> {
+        let noticed = self.overtaken_at?;
+        (now.duration_since(noticed) < SignedDuration::from_hours(24)).then(|| {
+            Problem::new(
+                format!(
+                    "sink {:?} may have lost messages: Centrifugo's retention deleted rows that \
+                     the sink had not reached (noticed at {noticed:.0})",
+                    self.name
+                ),
+                "raise Centrifugo's partition_retention_days and have consumers reload their \
+                 state; ignore this if a channel's history was removed on purpose at that time",
+            )
+        })
+    }
+
+    fn settings_problem(&self) -> Option<Problem> {
+        (!self.differing_settings.is_empty()).then(|| {
+            Problem::new(
+                format!(
+                    "sink {:?} is configured differently on its relays ({}); these settings \
+                     differ: {}",
+                    self.name,
                     self.relays.join(", "),
                     self.differing_settings.join(", ")
                 ),
-                "give them all the same configuration".into(),
-            );
-        }
-        found
+                "give every relay the same configuration for this sink",
+            )
+        })
     }
 }
 
 impl Capture {
+    /// The text starts with `capture `, which is how `doctor` tells it from other problems.
     pub(crate) fn problem(&self) -> Option<Problem> {
-        let table = word(&self.relation);
+        let table = shell_quote(&self.relation);
         let outbox = if self.kind == "outbox" { " --outbox" } else { "" };
         let backfill =
             format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
-        let remove = format!("pgcourier capture remove {}", word(&self.name));
-        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", word(name)));
-        let named = self.columns.iter().map(|role| format!(" --column {}", word(role)));
-        let add_again =
-            format!("{remove}, then {backfill}{}", String::from_iter(excluded.chain(named)));
+        let remove = format!("pgcourier capture remove {}", shell_quote(&self.name));
+        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", shell_quote(name)));
+        let named = self.columns.iter().map(|role| format!(" --column {}", shell_quote(role)));
+        let add_again = format!(
+            "to set it up again, run: {remove} and then: {backfill}{}",
+            String::from_iter(excluded.chain(named))
+        );
+        let publish_again = format!("to publish the table's current rows, run: {backfill}");
         let (problem, fix) = match (self.state.as_str(), &self.last_error) {
             ("lost", _) => {
-                ("has lost its replication slot, and is missing changes".into(), backfill)
+                ("is missing changes, because its replication slot is lost".into(), publish_again)
             }
-            ("gap", _) => ("missed changes while its slot was lost".into(), backfill),
-            ("dropped", _) => ("is of a table that was dropped".into(), remove),
+            ("gap", _) => {
+                ("missed changes while its replication slot was lost".into(), publish_again)
+            }
+            ("dropped", _) => (
+                "belongs to a table that has been dropped".into(),
+                format!("to remove the capture, run: {remove}"),
+            ),
             ("detached", _) => (
-                "has had its trigger or publication removed or disabled, and misses changes".into(),
+                "is missing changes, because its trigger or PostgreSQL publication was removed or \
+                 disabled"
+                    .into(),
                 add_again,
             ),
-            ("rekeyed", _) => ("has another primary key than its channels go by".into(), add_again),
-            ("unidentified", _) => (
-                "has no usable replica identity, so the table's updates can fail".into(),
-                format!("ALTER TABLE {} REPLICA IDENTITY DEFAULT, or: {remove}", self.relation),
+            ("rekeyed", _) => (
+                "names its channels after the old primary key, but the table now has another \
+                 primary key"
+                    .into(),
+                add_again,
             ),
-            (_, Some(error)) => {
-                (format!("is failing: {error}"), "mend that, and it resumes by itself".into())
-            }
+            ("unidentified", _) => (
+                "is on a table with no usable replica identity, so updates to the table can fail"
+                    .into(),
+                format!(
+                    "run ALTER TABLE {} REPLICA IDENTITY DEFAULT; or, to stop capturing it, run: \
+                     {remove}",
+                    self.relation
+                ),
+            ),
+            (_, Some(error)) => (
+                format!("is failing: {error}"),
+                "fix the cause, and the capture resumes automatically".into(),
+            ),
             ("backfilling", _) => (
-                format!("has backfilled {} rows so far", self.backfilled),
-                format!("if that has stopped: {backfill}"),
+                format!("has an unfinished backfill ({} so far)", counted(self.backfilled, "row")),
+                format!("if the backfill was interrupted, resume it with: {backfill}"),
             ),
             ("unread", _) => (
                 format!(
-                    "is read by no relay, and its slot retains {} MB of WAL",
+                    "is not being read by any relay, and its replication slot retains {} MB of WAL",
                     self.retained_bytes.unwrap_or(0) >> 20
                 ),
-                format!("start a relay, or: {remove}"),
+                format!("start a relay; if the capture is no longer needed, run: {remove}"),
             ),
             _ => return None,
         };
@@ -160,31 +234,35 @@ impl Capture {
 
 impl OpenTransaction {
     fn problem(&self) -> Problem {
-        let since =
-            self.seconds.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
+        let open = match self.seconds {
+            Some(seconds) => format!("has been open for {}", age(seconds)),
+            None => "is still open".into(),
+        };
         let who = [&self.role, &self.application]
             .map(|name| name.as_deref().unwrap_or_default())
             .join(" ");
-        let (which, end) = match (self.pid, &self.prepared_as) {
+        let (which, how_to_end) = match (self.pid, &self.prepared_as) {
             (Some(pid), _) => (
                 format!("the transaction of backend {pid}"),
-                format!("SELECT pg_terminate_backend({pid})"),
+                format!("to end it, run: SELECT pg_terminate_backend({pid})"),
             ),
             (None, name) => {
                 let name = name.as_deref().unwrap_or_default().replace('\'', "''");
                 (
                     format!("prepared transaction '{name}'"),
-                    format!("COMMIT PREPARED '{name}', or roll it back"),
+                    format!(
+                        "to end it, run COMMIT PREPARED '{name}' or ROLLBACK PREPARED '{name}'"
+                    ),
                 )
             }
         };
         Problem::new(
             format!(
-                "{which} ({}) has published and stays open{since}, holding a hole open in shard(s) {:?}",
+                "{which} ({}) published messages and {open}, which leaves a gap in shard(s) {:?}",
                 who.trim(),
                 self.shards
             ),
-            format!("only its own channels wait for it; to end it: {end}"),
+            format!("only the channels that it published to are delayed; {how_to_end}"),
         )
     }
 }

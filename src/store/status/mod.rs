@@ -1,10 +1,14 @@
-//! The installation's state, from `migrations/0015_status.sql`.
+//! The state of every sink and capture, with advice on whatever needs attention.
+//!
+//! It comes from the `status` function in `migrations/definitions/status.sql`, so it is available
+//! even when no relay is running.
 
 mod advice;
+mod quantities;
 mod report;
 
-pub(crate) use advice::age;
 use anyhow::Result;
+pub(crate) use quantities::{age, counted};
 pub(crate) use report::{Capture, Problem, Sink, Status};
 
 use crate::postgres::Client;
