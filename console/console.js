@@ -1,4 +1,6 @@
-// Whatever comes from the database is put into the page as text nodes, never as markup.
+// The relay's web console. It polls the HTTP API once a second, and can follow one channel's messages.
+//
+// Everything that comes from the database goes into the page as text nodes, never as markup.
 
 /**
  * @typedef {{shard: number, leader: ?string, feed: ?string, backlog: number, oldest_seconds: number,
@@ -6,61 +8,61 @@
  * @typedef {{name: string, paused: boolean, delivered: number, backlog: number, oldest_seconds: number,
  *            shards: Shard[]}} Sink
  * @typedef {{time: string, sinks: Sink[], problems: {problem: string, fix: string}[]}} Status
- * @typedef {{id: number, sink: string, channel: string, state: string, waiting: number, error: string}} Letter
+ * @typedef {{id: number, sink: string, channel: string, state: string, waiting: number, error: string}} DeadLetter
  * @typedef {{time: number, delivered: number, rate: number, lag: number}} Sample
  */
 
 const HUES = ["#2f7de1", "#e08a1e", "#9b5de5", "#12a594", "#e5484d", "#7d8590"];
-const LONGEST_WINDOW = 15 * 60_000;
-const MOST_EVENTS = 100;
-const MOST_CHARACTERS = 2000;
+const MAX_CHART_MILLISECONDS = 15 * 60_000;
+const MAX_EVENTS = 100;
+const MAX_PAYLOAD_CHARACTERS = 2000;
 
-/** @type {Map<string, Sample[]>} */
+/** Each sink's points on the charts. @type {Map<string, Sample[]>} */
 const samples = new Map();
-/** @type {Map<string, string>} */
+/** What each list shows now, as JSON, by element id. @type {Map<string, string>} */
 const shown = new Map();
 let following = new AbortController();
 
 /** @param {string} id @returns {HTMLElement} */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 /** @param {string} id @returns {string} */
-const typed = (id) => /** @type {HTMLInputElement} */ (byId(id)).value;
+const inputValue = (id) => /** @type {HTMLInputElement} */ (byId(id)).value;
 /** @param {number} value @returns {string} */
 const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
 /** @param {number} index @returns {string} */
 const hue = (index) => HUES[index % HUES.length];
 /** @param {unknown} error @returns {string} */
-const reason = (error) => (error instanceof Error ? error.message : String(error));
+const errorText = (error) => (error instanceof Error ? error.message : String(error));
 /** @param {number} milliseconds @returns {Promise<void>} */
 const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
 /** @param {string} tag @param {string} className @param {(Node | string)[]} children @returns {HTMLElement} */
 function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+  const created = Object.assign(document.createElement(tag), { className });
+  created.append(...children);
+  return created;
 }
 
 /** @param {string} tag @param {Record<string, string | number>} attributes @param {string} text @returns {Element} */
-function shape(tag, attributes, text = "") {
-  const made = document.createElementNS(byId("lag").namespaceURI, tag);
-  Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, String(value)));
-  made.textContent = text;
-  return made;
+function svgElement(tag, attributes, text = "") {
+  const created = document.createElementNS(byId("lag").namespaceURI, tag);
+  Object.entries(attributes).forEach(([name, value]) => created.setAttribute(name, String(value)));
+  created.textContent = text;
+  return created;
 }
 
 /**
- * Redraws a list only when it has changed, so that a selection or a focus in it lasts.
+ * Redraws a list only when its items have changed, because redrawing loses the user's text selection and focus.
  * @template T @param {string} id @param {T[]} items @param {(item: T, index: number) => Node} draw @param {string} none
  */
-function fill(id, items, draw, none = "") {
+function drawList(id, items, draw, none = "") {
   const content = JSON.stringify(items);
   if (shown.get(id) === content) return;
   shown.set(id, content);
   byId(id).replaceChildren(...(items.length || !none ? items.map(draw) : [element("small", "", none)]));
 }
 
-class Refused extends Error {
+class HttpError extends Error {
   /** @param {number} status @param {string} message */
   constructor(status, message) {
     super(message);
@@ -76,7 +78,7 @@ async function request(path, options = {}) {
   const response = await fetch(`v1/${path}`, { signal: AbortSignal.timeout(10_000), ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({ error: response.statusText }));
-  throw new Refused(response.status, body.error);
+  throw new HttpError(response.status, body.error);
 }
 
 /** @param {string} id @param {"rate" | "lag"} measure @param {Sink[]} sinks @param {number} now */
@@ -91,21 +93,21 @@ function chart(id, measure, sinks, now) {
   const ago = span < 120_000 ? `${Math.round(span / 1000)} s` : `${Math.round(span / 60_000)} min`;
   byId(id).replaceChildren(
     ...[0, top / 2, top].flatMap((value) => [
-      shape("line", { x1: 40, x2: 595, y1: y(value), y2: y(value) }),
-      shape("text", { x: 34, y: y(value) + 4, "text-anchor": "end" }, compact(value)),
+      svgElement("line", { x1: 40, x2: 595, y1: y(value), y2: y(value) }),
+      svgElement("text", { x: 34, y: y(value) + 4, "text-anchor": "end" }, compact(value)),
     ]),
-    shape("text", { x: 40, y: 164 }, `${ago} ago`),
-    shape("text", { x: 595, y: 164, "text-anchor": "end" }, "now"),
+    svgElement("text", { x: 40, y: 164 }, `${ago} ago`),
+    svgElement("text", { x: 595, y: 164, "text-anchor": "end" }, "now"),
     ...series.map((points, index) => {
       const line = points.slice(1).map((point) => `${x(point.time)},${y(point[measure])}`);
-      return shape("polyline", { stroke: hue(index), points: line.join(" ") });
+      return svgElement("polyline", { stroke: hue(index), points: line.join(" ") });
     }),
   );
 }
 
 /** @param {Sink} sink @param {number} time */
 function sample({ name, delivered, oldest_seconds: lag }, time) {
-  const points = (samples.get(name) ?? []).filter((point) => point.time > time - LONGEST_WINDOW && point.time < time);
+  const points = (samples.get(name) ?? []).filter((point) => point.time > time - MAX_CHART_MILLISECONDS && point.time < time);
   const last = points.at(-1);
   const rate = last ? Math.max(0, (1000 * (delivered - last.delivered)) / (time - last.time)) : 0;
   samples.set(name, [...points, { time, delivered, rate, lag }]);
@@ -136,15 +138,15 @@ function drawSink(sink, index) {
   return row;
 }
 
-/** @param {Letter} letter @returns {HTMLElement} */
-function drawLetter(letter) {
+/** @param {DeadLetter} letter @returns {HTMLElement} */
+function drawDeadLetter(letter) {
   const buttons = ["Retry", "Discard"].map((label) => {
     const action = label.toLowerCase();
     const button = element("button", action, label);
     button.onclick = async () => {
       if (action === "discard" && !confirm(`Permanently delete dead letter ${letter.id}? Its message will not be delivered.`)) return;
       const marked = request(`dead-letters/${letter.id}/${action}`, { method: "POST" });
-      byId("outcome").textContent = await marked.then(() => `${action} requested for dead letter ${letter.id}`, reason);
+      byId("outcome").textContent = await marked.then(() => `${action} requested for dead letter ${letter.id}`, errorText);
     };
     return button;
   });
@@ -156,38 +158,42 @@ function drawLetter(letter) {
 async function refresh() {
   /** @type {Status} */
   const { time, sinks, problems } = await (await request("status")).json();
-  /** @type {{letters: Letter[], more: boolean}} */
+  /** @type {{letters: DeadLetter[], more: boolean}} */
   const { letters, more } = await (await request("dead-letters")).json();
   const now = Date.parse(time);
   sinks.forEach((sink) => sample(sink, now));
   chart("throughput", "rate", sinks, now);
   chart("lag", "lag", sinks, now);
-  fill("problems", problems, ({ problem, fix }) => element("li", "", problem, element("code", "", fix)));
-  fill("sinks", sinks, drawSink, "No sink has run yet.");
-  fill("letters", letters, drawLetter, "None.");
+  drawList("problems", problems, ({ problem, fix }) => element("li", "", problem, element("code", "", fix)));
+  drawList("sinks", sinks, drawSink, "No sink has run yet.");
+  drawList("letters", letters, drawDeadLetter, "None.");
   if (more) byId("outcome").textContent = `showing the first ${letters.length}`;
   const found = problems.length === 1 ? "1 problem needs attention" : `${problems.length} problems need attention`;
-  report(problems.length ? "late" : "good", problems.length ? found : "nothing needs attention");
+  showHealth(problems.length ? "late" : "good", problems.length ? found : "nothing needs attention");
   [byId("main").hidden, byId("login").hidden] = [false, true];
 }
 
 /** @param {string} className @param {string} textContent */
-function report(className, textContent) {
+function showHealth(className, textContent) {
   Object.assign(byId("health"), { className, textContent });
 }
 
-/** The payload is cut from the envelope's text, since parsing would round its numbers. @param {string} envelope */
+/**
+ * Shows one message. Its payload is cut out of the envelope's text, because JSON.parse would round large numbers.
+ * A header can be named "data" too, so the payload is the first such field that is at the envelope's top level.
+ * @param {string} envelope
+ */
 function showEvent(envelope) {
   /** @type {{offset: number, time: string, key?: string, type?: string, removed?: boolean}} */
   const { offset, time, key, type, removed } = JSON.parse(envelope);
   const start = /,"data(?:_base64)?":(?=.)/g;
-  const isOuter = (/** @type {RegExpExecArray} */ found) => isJson(`${envelope.slice(0, found.index)}}`);
-  const found = envelope.matchAll(start).find(isOuter);
+  const isTopLevel = (/** @type {RegExpExecArray} */ found) => isJson(`${envelope.slice(0, found.index)}}`);
+  const found = envelope.matchAll(start).find(isTopLevel);
   const payload = found ? envelope.slice(found.index + found[0].length, -1) : "";
   const facts = [`#${offset}`, new Date(time).toLocaleTimeString(), type, key, removed && "removed"].filter(Boolean);
-  const cut = payload.length > MOST_CHARACTERS ? `${payload.slice(0, MOST_CHARACTERS)}…` : payload;
+  const cut = payload.length > MAX_PAYLOAD_CHARACTERS ? `${payload.slice(0, MAX_PAYLOAD_CHARACTERS)}…` : payload;
   byId("events").prepend(element("li", "", element("small", "", facts.join(" · ")), element("code", "", cut)));
-  byId("events").children[MOST_EVENTS]?.remove();
+  byId("events").children[MAX_EVENTS]?.remove();
 }
 
 /** @param {string} text @returns {boolean} */
@@ -200,7 +206,7 @@ function isJson(text) {
 }
 
 /**
- * EventSource cannot send the token, so the stream is read by hand.
+ * Parses server-sent events. The built-in EventSource cannot be used, because it cannot send an Authorization header.
  * @param {Response} response @returns {AsyncGenerator<Record<string, string | undefined>>}
  */
 async function* eventsOf(response) {
@@ -212,7 +218,11 @@ async function* eventsOf(response) {
   }
 }
 
-/** @param {string} channel @param {AbortSignal} signal */
+/**
+ * Shows a channel's last ten messages and then each new one. After a disconnect it resumes from the last event's id,
+ * and if the relay can no longer resume from there, it starts again with the last ten.
+ * @param {string} channel @param {AbortSignal} signal
+ */
 async function follow(channel, signal) {
   const path = `channels/${encodeURIComponent(channel)}`;
   let last = "";
@@ -231,8 +241,8 @@ async function follow(channel, signal) {
         if (data && !event) showEvent(data);
       }
     } catch (error) {
-      if (error instanceof Refused && error.status === 410) last = "";
-      if (!signal.aborted) byId("following").textContent = reason(error);
+      if (error instanceof HttpError && error.status === 410) last = "";
+      if (!signal.aborted) byId("following").textContent = errorText(error);
     }
     await sleep(1000);
   }
@@ -242,19 +252,19 @@ byId("follow").onsubmit = (event) => {
   event.preventDefault();
   following.abort();
   following = new AbortController();
-  follow(typed("channel"), following.signal);
+  follow(inputValue("channel"), following.signal);
 };
 
 byId("login").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", typed("token").replace(/[^!-~]/g, ""));
+  sessionStorage.setItem("token", inputValue("token").replace(/[^!-~]/g, ""));
 };
 
 for (;;) {
   await refresh().catch((error) => {
-    const locked = error instanceof Refused && error.status === 401;
-    if (locked) [byId("main").hidden, byId("login").hidden] = [true, false];
-    report("bad", locked ? (sessionStorage.getItem("token") ? "wrong token" : "token required") : reason(error));
+    const unauthorized = error instanceof HttpError && error.status === 401;
+    if (unauthorized) [byId("main").hidden, byId("login").hidden] = [true, false];
+    showHealth("bad", unauthorized ? (sessionStorage.getItem("token") ? "wrong token" : "token required") : errorText(error));
   });
   await sleep(1000);
 }

@@ -1,4 +1,8 @@
-//! `pgcourier capture add --backfill`. The rows never leave the server; this only sets the pace.
+//! `pgcourier capture add --backfill`.
+//!
+//! PostgreSQL reads and publishes the rows itself, one step at a time. This loop only chooses how
+//! many rows each step takes: more while steps are fast, and fewer when a step is slow or meets a
+//! row that the application has locked.
 
 use std::time::{Duration, Instant};
 
@@ -9,9 +13,9 @@ use crate::postgres::{Client, is_busy};
 use crate::store::admin::backfill;
 use crate::store::status::counted;
 
-/// A step's rows are locked for about this long.
-const STEP: Duration = Duration::from_millis(40);
-const MOST_ROWS: i32 = 2000;
+/// How long a step should take. Its rows are locked for that long, which can delay the application.
+const TARGET_STEP_TIME: Duration = Duration::from_millis(40);
+const MAX_STEP_ROWS: i32 = 2000;
 
 pub(super) async fn run(client: &Client, name: &str) -> Result<()> {
     let mut progress = Progress::new(backfill::estimate_rows(client, name).await?)?;
@@ -25,8 +29,8 @@ pub(super) async fn run(client: &Client, name: &str) -> Result<()> {
                     break;
                 }
                 progress.show(done, "");
-                rows = if start.elapsed() < STEP {
-                    MOST_ROWS.min(rows + rows / 2 + 1)
+                rows = if start.elapsed() < TARGET_STEP_TIME {
+                    MAX_STEP_ROWS.min(rows + rows / 2 + 1)
                 } else {
                     (rows * 2 / 3).max(1)
                 };

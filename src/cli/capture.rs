@@ -1,4 +1,4 @@
-//! `pgcourier capture`. The steps are the functions of `migrations/0012_capture_setup.sql`.
+//! `pgcourier capture`: adds, lists and removes captured tables.
 
 use anyhow::{Result, bail, ensure};
 
@@ -9,6 +9,7 @@ use crate::postgres::{Client, Connector, Fatal, is_busy, migrate};
 use crate::store::admin::captures::{self, Existing, Spec, Table};
 use crate::store::status::{self, Capture};
 
+/// The columns of an outbox table, by the names that Debezium gives them.
 const ROLES: [&str; 5] = ["id", "aggregatetype", "aggregateid", "type", "payload"];
 
 #[derive(clap::Subcommand)]
@@ -70,20 +71,20 @@ pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
         }
         _ => migrate::check(&client).await?,
     };
-    let take_turn = async || {
+    let lock_captures = async || {
         connector.require_own_sessions(&client).await?;
         captures::lock(&client).await
     };
     match action {
         Action::List(form) => list(&client, form).await,
         Action::Add(options) => {
-            take_turn().await?;
+            lock_captures().await?;
             let name = add(&client, &options).await?;
             captures::unlock(&client).await?;
             if options.backfill { super::backfill::run(&client, &name).await } else { Ok(()) }
         }
         Action::Remove { table, locking } => {
-            take_turn().await?;
+            lock_captures().await?;
             remove(&client, &table, locking).await
         }
     }
@@ -116,35 +117,39 @@ pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
     print_table(["capture", "kind", "via", "state", "slot", "retained WAL"], rows)
 }
 
-/// Returns the capture's name.
+/// Adds the capture unless it exists already, and returns its name.
 async fn add(client: &Client, options: &Add) -> Result<String> {
     match captures::find_table(client, &options.table).await? {
         Table::Missing => bail!(
             "there is no table {}\nhint: write the name as in SQL: include its schema, and use double quotes if it has capital letters",
             options.table
         ),
-        Table::Captured(existing) => confirm(client, options, existing).await,
+        Table::Captured(existing) => check_existing(client, options, existing).await,
         Table::NotCaptured => add_new(client, options).await,
     }
 }
 
-/// The `spec` of the capture that `options` ask for.
-async fn describe(client: &Client, options: &Add, via: &str) -> Result<Spec> {
+/// The spec of the capture that `options` ask for.
+async fn requested_spec(client: &Client, options: &Add, via: &str) -> Result<Spec> {
     let outbox = options.outbox.then_some(&options.column[..]);
     captures::build_spec(client, &options.table, via, outbox, &options.exclude).await
 }
 
-/// Options that are left out stay as they are, and the others must be the same.
-async fn confirm(
+/// Handles `capture add` for a table that is already captured, as when resuming a backfill.
+///
+/// Options that are given must match the existing capture, and those left out keep their values. A
+/// logical capture gets a new replication slot if it has lost its own.
+async fn check_existing(
     client: &Client,
     options: &Add,
     Existing { name, via, spec }: Existing,
 ) -> Result<String> {
-    let restated = !options.column.is_empty() || !options.exclude.is_empty();
+    let columns_given = !options.column.is_empty() || !options.exclude.is_empty();
     ensure!(
         options.via.as_ref().is_none_or(|asked| *asked == via)
             && (!options.outbox || spec.is_outbox())
-            && (!restated || describe(client, options, &via).await?.has_same_columns(&spec)),
+            && (!columns_given
+                || requested_spec(client, options, &via).await?.has_same_columns(&spec)),
         "{name} is already captured with different options\nhint: to change them, run pgcourier capture remove first"
     );
     let captures = status::load(client).await?.captures;
@@ -160,10 +165,11 @@ async fn confirm(
     print(format_args!("{name} is already captured via {via}")).map(|()| name.clone())
 }
 
+/// If this fails, the replication slot is dropped again unless another capture uses it.
 async fn add_new(client: &Client, options: &Add) -> Result<String> {
     let via = options.via.as_deref().unwrap_or("trigger");
     let logical = via == "logical";
-    let spec = describe(client, options, via).await?;
+    let spec = requested_spec(client, options, via).await?;
     let name = spec.name();
     ensure!(
         !options.backfill || spec.has_primary_key(),
@@ -178,22 +184,23 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
             slot::ensure(client).await?;
         }
         let add = || captures::add(client, &options.table, via, &spec);
-        between_writers(client, options.locking, add).await
+        with_table_lock(client, options.locking, add).await
     };
     if let Err(error) = added.await {
         slot::retire(client).await?;
         return Err(error);
     }
-    let caveat = if logical {
+    let warning = if logical {
         "; its replication slot retains WAL whenever no relay is running"
     } else {
         ""
     };
-    print(format_args!("capturing {name} via {via}{caveat}")).map(|()| name.into())
+    print(format_args!("capturing {name} via {via}{warning}")).map(|()| name.into())
 }
 
 async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
     let Some(Existing { name, via, .. }) = captures::find(client, table).await? else {
+        // An earlier command may have removed the capture and then failed to drop its slot.
         slot::retire(client).await?;
         bail!(
             "{table} is not captured\nhint: to see the captured tables, run pgcourier capture list"
@@ -204,12 +211,17 @@ async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
             "warning: no relay has read the replication slot to its end, so the unread changes of {name} will not be published"
         );
     }
-    between_writers(client, locking, || captures::remove(client, &name)).await?;
+    with_table_lock(client, locking, || captures::remove(client, &name)).await?;
     slot::retire(client).await?;
     print(format_args!("no longer capturing {name}"))
 }
 
-async fn between_writers<F: Future<Output = Result<()>>>(
+/// Makes a change that locks the captured table, without blocking the application for long.
+///
+/// Suppose a long transaction has written to the table. Our lock request waits for it, and every
+/// later write queues behind our request. So each attempt gives up after `--lock-timeout`, which
+/// lets those writes through, and is repeated after a pause.
+async fn with_table_lock<F: Future<Output = Result<()>>>(
     client: &Client,
     locking: Locking,
     change: impl Fn() -> F,

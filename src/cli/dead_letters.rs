@@ -1,4 +1,4 @@
-//! `pgcourier dead-letters`.
+//! `pgcourier dead-letters`: lists, shows, retries and discards the messages that sinks rejected.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -37,14 +37,14 @@ enum Action {
         id: String,
     },
     /// Send a rejected message again, followed by the messages waiting behind it
-    Retry(Which),
+    Retry(Target),
     /// Delete a rejected message permanently, and deliver the messages waiting behind it
-    Discard(Which),
+    Discard(Target),
 }
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-struct Which {
+struct Target {
     /// The dead letter's id, as list shows it, or the message's UUID
     id: Option<String>,
     /// Every rejected message, or those that match --sink and --channel
@@ -56,22 +56,22 @@ pub(super) async fn run(client: &Client, Options { action, sink, channel }: Opti
     if let Some(sink) = &sink {
         super::sinks::require(client, sink).await?;
     }
-    let letters = DeadLetterFilter { client, sink, channel };
-    let (which, verdict, verb) = match action {
-        Action::List { json, limit } => return list(&letters, json, limit as usize).await,
-        Action::Show { id } => return print(letters.show(&id).await?),
-        Action::Retry(which) => (which, Verdict::Retry, "retried"),
-        Action::Discard(which) => (which, Verdict::Discard, "discarded"),
+    let filter = DeadLetterFilter { client, sink, channel };
+    let (target, verdict, verb) = match action {
+        Action::List { json, limit } => return list(&filter, json, limit as usize).await,
+        Action::Show { id } => return print(filter.show(&id).await?),
+        Action::Retry(target) => (target, Verdict::Retry, "retried"),
+        Action::Discard(target) => (target, Verdict::Discard, "discarded"),
     };
-    let count = letters.mark(which.id.as_deref(), verdict).await?;
+    let count = filter.mark(target.id.as_deref(), verdict).await?;
     print(format_args!(
         "marked {} to be {verb}; a running relay does that within a second",
         counted(count, "dead letter")
     ))
 }
 
-async fn list(letters: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Result<()> {
-    let (objects, more) = letters.list(limit).await?;
+async fn list(filter: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Result<()> {
+    let (objects, more) = filter.list(limit).await?;
     if more {
         tracing::warn!(
             limit,
@@ -86,12 +86,12 @@ async fn list(letters: &DeadLetterFilter<'_>, json: bool, limit: usize) -> Resul
     }
     let columns =
         ["id", "sink", "channel", "offset", "state", "waiting", "attempts", "parked_at", "error"];
-    let letters: Vec<serde_json::Value> =
+    let dead_letters: Vec<serde_json::Value> =
         objects.iter().map(|object| serde_json::from_str(object)).collect::<Result<_, _>>()?;
     let cell = |value: &serde_json::Value| match value {
         serde_json::Value::Null => String::new(),
         serde_json::Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    print_table(columns, letters.iter().map(|letter| columns.map(|column| cell(&letter[column]))))
+    print_table(columns, dead_letters.iter().map(|row| columns.map(|column| cell(&row[column]))))
 }

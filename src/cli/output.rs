@@ -1,4 +1,4 @@
-//! Printing for people and for scripts.
+//! The commands' output: text and tables for people, JSON for scripts, and progress bars.
 
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ pub(super) struct Form {
     pub(super) json: bool,
 }
 
-/// Like `println!`, without its panic when the reader has gone.
+/// Like `println!`, but does not panic when the pipe is closed, as with `pgcourier status | head`.
 pub(super) fn print(text: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -44,14 +44,16 @@ pub(super) fn print_problems<'a>(problems: impl IntoIterator<Item = &'a Problem>
     })
 }
 
-/// Escapes control characters, so that a channel's name cannot drive the terminal.
+/// Escapes control characters, so that text from the database, such as a channel's name, cannot
+/// send escape sequences to the terminal.
 pub(super) fn plain(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
         .collect()
 }
 
-/// A bar on a terminal, and elsewhere a line now and then.
+/// Shows progress on standard error: as a bar on a terminal, and otherwise as a line every five
+/// seconds.
 pub(super) struct Progress {
     bar: ProgressBar,
     printed: Instant,

@@ -1,4 +1,7 @@
-//! `pgcourier replay`. It asks, and watches; the relays do the rest, also if it is interrupted.
+//! `pgcourier replay`: sends a sink messages that it has already received.
+//!
+//! The command only records the request and watches its progress. The relays do the sending, so
+//! the replay continues if the command is interrupted.
 
 use std::time::Duration;
 
@@ -33,6 +36,7 @@ pub(super) struct Options {
     cancel: bool,
 }
 
+/// The value of `--from`. `None` is `earliest`.
 #[derive(Clone)]
 struct Start(Option<Timestamp>);
 

@@ -1,4 +1,4 @@
-//! `pgcourier reshard`.
+//! `pgcourier reshard`: waits until every sink has caught up, then changes the number of shards.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,8 @@ use crate::postgres::{Client, explain, is_busy, is_denied};
 use crate::store::admin::shards;
 use crate::store::status::{self, Sink, counted};
 
-/// Under load a sink is never owed nothing; with nothing older than this, it has drained.
+/// Under load a sink's backlog is never empty. So a sink counts as drained when its oldest
+/// undelivered message is no older than this.
 const DRAINED_SECONDS: f64 = 2.0;
 
 #[derive(clap::Args)]
@@ -31,7 +32,7 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
                 "the number of shards is already {count}; nothing was changed"
             ));
         }
-        let obstacle = match status.sinks.iter().find_map(obstacle) {
+        let obstacle = match status.sinks.iter().find_map(undrained) {
             Some(obstacle) => obstacle,
             None => match shards::reshard(client, count).await {
                 Ok(()) => {
@@ -58,7 +59,9 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
     }
 }
 
-fn obstacle(sink: &Sink) -> Option<String> {
+/// Says why the reshard must wait for `sink`, if it must. A sink that reads a Centrifugo table is
+/// not affected by our shards.
+fn undrained(sink: &Sink) -> Option<String> {
     let Sink { name, backlog, .. } = sink;
     (sink.source.is_none() && sink.oldest_seconds > DRAINED_SECONDS).then(|| {
         format!("sink {name} has not drained its backlog of {}", counted(*backlog, "message"))

@@ -1,4 +1,4 @@
-//! `pgcourier rotate-epoch`.
+//! `pgcourier rotate-epoch`: gives every channel a new epoch, so that subscribers reload its state.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! `pgcourier sinks`.
+//! `pgcourier sinks`: lists, pauses, resumes and removes sinks.
 
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,9 @@ use crate::postgres::Client;
 use crate::store::admin::sinks;
 use crate::store::status::{self, Sink, age, counted};
 
-/// Longer than the default `drain_timeout`.
-const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
+/// How long `pause` waits for the relays to finish the batches that they are sending. It is longer
+/// than the default `drain_timeout`, after which a relay gives up on them.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -46,6 +47,7 @@ pub(super) async fn require(client: &Client, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// The sink's entry in the status report.
 pub(super) async fn state(client: &Client, name: &str) -> Result<Sink> {
     require(client, name).await?;
     let found = status::load(client).await?.sinks.into_iter().find(|sink| sink.name == name);
@@ -63,7 +65,7 @@ async fn list(client: &Client, form: Form) -> Result<()> {
             (false, true) => "no relay",
             (false, false) => "running",
         };
-        let [relays, delivered, backlog, letters] =
+        let [relays, delivered, backlog, dead_letters] =
             [sink.relays.len() as i64, sink.delivered, sink.backlog, sink.dead_letters]
                 .map(|count| count.to_string());
         [
@@ -73,7 +75,7 @@ async fn list(client: &Client, form: Form) -> Result<()> {
             delivered,
             backlog,
             age(sink.oldest_seconds),
-            letters,
+            dead_letters,
         ]
     });
     print_table(["sink", "state", "relays", "delivered", "backlog", "lag", "dead letters"], rows)
@@ -88,7 +90,7 @@ async fn pause(client: &Client, name: &str) -> Result<()> {
     set_paused(client, name, true).await?;
     let start = Instant::now();
     while sinks::has_leader(client, name).await? {
-        if start.elapsed() > PAUSE_PATIENCE {
+        if start.elapsed() > PAUSE_TIMEOUT {
             return print(format_args!(
                 "paused sink {name:?}; a relay is still sending its last batch"
             ));

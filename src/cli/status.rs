@@ -1,4 +1,4 @@
-//! `pgcourier status`.
+//! `pgcourier status`: prints each shard of each sink, the captures, and what needs attention.
 
 use anyhow::Result;
 

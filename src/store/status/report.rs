@@ -1,9 +1,11 @@
 //! The status report, as data.
+//!
+//! `status --json` prints it and `/v1/status` serves it, so fields may be added but never renamed
+//! or removed.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// Printed by `status --json` and served at `/v1/status`, so fields may be added but never changed.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Status {
     pub(crate) time: Timestamp,
@@ -18,18 +20,28 @@ pub(crate) struct Status {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Sink {
     pub(crate) name: String,
+    /// The Centrifugo table that the sink reads, or `None` if it reads our own stream.
     pub(crate) source: Option<String>,
     pub(crate) paused: bool,
+    /// The relays that are running the sink now.
     pub(crate) relays: Vec<String>,
     pub(crate) delivered: i64,
+    /// Undelivered messages. A large backlog is an estimate.
     pub(crate) backlog: i64,
+    /// The age of the oldest undelivered message.
     pub(crate) oldest_seconds: f64,
+    /// Channels that are blocked by a rejected message.
     pub(crate) held_channels: i64,
+    /// The names of up to ten of those channels.
     pub(crate) first_held: Vec<String>,
     pub(crate) dead_letters: i64,
+    /// An estimate of the rows that a replay has yet to read.
     pub(crate) replay_left: i64,
+    /// Whether an undelivered message is older than `retention.keep`.
     pub(crate) pins_retention: bool,
+    /// When a relay last found that Centrifugo had deleted rows that the sink had not reached.
     pub(crate) overtaken_at: Option<Timestamp>,
+    /// The settings of this sink on which its relays disagree.
     pub(crate) differing_settings: Vec<String>,
     pub(crate) shards: Vec<Shard>,
 }
@@ -41,12 +53,14 @@ pub(crate) struct Shard {
     pub(crate) feed: Option<String>,
     pub(crate) backlog: i64,
     pub(crate) oldest_seconds: f64,
+    /// The number of gaps in the shard's cursor.
     pub(crate) holes: i64,
     pub(crate) held_channels: i64,
     pub(crate) dead_letters: i64,
     pub(crate) last_error: Option<String>,
 }
 
+/// An in-flight transaction that has published messages. A prepared one has no `pid`.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct OpenTransaction {
     pub(super) pid: Option<i32>,
@@ -60,10 +74,12 @@ pub(crate) struct OpenTransaction {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Capture {
     pub(crate) name: String,
+    /// The table's current name, as in SQL.
     pub(super) relation: String,
     pub(crate) kind: String,
     pub(crate) via: String,
     pub(super) exclude: Vec<String>,
+    /// An outbox's `--column` options, each as `ROLE=NAME`.
     pub(super) columns: Vec<String>,
     pub(crate) state: String,
     pub(crate) backfilled: i64,
@@ -72,7 +88,7 @@ pub(crate) struct Capture {
     pub(crate) last_error: Option<String>,
 }
 
-/// Something that needs attention, and what to type.
+/// Something that needs attention, and how to fix it.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Problem {
     pub(crate) problem: String,
