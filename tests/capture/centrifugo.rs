@@ -1,4 +1,4 @@
-//! Centrifugo's stream tables, as the real server makes and writes them.
+//! Relaying Centrifugo's stream tables, which a real Centrifugo server creates and writes.
 
 use pgcourier_lab::peers;
 use serde_json::{Value, json};
@@ -9,10 +9,10 @@ use crate::support::{
 };
 
 in_both_modes!(
-    a_stream_table_is_relayed_in_place,
+    a_stream_table_is_relayed_without_being_changed,
     the_binary_map_table_is_relayed_under_any_prefix
 );
-on_sinks!(a_rejected_row_is_parked_whole_and_released: redis_streams, jetstream, kafka_once);
+on_sinks!(parked_rows_are_redelivered_even_after_centrifugo_deletes_them: redis_streams, jetstream, kafka_once);
 
 struct Centrifugo {
     port: u16,
@@ -53,7 +53,7 @@ fn source(table: &str) -> String {
     format!("source.layout = 'centrifugo'\nsource.table = '{table}'\n")
 }
 
-async fn a_stream_table_is_relayed_in_place(mode: Mode) {
+async fn a_stream_table_is_relayed_without_being_changed(mode: Mode) {
     let db = Db::alone("").await;
     let config = source("cf_stream") + &mode.to_stdout();
     let relay = db.relay(&config);
@@ -89,7 +89,8 @@ async fn a_stream_table_is_relayed_in_place(mode: Mode) {
     let relay = db.relay(&config);
     db.sees(47).await;
     db.led_in(mode, &relay).await;
-    // Polling derives the same ids as the WAL did.
+    // A replay reads the table by polling. It must give each message the id that it had the first
+    // time, even if that was read from the WAL.
     db.run("replay out --from earliest").await;
     assert_eq!((db.seen().len(), crate::support::first_deliveries(&db.seen()).len()), (94, 47));
     assert_eq!(db.value::<i64>("SELECT count(*) FROM cf_stream").await, 47);
@@ -128,7 +129,7 @@ async fn the_binary_map_table_is_relayed_under_any_prefix(mode: Mode) {
     assert!(lines[1]["removed"] == true && lines[1].get("data_base64").is_none());
 }
 
-async fn a_rejected_row_is_parked_whole_and_released(kind: Kind) {
+async fn parked_rows_are_redelivered_even_after_centrifugo_deletes_them(kind: Kind) {
     let db = Db::new().await;
     let (server, broker) =
         (Centrifugo::start(&db, "cf", false).await, Broker::new(kind, &db).await);
@@ -155,7 +156,7 @@ async fn a_rejected_row_is_parked_whole_and_released(kind: Kind) {
 }
 
 #[tokio::test]
-async fn retention_that_overtakes_a_cursor_raises_an_alarm() {
+async fn rows_deleted_by_retention_before_delivery_are_reported() {
     let db = Db::new().await;
     let (server, config) = (Centrifugo::start(&db, "cf", false).await, example("centrifugo.toml"));
     let relay = db.relay(&config);

@@ -1,10 +1,11 @@
-//! What is particular to capture through a permanent slot.
+//! Behaviour that only `capture add --via logical` has, because it reads a replication slot.
 
 use futures_util::SinkExt;
 
 use crate::support::{Db, Mode, free_port};
 
-async fn capturing() -> Db {
+/// A database whose table `t` is captured from the WAL.
+async fn db_with_capture() -> Db {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE t (id integer PRIMARY KEY, large text); ALTER TABLE t ALTER large SET STORAGE EXTERNAL").await;
     db.run("capture add t --via logical").await;
@@ -13,7 +14,7 @@ async fn capturing() -> Db {
 
 #[tokio::test]
 async fn neither_other_tables_nor_a_broker_outage_retain_wal() {
-    let db = capturing().await;
+    let db = db_with_capture().await;
     let other = Db::create(db.port, None).await;
     let _relay =
         db.relay(&format!("[sinks.down]\ntype = 'nats'\nurl = 'nats://127.0.0.1:{}'", free_port()));
@@ -24,7 +25,7 @@ async fn neither_other_tables_nor_a_broker_outage_retain_wal() {
         db.value::<String>("SELECT pg_current_wal_lsn()::text").await,
         db.connect_as("admin").await,
     );
-    crate::support::eventually("the slot lets go", async || {
+    crate::support::eventually("the slot releases the WAL", async || {
         admin.batch_execute("CHECKPOINT").await.unwrap();
         db.value(&format!("SELECT restart_lsn >= '{end}' FROM pg_replication_slots")).await
     })
@@ -34,7 +35,7 @@ async fn neither_other_tables_nor_a_broker_outage_retain_wal() {
 
 #[tokio::test]
 async fn a_restart_in_the_middle_of_a_copy_appends_each_row_once() {
-    let db = capturing().await;
+    let db = db_with_capture().await;
     let mut copy = std::pin::pin!(db.client.copy_in("COPY t (id) FROM STDIN").await.unwrap());
     copy.send(bytes::Bytes::from(String::from_iter((1..=20_000).map(|n| format!("{n}\n")))))
         .await
@@ -57,8 +58,8 @@ async fn a_restart_in_the_middle_of_a_copy_appends_each_row_once() {
 }
 
 #[tokio::test]
-async fn a_large_value_that_was_left_alone_is_never_null() {
-    let db = capturing().await;
+async fn an_unchanged_toasted_value_is_never_published_as_null() {
+    let db = db_with_capture().await;
     db.exec(
         "INSERT INTO t VALUES (1, repeat('x', 9000)), (2, repeat('y', 9000)), (3, repeat('z', 9000));
          UPDATE t SET id = id WHERE id < 3; DELETE FROM t WHERE id = 2;
@@ -88,8 +89,8 @@ async fn a_large_value_that_was_left_alone_is_never_null() {
 }
 
 #[tokio::test]
-async fn a_lost_slot_stops_the_capture_loudly_until_a_backfill() {
-    let db = capturing().await;
+async fn a_lost_slot_is_reported_until_the_table_is_backfilled() {
+    let db = db_with_capture().await;
     db.exec("INSERT INTO t VALUES (1); SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").await;
     let relay = db.relay(&Mode::Polling.to_stdout());
     relay.logs("--backfill").await;
@@ -102,8 +103,8 @@ async fn a_lost_slot_stops_the_capture_loudly_until_a_backfill() {
 }
 
 #[tokio::test]
-async fn a_value_that_its_type_no_longer_takes_does_not_stop_the_capture() {
-    let db = capturing().await;
+async fn a_value_that_is_invalid_after_alter_type_does_not_stop_the_capture() {
+    let db = db_with_capture().await;
     db.exec("CREATE TYPE mood AS ENUM ('ok'); ALTER TABLE t ADD m mood; INSERT INTO t VALUES (1, NULL, 'ok')").await;
     db.exec("ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'; SELECT pg_logical_emit_message(true, 'forged ' || 't'::regclass::oid, '{\"id\": 2}')").await;
     let _relay = db.relay(&Mode::Polling.to_stdout());
@@ -115,7 +116,7 @@ async fn a_value_that_its_type_no_longer_takes_does_not_stop_the_capture() {
 }
 
 #[tokio::test]
-async fn what_would_harm_the_application_is_refused() {
+async fn a_capture_that_would_fail_updates_or_block_commits_is_refused() {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE t (id integer PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY NOTHING")
         .await;

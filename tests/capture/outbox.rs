@@ -1,4 +1,4 @@
-//! An application's own outbox table, and Debezium's reading of the same.
+//! Capturing an application's own outbox table, and comparing the result with Debezium's.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +9,9 @@ use crate::support::{
     Broker, Db, Kind, Mode, Process, by_both_routes, eventually, example, port_of, setting, unique,
 };
 
-by_both_routes!(only_inserts_count_under_any_column_names);
+by_both_routes!(an_outbox_with_custom_column_names_publishes_only_inserts);
 
-async fn only_inserts_count_under_any_column_names(via: &str) {
+async fn an_outbox_with_custom_column_names_publishes_only_inserts(via: &str) {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE events (n bigint, \"Kind\" text, aggregateid integer, body text)").await;
     let add = format!(
@@ -39,7 +39,8 @@ async fn only_inserts_count_under_any_column_names(via: &str) {
     assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 3);
 }
 
-/// The converter's settings, and the start of the example's line for it.
+/// Kafka Connect's key converters. Each is paired with the start of the line in
+/// `config/debezium-outbox.toml` that gives the same record keys.
 const CONVERTERS: [(&str, &str); 3] = [
     (peers::STRING_CONVERTER, "record_key = \"{key}\""),
     (
@@ -63,7 +64,7 @@ fn debezium(db: &Db, kinds: &[String]) -> Process {
 }
 
 #[tokio::test]
-async fn kafka_consumers_see_what_debezium_gave_them() {
+async fn kafka_consumers_get_the_same_records_as_from_debezium() {
     let (db, kinds) = (Db::alone("").await, [unique(), unique(), unique()]);
     let (mut brokers, mut config, example) =
         (Vec::new(), String::new(), example("debezium-outbox.toml"));

@@ -10,14 +10,15 @@ use crate::support::{Db, Mode, by_both_routes, first_deliveries};
 
 by_both_routes!(
     replaying_the_changes_rebuilds_the_table,
-    rows_read_as_to_jsonb_gives_them,
+    captured_rows_match_to_jsonb,
     keys_columns_and_partitions_may_change,
-    setting_up_never_holds_writers_up,
-    no_value_fails_a_statement_and_no_rename_leaks_one,
+    adding_a_capture_never_blocks_writers_for_long,
+    odd_values_fail_no_statement_and_renamed_excluded_columns_stay_hidden,
 );
 
-/// A consumer's copy of a table. A change with a lower position than the last truncation is void.
-fn rebuild(db: &Db) -> Value {
+/// Builds a copy of the table from the delivered changes, as a consumer would. Changes whose
+/// `source.position` is lower than the last TRUNCATE's are ignored, whenever they arrived.
+fn rebuild_table(db: &Db) -> Value {
     let (seen, mut rows) = (db.seen(), BTreeMap::new());
     let position = |change: &Value| change["source"]["position"].as_i64().unwrap();
     let truncated =
@@ -90,7 +91,7 @@ async fn replaying_the_changes_rebuilds_the_table(via: &str) {
         db.slot_is_read().await;
         db.drained().await;
         assert!(
-            rebuild(&db)
+            rebuild_table(&db)
                 == db
                     .value::<Value>(
                         "SELECT jsonb_object_agg('public.t:' || id, to_jsonb(t)) FROM t"
@@ -102,7 +103,7 @@ async fn replaying_the_changes_rebuilds_the_table(via: &str) {
     assert_eq!(db.value::<i64>(repeats).await, 0);
 }
 
-async fn rows_read_as_to_jsonb_gives_them(via: &str) {
+async fn captured_rows_match_to_jsonb(via: &str) {
     let db = Db::alone("").await;
     db.exec(
         r#"CREATE TYPE mood AS ENUM ('ok', 'sad'); CREATE TYPE pair AS (a integer, b text); CREATE DOMAIN positive AS integer NOT NULL CHECK (VALUE > 0);
@@ -175,11 +176,11 @@ async fn keys_columns_and_partitions_may_change(via: &str) {
     )
     .await;
     let captured = db.captured().await;
-    let story = captured.iter().map(|(channel, change)| {
+    let changes = captured.iter().map(|(channel, change)| {
         format!("{} {channel:.12}", change["op"].as_str().unwrap()).replace("public.t", "")
     });
     assert_eq!(
-        Vec::from_iter(story),
+        Vec::from_iter(changes),
         ["c :a", "d :a", "c :b", "d :b", "c :z", "t :", "c :c", "c :kkk"]
     );
     assert!(captured[4].1["after"] == json!({"id": "z", "n": 1}) && captured[7].0.len() < 1024);
@@ -191,7 +192,7 @@ async fn keys_columns_and_partitions_may_change(via: &str) {
     assert_eq!((db.value::<i64>(left).await, db.captured().await.len()), (0, 8));
 }
 
-async fn setting_up_never_holds_writers_up(via: &str) {
+async fn adding_a_capture_never_blocks_writers_for_long(via: &str) {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE first (id integer PRIMARY KEY); CREATE TABLE t (id serial PRIMARY KEY); CREATE TABLE keyless (n integer); INSERT INTO keyless VALUES (1)").await;
     db.run(&format!("capture add first --via {via}")).await;
@@ -210,7 +211,8 @@ async fn setting_up_never_holds_writers_up(via: &str) {
     db.exec("UPDATE keyless SET n = 2").await;
     let slow = db.begin("INSERT INTO t DEFAULT VALUES").await;
     let adding = db.command(&["capture", "add", "t", "--via", via]);
-    // Each of these would wait for ever behind a lock request that stayed in the queue.
+    // `capture add` is waiting for the slow transaction's lock. If it never withdrew its request,
+    // each of these inserts would queue behind it and time out.
     for _ in 0..3 {
         db.until("SELECT count(*) > 0 FROM pg_stat_activity WHERE query LIKE '%add_capture%' AND pid <> pg_backend_pid()").await;
         db.exec("SET lock_timeout = '10s'; INSERT INTO t SELECT -nextval('t_id_seq') FROM pg_sleep(0.1)").await;
@@ -224,7 +226,7 @@ async fn setting_up_never_holds_writers_up(via: &str) {
     assert!(db.refusal("capture add t --outbox").await.contains("with different options"));
 }
 
-async fn no_value_fails_a_statement_and_no_rename_leaks_one(via: &str) {
+async fn odd_values_fail_no_statement_and_renamed_excluded_columns_stay_hidden(via: &str) {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE t (id integer PRIMARY KEY, j json, secret text, giant text, note text)")
         .await;
@@ -257,7 +259,7 @@ async fn no_value_fails_a_statement_and_no_rename_leaks_one(via: &str) {
 }
 
 #[tokio::test]
-async fn a_row_that_another_trigger_changes_again_ends_as_it_stands() {
+async fn a_row_changed_twice_in_one_statement_is_published_last_in_its_final_state() {
     let db = Db::new().await;
     db.exec(
         "CREATE TABLE t (id integer PRIMARY KEY, n integer); INSERT INTO t VALUES (1, 0), (2, 0), (3, 0);

@@ -1,4 +1,4 @@
-//! What someone on call types.
+//! The commands that an operator runs: `status`, `doctor`, `tail`, `publish` and `sinks`.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn status_says_what_is_late_why_and_what_to_type() {
+async fn status_explains_each_delay_and_how_to_fix_it() {
     let db = Db::new().await;
     assert!(db.run("status").await.contains("no sink has run yet"));
     let mut broker = Broker::new(Kind::RedisPubSub, &db).await;
@@ -39,7 +39,7 @@ async fn status_says_what_is_late_why_and_what_to_type() {
 }
 
 #[tokio::test]
-async fn doctor_gives_each_failure_its_fix() {
+async fn doctor_suggests_a_fix_for_each_failure() {
     let db = Db::alone("wal_level = replica").await;
     let broker = Broker::new(Kind::Nats, &db).await;
     let good = db.run(&format!("doctor --config {}", db.file(broker.sink("live")))).await;
@@ -172,7 +172,7 @@ async fn a_paused_sink_gets_nothing_until_it_is_resumed() {
 }
 
 #[tokio::test]
-async fn every_command_has_an_example_and_is_completed() {
+async fn every_command_has_an_example_and_shell_completion() {
     let print = async |arguments: &[&str]| {
         Process::spawn(pgcourier().args(arguments)).ends_with(0).await.output()
     };

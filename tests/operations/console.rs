@@ -6,9 +6,9 @@ use crate::support::{Broker, Browser, Db, Kind, Listener, Mode, built};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
-/// Leaves a picture of the page at `console.png` in Cargo's profile directory.
+/// Saves a screenshot of the page as `console.png` in Cargo's profile directory.
 #[tokio::test]
-async fn the_console_shows_delivery_and_mends_dead_letters() {
+async fn the_console_shows_delivery_and_retries_and_discards_dead_letters() {
     let db = Db::new().await;
     let (live, analytics) =
         (Broker::new(Kind::RedisPubSub, &db).await, Broker::new(Kind::Kafka, &db).await);
@@ -69,7 +69,7 @@ async fn the_console_shows_delivery_and_mends_dead_letters() {
 }
 
 #[tokio::test]
-async fn another_site_in_the_browser_reads_and_changes_nothing() {
+async fn a_page_from_another_origin_can_neither_read_nor_change_anything() {
     let db = Db::new().await;
     let broker = Broker::new(Kind::Nats, &db).await;
     let listener = Listener::start(&db, &broker.sink("live").replace("{channel}", "{key}")).await;

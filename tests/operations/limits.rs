@@ -1,5 +1,6 @@
-//! Just past each stated limit there is a refusal that names it. `publish.rs` has those of the SQL
-//! functions, and `http.rs` those of pages, subscribers and connections.
+//! Exceeding a documented limit gives an error that names the limit. The limits of the SQL
+//! functions are tested in `tests/sql/publish.rs`, and those on pages, subscribers and connections
+//! in `http.rs`.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -11,7 +12,7 @@ use serde_json::json;
 use crate::support::{Broker, Db, Kind, Listener, Mode, TIMEOUT, eventually};
 
 #[tokio::test]
-async fn a_setting_past_its_range_is_refused() {
+async fn a_setting_outside_its_range_is_refused() {
     let db = Db::empty().await;
     let sinks =
         |count| String::from_iter((0..count).map(|n| format!("sinks.s{n}.type = 'stdout'\n")));
@@ -47,7 +48,7 @@ async fn a_setting_past_its_range_is_refused() {
     assert!(one_more.ends_with(2).await.log().contains("more than 100 sinks"));
 }
 
-async fn refuses_past_the_limits(store: impl Store) {
+async fn assert_enforces_limits(store: impl Store) {
     let long = "x".repeat(1025);
     let puts = [
         ("channel", Put::new(&long, "k", json!(1))),
@@ -65,14 +66,14 @@ async fn refuses_past_the_limits(store: impl Store) {
 }
 
 #[tokio::test]
-async fn both_stores_have_the_limits_of_the_functions() {
+async fn both_stores_enforce_the_limits_of_the_sql_functions() {
     let db = Db::new().await;
-    refuses_past_the_limits(PgStore::connect(&db.url).await.unwrap()).await;
-    refuses_past_the_limits(MemoryStore::new()).await;
+    assert_enforces_limits(PgStore::connect(&db.url).await.unwrap()).await;
+    assert_enforces_limits(MemoryStore::new()).await;
 }
 
 #[tokio::test]
-async fn a_message_past_a_brokers_limit_is_parked() {
+async fn a_message_over_a_brokers_limit_is_parked() {
     let db = Db::new().await;
     let (nats, redis) =
         (Broker::new(Kind::Nats, &db).await, Broker::new(Kind::RedisStreams, &db).await);
@@ -135,7 +136,7 @@ async fn http_reads_are_bounded_and_idle_clients_are_cut_off() {
 }
 
 #[tokio::test]
-async fn what_needs_writers_to_pause_gives_up_beside_a_long_transaction() {
+async fn operations_that_block_writers_time_out_behind_a_long_transaction() {
     let db = Db::new().await;
     db.exec("CREATE TABLE orders (id integer PRIMARY KEY)").await;
     let _open = db.begin("INSERT INTO orders VALUES (1); SELECT courier.publish('a', '1')").await;

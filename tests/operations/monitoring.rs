@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::support::{Broker, Db, Kind, Listener, Mode, eventually, example};
 
 #[tokio::test]
-async fn the_alerts_and_the_dashboard_name_metrics_that_exist() {
+async fn the_alerts_dashboard_and_manual_use_only_metrics_that_exist() {
     let db = Db::new().await;
     let broker = Broker::new(Kind::Nats, &db).await;
     let listener = Listener::start(&db, &broker.sink("live").replace("{channel}", "{key}")).await;
@@ -48,7 +48,7 @@ async fn the_alerts_and_the_dashboard_name_metrics_that_exist() {
 }
 
 #[tokio::test]
-async fn json_logs_are_an_object_a_line() {
+async fn json_logs_have_one_object_per_line() {
     let db = Db::new().await;
     let relay = db.command(&["run", "--sink", "stdout", "--log-format", "json"]);
     relay.logs("relaying").await;
@@ -61,7 +61,7 @@ async fn json_logs_are_an_object_a_line() {
 }
 
 #[tokio::test]
-async fn a_delivery_span_continues_the_publications_trace() {
+async fn a_delivery_span_continues_the_messages_trace() {
     let (db, spans) = (Db::new().await, Arc::new(Mutex::new(Vec::new())));
     let (socket, inbox) =
         (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), spans.clone());

@@ -1,4 +1,4 @@
-//! The SQL that applications call.
+//! The SQL functions that publish messages, with their argument checks and privileges.
 
 use serde_json::{Value, json};
 use tokio_postgres::Client;
@@ -19,7 +19,7 @@ async fn failure(client: &Client, sql: &str) -> String {
 }
 
 #[tokio::test]
-async fn offsets_are_dense_across_rollbacks() {
+async fn rollbacks_leave_no_gaps_in_offsets() {
     let db = Db::new().await;
     db.exec(
         "BEGIN; SELECT courier.publish('a', '1');
@@ -58,7 +58,7 @@ async fn a_repeated_idempotency_key_returns_the_original() {
 }
 
 #[tokio::test]
-async fn racing_repeats_publish_once() {
+async fn concurrent_calls_with_one_idempotency_key_publish_once() {
     let db = Db::new().await;
     let publish = "SELECT suppressed FROM courier.publish('a', '1', idempotency_key => 'k', sequenced => false)";
     let (first, second) = (db.begin(publish).await, db.connect().await);
@@ -72,7 +72,7 @@ async fn racing_repeats_publish_once() {
 }
 
 #[tokio::test]
-async fn a_batch_answers_in_its_own_order() {
+async fn a_batch_returns_results_in_the_order_of_its_input() {
     let db = Db::new().await;
     db.publish("b", 0).await;
     let batch = json!([
@@ -142,7 +142,7 @@ async fn writers_on_other_channels_neither_wait_nor_abort() {
 }
 
 #[tokio::test]
-async fn a_bad_argument_is_named() {
+async fn the_error_names_the_invalid_argument() {
     let db = Db::new().await;
     let cases = [
         ("publish('', '1')", "channel"),
@@ -192,9 +192,9 @@ async fn a_bad_argument_is_named() {
     db.exec("SELECT courier.publish(repeat('x', 1024), '1', key => repeat('k', 1024), idempotency_key => repeat('i', 1024))").await;
 }
 
-/// `publish` has a short way for calls without an idempotency key.
+/// `publish` has a fast path for calls without an idempotency key.
 #[tokio::test]
-async fn each_way_of_publishing_writes_the_same_row() {
+async fn the_fast_and_general_paths_of_publish_write_the_same_row() {
     let db = Db::new().await;
     for (channel, more) in
         [("a", ""), ("b", ", key => 'k', type => 'T', headers => '{\"h\": \"v\"}'")]
@@ -210,7 +210,7 @@ async fn each_way_of_publishing_writes_the_same_row() {
 }
 
 #[tokio::test]
-async fn max_payload_reaches_writers() {
+async fn a_new_max_payload_applies_to_open_sessions() {
     let db = Db::new().await;
     db.publish("a", 12_345).await;
     db.command(&["migrate", "--config", &db.file("database.max_payload = 4")]).ends_with(0).await;
@@ -248,7 +248,8 @@ async fn a_role_gets_only_what_was_granted() {
                      AND ('search_path=pg_catalog, pg_temp' = ANY (proconfig)) IS NOT true)"
     );
     assert_eq!(db.value::<i64>(&reachable).await, 0);
-    // None of the role's own objects may stand in for one that the functions use.
+    // The functions run with their owner's rights. They must not use an object of the caller's
+    // that has the same name as one of theirs and comes first in the caller's search_path.
     db.connect_as("admin")
         .await
         .batch_execute(&format!("CREATE SCHEMA own AUTHORIZATION {role}"))
@@ -269,7 +270,7 @@ async fn a_role_gets_only_what_was_granted() {
 }
 
 #[tokio::test]
-async fn bytes_that_no_relay_could_read_are_refused() {
+async fn text_that_is_not_utf8_is_refused() {
     let mut db = Db::empty().await;
     let (admin, name) = (db.connect_as("admin").await, unique());
     admin

@@ -1,4 +1,5 @@
-//! State and history, where the database and the sinks show more than a store does.
+//! Channel state and history: the behaviour that needs a real database or a sink to observe, and
+//! so cannot be tested through the `Store` trait alone.
 
 use futures_util::future::join_all;
 use pgcourier::channels::{Data, Error, History, KeyMode, PgStore, Position, Put, Store};
@@ -40,7 +41,7 @@ async fn every_change_of_state_reaches_the_sinks(mode: Mode) {
 }
 
 #[tokio::test]
-async fn history_raises_rather_than_leave_a_gap() {
+async fn history_fails_rather_than_skip_missing_offsets() {
     let db = Db::new().await;
     db.publish_many(9, 1).await;
     db.exec("DELETE FROM courier.stream WHERE channel_offset IN (1, 2, 6)").await;
@@ -118,7 +119,7 @@ async fn a_channel_with_keys_or_timers_never_expires() {
     );
 }
 
-/// auto_explain gives EXPLAIN's output for the statements inside the functions and the relay.
+/// Uses auto_explain to log the plans of the relay's statements and of those inside the functions.
 #[tokio::test]
 async fn with_a_million_rows_every_read_is_an_index_range_scan() {
     let db = Db::alone("autovacuum = off\nwal_level = replica\nmax_wal_size = 4GB").await;

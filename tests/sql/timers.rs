@@ -1,4 +1,4 @@
-//! Expiry and scheduled publications, with several relays and crashes.
+//! Key expiry and scheduled messages, with several relays and crashes.
 
 use std::collections::HashSet;
 use std::io::{Read, Write};
@@ -17,9 +17,9 @@ async fn keys_that_expire_together_are_removed_once_in_bounded_steps() {
     )
     .await;
     let config = format!("{}channels = 'c7'", Mode::Polling.to_stdout());
-    let (doomed, _survivor) = (db.relay(&config), db.relay(&config));
+    let (killed, _survivor) = (db.relay(&config), db.relay(&config));
     db.until("EXISTS (SELECT FROM courier.stream)").await;
-    drop(doomed);
+    drop(killed);
     db.until("NOT EXISTS (SELECT FROM courier.keys)").await;
     assert!(db.value::<bool>("SELECT count(*) = 100000 AND count(DISTINCT key) = 100000 AND bool_and(removed) FROM courier.stream").await);
     assert!(db.value::<i64>("SELECT max(n) FROM (SELECT count(*) AS n FROM courier.stream GROUP BY xmin::text) AS steps").await <= 400);
@@ -28,6 +28,7 @@ async fn keys_that_expire_together_are_removed_once_in_bounded_steps() {
     assert_in_order(&db.sees(50).await);
 }
 
+/// Reads the metric that says how overdue the timers of this kind are.
 fn lag(port: u16, kind: &str) -> f64 {
     let (mut socket, mut page) =
         (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
@@ -61,12 +62,13 @@ async fn a_locked_channel_delays_only_its_own_timers_and_shows_as_lag() {
 }
 
 #[tokio::test]
-async fn a_timer_fires_once_or_is_cancelled_through_crashes() {
+async fn a_timer_fires_exactly_once_or_is_cancelled_despite_crashes() {
     let mut db = Db::alone("").await;
     let mut relays: Vec<_> = (0..2).map(|_| db.relay(&Mode::Polling.to_stdout())).collect();
     let mut expected = HashSet::new();
     for round in 0..3 {
-        // Cancelled from the far end while they fall due from the near one, so the two must meet.
+        // The relays fire these from first to last while the test cancels them from last to first,
+        // so somewhere in the middle a cancellation races with a firing.
         let ids: Vec<Uuid> = db.value("SELECT array_agg(courier.schedule('c' || n % 7, '1', now() + n * interval '2 ms')) FROM generate_series(1, 400) n").await;
         db.until("SELECT count(*) < 400 FROM courier.scheduled").await;
         for id in ids.into_iter().rev() {
@@ -90,7 +92,7 @@ async fn a_timer_fires_once_or_is_cancelled_through_crashes() {
 }
 
 #[tokio::test]
-async fn a_channels_timers_fire_in_whole_steps_and_in_order() {
+async fn a_channels_timers_fire_in_full_batches_and_in_order() {
     let db = Db::new().await;
     db.exec("SELECT courier.schedule('one', to_jsonb(n), now() - (2000 - n) * interval '1 ms') FROM generate_series(1, 2000) n").await;
     assert!(db.value::<bool>("SELECT more FROM courier.run_timers()").await);
