@@ -107,7 +107,8 @@ function chart(id, measure, sinks, now) {
 
 /** @param {Sink} sink @param {number} time */
 function sample({ name, delivered, oldest_seconds: lag }, time) {
-  const points = (samples.get(name) ?? []).filter((point) => point.time > time - MAX_CHART_MILLISECONDS && point.time < time);
+  const start = time - MAX_CHART_MILLISECONDS;
+  const points = (samples.get(name) ?? []).filter((point) => point.time > start && point.time < time);
   const last = points.at(-1);
   const rate = last ? Math.max(0, (1000 * (delivered - last.delivered)) / (time - last.time)) : 0;
   samples.set(name, [...points, { time, delivered, rate, lag }]);
@@ -117,7 +118,8 @@ function sample({ name, delivered, oldest_seconds: lag }, time) {
 function drawShard(shard, paused) {
   const failing = shard.last_error || (!shard.leader && !paused);
   const late = paused || shard.held_channels > 0 || shard.oldest_seconds > 5;
-  const state = shard.held_channels ? `${shard.held_channels} held` : shard.backlog ? `${compact(shard.backlog)} pending` : "";
+  const backlog = shard.backlog ? `${compact(shard.backlog)} pending` : "";
+  const state = shard.held_channels ? `${shard.held_channels} held` : backlog;
   const cell = element(
     "div",
     `shard ${failing ? "bad" : late ? "late" : "good"}`,
@@ -144,7 +146,8 @@ function drawDeadLetter(letter) {
     const action = label.toLowerCase();
     const button = element("button", action, label);
     button.onclick = async () => {
-      if (action === "discard" && !confirm(`Permanently delete dead letter ${letter.id}? Its message will not be delivered.`)) return;
+      const question = `Permanently delete dead letter ${letter.id}? Its message will not be delivered.`;
+      if (action === "discard" && !confirm(question)) return;
       const marked = request(`dead-letters/${letter.id}/${action}`, { method: "POST" });
       byId("outcome").textContent = await marked.then(() => `${action} requested for dead letter ${letter.id}`, errorText);
     };
@@ -264,7 +267,8 @@ for (;;) {
   await refresh().catch((error) => {
     const unauthorized = error instanceof HttpError && error.status === 401;
     if (unauthorized) [byId("main").hidden, byId("login").hidden] = [true, false];
-    showHealth("bad", unauthorized ? (sessionStorage.getItem("token") ? "wrong token" : "token required") : errorText(error));
+    const tokenProblem = sessionStorage.getItem("token") ? "wrong token" : "token required";
+    showHealth("bad", unauthorized ? tokenProblem : errorText(error));
   });
   await sleep(1000);
 }
