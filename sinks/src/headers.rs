@@ -7,23 +7,27 @@ use crate::{Format, Message};
 /// Calls `add` with each header of `message`: the publisher's, with names passed through `escape`,
 /// and then the relay's own.
 #[cfg(any(feature = "kafka", feature = "redis"))]
-pub(crate) fn each(
+pub(crate) fn for_each(
     format: Format,
     message: &Message,
     escape: impl Fn(&str) -> Cow<'_, str>,
     mut add: impl FnMut(&str, &str),
 ) {
-    given(message).for_each(|(name, value)| add(&escape(name), value));
-    own(format, message, add);
+    from_publisher(message).for_each(|(name, value)| add(&escape(name), value));
+    for_each_added(format, message, add);
 }
 
 /// The publisher's headers, but for `content-type`, which is among the relay's [`own`].
-pub(crate) fn given(message: &Message) -> impl Iterator<Item = (&String, &String)> {
+pub(crate) fn from_publisher(message: &Message) -> impl Iterator<Item = (&String, &String)> {
     message.headers.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("content-type"))
 }
 
 /// Calls `add` with each header that the relay adds.
-pub(crate) fn own(format: Format, message: &Message, mut add: impl FnMut(&'static str, &str)) {
+pub(crate) fn for_each_added(
+    format: Format,
+    message: &Message,
+    mut add: impl FnMut(&'static str, &str),
+) {
     add("content-type", format.content_type(message));
     if format != Format::Raw {
         return;
@@ -47,7 +51,7 @@ pub(crate) fn own(format: Format, message: &Message, mut add: impl FnMut(&'stati
 
 /// Percent-encodes the first character of a name that is `reserved` or could pass for the relay's.
 /// A leading `%` is encoded too, so no two names give the same result.
-pub(crate) fn disarm(name: &str, reserved: bool) -> Cow<'_, str> {
+pub(crate) fn escape_reserved(name: &str, reserved: bool) -> Cow<'_, str> {
     if reserved || name.starts_with('%') || starts_with(name, "courier-") {
         format!("%{:02X}{}", name.as_bytes()[0], &name[1..]).into()
     } else {

@@ -10,10 +10,10 @@
 mod format;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
 mod headers;
-#[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
-mod link;
 mod message;
 mod once;
+#[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
+mod shared_connection;
 mod sink;
 mod template;
 #[cfg(any(feature = "nats", feature = "redis"))]

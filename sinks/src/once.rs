@@ -7,17 +7,17 @@ use crate::{Failure, Message, Rejection};
 
 /// A destination that can store a batch and the relay's position in one atomic step.
 ///
-/// After any doubt (a lost reply, a crash, a new leader) the relay claims the lane again and goes
+/// After any doubt (a lost reply, a crash, a new leader) the relay claims the key again and goes
 /// on from the position that the destination holds, so nothing is stored twice.
 #[async_trait]
 pub trait OnceSink: Send + Sync + 'static {
-    /// Takes `lane` for a leader in `term`, and reads what is stored for it.
+    /// Takes `key` for a leader in `term`, and reads what is stored for it.
     ///
     /// When this returns, no earlier claim can commit. The relay does not use a claim whose
     /// [`Stored::term`] is not below `term`; it claims again with a higher term.
     async fn claim(
         &self,
-        lane: &CheckpointKey,
+        key: &CheckpointKey,
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure>;
 
@@ -25,7 +25,7 @@ pub trait OnceSink: Send + Sync + 'static {
     async fn check(&self) -> Result<(), Failure>;
 }
 
-/// One leader's right to write to a lane. After a [`Failure`] the relay drops it.
+/// One leader's right to write to a key. After a [`Failure`] the relay drops it.
 #[async_trait]
 pub trait Claim: Send + Sync {
     /// Stores what was staged and then `messages`, in order, together with `position`; or none of it.
@@ -40,7 +40,7 @@ pub trait Claim: Send + Sync {
         Ok(Stage::Declined)
     }
 
-    /// Fails if the destination has lost this claim's last commit. Called while the lane is idle.
+    /// Fails if the destination has lost this claim's last commit. Called while the key is idle.
     async fn verify(&mut self) -> Result<(), Failure> {
         Ok(())
     }
@@ -67,7 +67,7 @@ pub enum Stage {
     Rejected(Vec<(usize, Rejection)>),
 }
 
-/// What a destination held for a lane when it was claimed.
+/// What a destination held for a key when it was claimed.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Stored {
@@ -90,13 +90,13 @@ pub struct CheckpointKey {
 }
 
 impl CheckpointKey {
-    /// The lane of this `shard` of `sink`.
+    /// The key of this `shard` of `sink`.
     pub fn new(installation: Uuid, sink: impl Into<String>, shard: u16) -> Self {
         Self { installation, sink: sink.into(), shard }
     }
 }
 
-/// The lane's name in a broker. Stored cursors are found by it, so it must never change.
+/// The key's name in a broker. Stored cursors are found by it, so it must never change.
 impl std::fmt::Display for CheckpointKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "pgcourier.{}.{}.{}", self.installation.simple(), self.sink, self.shard)

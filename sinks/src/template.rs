@@ -71,16 +71,16 @@ impl Template {
                 Part::Shard => drop(write!(out, "{}", message.shard)),
                 Part::Channel => escape(&message.channel, &mut out),
                 Part::Namespace => {
-                    escape(present("namespace", Some(message.namespace()))?, &mut out)
+                    escape(required("namespace", Some(message.namespace()))?, &mut out)
                 }
-                Part::Key => escape(present("key", message.key.as_deref())?, &mut out),
+                Part::Key => escape(required("key", message.key.as_deref())?, &mut out),
                 Part::KeyJson => {
-                    escape(&json_string(present("key", message.key.as_deref())?), &mut out)
+                    escape(&json_string(required("key", message.key.as_deref())?), &mut out)
                 }
-                Part::Type => escape(present("type", message.kind.as_deref())?, &mut out),
+                Part::Type => escape(required("type", message.kind.as_deref())?, &mut out),
                 Part::Header(name) => {
                     let value = message.headers.get(name).map(String::as_str);
-                    escape(present(format_args!("header.{name}"), value)?, &mut out);
+                    escape(required(format_args!("header.{name}"), value)?, &mut out);
                 }
             }
         }
@@ -111,7 +111,7 @@ impl Template {
 
     /// The template with `filler` for every placeholder, to check its literal text.
     #[cfg(any(feature = "kafka", feature = "nats"))]
-    pub(crate) fn outline(&self, filler: &str) -> String {
+    pub(crate) fn with_placeholders_as(&self, filler: &str) -> String {
         let parts = self.0.iter().map(|part| match part {
             Part::Text(text) => text,
             _ => filler,
@@ -138,7 +138,7 @@ fn json_string(text: &str) -> String {
     out + "\""
 }
 
-fn present(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
+fn required(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
     value.filter(|value| !value.is_empty()).ok_or_else(|| {
         Rejection::permanent(format!("the template needs {{{name}}}, which the message lacks"))
     })

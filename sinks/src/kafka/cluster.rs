@@ -1,4 +1,4 @@
-//! Client configuration, and what has been learned of the cluster's size limits.
+//! Client configuration, and what has been fetched_at of the cluster's size limits.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 
-use super::{Settings, topics};
+use super::settings::Settings;
+use super::topics;
 use crate::{Failure, InvalidSetting};
 
 /// Properties that order and once-only delivery rest on, or that the sink would ignore.
@@ -37,11 +38,11 @@ const DEFAULTS: [(&str, &str); 7] = [
 ];
 
 const DEFAULT_BATCH_SIZE: usize = 512 << 10;
-const SHRUNK_FOR: Duration = Duration::from_secs(600);
+const SMALL_BATCHES_LAST: Duration = Duration::from_secs(600);
 /// The Java client's default, which any topic in use takes. Smaller batches only serve to find the
 /// record at fault, and are so slow that they must not last.
 const SMALL_BATCH_SIZE: usize = 16 << 10;
-const TINY_FOR: Duration = Duration::from_secs(15);
+const TINY_BATCHES_LAST: Duration = Duration::from_secs(15);
 
 /// How long a producer gathers records before it sends, unless `linger.ms` is set.
 #[derive(Clone, Copy)]
@@ -66,9 +67,10 @@ impl Cluster {
             let hint = "write host:port, several with commas between; credentials go in properties";
             return Err(InvalidSetting::new("brokers", "not a list of brokers", hint));
         }
-        for (key, name) in
-            [("topic", &settings.topic.outline("x")), ("cursor_topic", &settings.cursor_topic)]
-        {
+        for (key, name) in [
+            ("topic", &settings.topic.with_placeholders_as("x")),
+            ("cursor_topic", &settings.cursor_topic),
+        ] {
             if !topics::is_legal(name) {
                 return Err(InvalidSetting::new(key, "not a Kafka topic", topics::NAME_RULE));
             }
@@ -121,7 +123,7 @@ impl Cluster {
     pub(super) fn batch_size(&self) -> usize {
         let shrunk = *self.shrunk.lock();
         shrunk.map_or(self.batch_size, |(since, size)| {
-            regrown(size, since.elapsed()).min(self.batch_size)
+            recovered_batch_size(size, since.elapsed()).min(self.batch_size)
         })
     }
 
@@ -147,10 +149,10 @@ impl Cluster {
 }
 
 /// The batch size to use once it is so long since batches were shrunk to `size`.
-fn regrown(size: usize, since: Duration) -> usize {
+fn recovered_batch_size(size: usize, since: Duration) -> usize {
     match since {
-        _ if since < TINY_FOR => size,
-        _ if since < SHRUNK_FOR => size.max(SMALL_BATCH_SIZE),
+        _ if since < TINY_BATCHES_LAST => size,
+        _ if since < SMALL_BATCHES_LAST => size.max(SMALL_BATCH_SIZE),
         _ => usize::MAX,
     }
 }
@@ -171,9 +173,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn batches_of_one_record_do_not_last() {
+    fn a_reduced_batch_size_recovers_in_two_steps() {
         assert_eq!(
-            [1, 20, 700].map(|seconds| regrown(1, Duration::from_secs(seconds))),
+            [1, 20, 700].map(|seconds| recovered_batch_size(1, Duration::from_secs(seconds))),
             [1, SMALL_BATCH_SIZE, usize::MAX]
         );
     }

@@ -1,8 +1,8 @@
 //! The cursors that transactions store in Kafka.
 //!
 //! Each transaction writes the cursor as a record of the cursor topic, and commits that record's
-//! offset for a consumer group with the lane's name. The offset's own metadata is too small for a
-//! cursor with many holes, and searching the topic would wait for other lanes' open transactions.
+//! offset for a consumer group with the checkpoint_key's name. The offset's own metadata is too small for a
+//! cursor with many holes, and searching the topic would wait for other lanes' in_transaction transactions.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, ConsumerGroupMetadata};
@@ -42,14 +42,14 @@ pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
     }
 }
 
-/// Reads the lane's last committed cursor, stored as the term, a space and the position.
+/// Reads the checkpoint_key's last committed cursor, stored as the term, a space and the position.
 pub(super) fn read(
     mut config: ClientConfig,
     topic: &str,
-    lane: &str,
+    checkpoint_key: &str,
 ) -> KafkaResult<(ConsumerGroupMetadata, Stored)> {
     let consumer: BaseConsumer<_> = config
-        .set("group.id", lane)
+        .set("group.id", checkpoint_key)
         .set("enable.auto.commit", "false")
         .set("auto.offset.reset", "error")
         .set("enable.partition.eof", "true")
@@ -59,7 +59,7 @@ pub(super) fn read(
     let group = consumer.group_metadata().ok_or(KafkaError::Global(Code::UnknownGroup))?;
     let mut list = TopicPartitionList::new();
     list.add_partition(topic, 0);
-    // Being `read_committed`, this waits until the lane's last transaction has ended.
+    // Being `read_committed`, this waits until the checkpoint_key's last transaction has ended.
     let list = consumer.committed_offsets(list, TIMEOUT)?;
     let entry =
         list.find_partition(topic, 0).ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
@@ -71,7 +71,9 @@ pub(super) fn read(
         config.set("isolation.level", "read_uncommitted").create_with_context(Context::default())?;
     consumer.assign(&list)?;
     let value = match consumer.poll(TIMEOUT) {
-        Some(Ok(record)) if record.offset() == offset && record.key() == Some(lane.as_bytes()) => {
+        Some(Ok(record))
+            if record.offset() == offset && record.key() == Some(checkpoint_key.as_bytes()) =>
+        {
             String::from_utf8_lossy(record.payload().unwrap_or_default()).into_owned()
         }
         // Someone has deleted the record.

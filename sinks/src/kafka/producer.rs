@@ -1,4 +1,4 @@
-//! One librdkafka producer: queueing records and collecting their fates.
+//! One librdkafka producer: queueing records and collecting their reports.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +9,12 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig, ThreadedProducer};
 
 use super::cluster::{Cluster, Linger, describe};
-use super::reports::{Context, Fate, Fates, Tally, code_of};
-use super::routing::{Address, topic_rejection};
-use super::topics::Topics;
+use super::reports::{Context, DeliveryReport, PendingReports, ReportCollector, code_of};
+use super::topics::{Address, Topics, topic_rejection};
 use crate::{Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
-pub(super) const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const PURGE_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct Producer {
@@ -75,7 +74,7 @@ impl Producer {
         result.map_err(Failure::unavailable)?.map_err(|error| self.failure(error))
     }
 
-    /// Tries to abort the open transaction, without waiting. Otherwise it ends at its timeout.
+    /// Tries to abort the in_transaction transaction, without waiting. Otherwise it ends at its timeout.
     pub(super) fn abandon_transaction(&self) {
         let inner = self.inner().clone();
         std::thread::spawn(move || inner.abort_transaction(TIMEOUT));
@@ -88,16 +87,19 @@ impl Producer {
         }
     }
 
-    /// Waits for a tally, but not for ever: a shard must not hang on a report that never comes.
-    pub(super) async fn collect(&self, mut fates: Fates) -> Result<Vec<Fate>, Failure> {
+    /// Waits for a collector, but not for ever: a shard must not hang on a report that never comes.
+    pub(super) async fn collect(
+        &self,
+        mut reports: PendingReports,
+    ) -> Result<Vec<DeliveryReport>, Failure> {
         let since = Instant::now();
         while since.elapsed() < self.report_timeout {
-            if let Ok(all) = tokio::time::timeout(PURGE_INTERVAL, &mut fates.all).await {
+            if let Ok(all) = tokio::time::timeout(PURGE_INTERVAL, &mut reports.all).await {
                 return Ok(all.unwrap_or_default());
             }
             // A producer that can send no more purges its queue once. What the broker then refuses
-            // is queued again, and would wait out its timeout, with a transaction left open.
-            if (self.is_transactional && fates.is_failing())
+            // is queued again, and would wait out its timeout, with a transaction left in_transaction.
+            if (self.is_transactional && reports.is_failing())
                 || self.inner().client().fatal_error().is_some()
             {
                 self.inner().purge(PurgeConfig::default().queue().non_blocking());
@@ -113,28 +115,48 @@ impl Producer {
         found.map(drop).ok_or_else(|| self.failure("no broker answers"))
     }
 
+    /// How many partitions topic `name` has. The inner error is the broker's answer about the topic.
+    pub(super) async fn partitions(&self, name: &str) -> Result<Result<usize, Code>, Failure> {
+        let name = name.to_owned();
+        self.call(move |inner| {
+            let metadata = inner.client().fetch_metadata(Some(&name), METADATA_TIMEOUT)?;
+            Ok(
+                match metadata
+                    .topics()
+                    .first()
+                    .map(|topic| (topic.error(), topic.partitions().len()))
+                {
+                    Some((Some(error), _)) => Err(error.into()),
+                    Some((None, count)) if count > 0 => Ok(count),
+                    _ => Err(Code::LeaderNotAvailable),
+                },
+            )
+        })
+        .await
+    }
+
     /// Queues `message`, and returns its size. The inner error means that the client could not
     /// take it just now.
     pub(super) fn enqueue(
         &self,
         Address { topic, partition, key }: &Address,
         message: &Message,
-        ticket: (Arc<Tally>, usize),
+        opaque: (Arc<ReportCollector>, usize),
     ) -> Result<Result<usize, Code>, Rejection> {
         let settings = &self.cluster.settings;
         let body = settings.format.body(message);
         let (mut size, mut list) =
             (key.len() + body.len(), Some(OwnedHeaders::new_with_capacity(8)));
-        headers::each(
+        headers::for_each(
             settings.format,
             message,
-            |name| headers::disarm(name, false),
+            |name| headers::escape_reserved(name, false),
             |key, value| {
                 size += key.len() + value.len();
                 list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
             },
         );
-        let mut record = BaseRecord::with_opaque_to(&topic.name, Box::new(ticket))
+        let mut record = BaseRecord::with_opaque_to(&topic.name, Box::new(opaque))
             .key(key)
             .partition(*partition as i32);
         record.headers = list;
@@ -151,21 +173,26 @@ impl Producer {
         }
     }
 
-    /// Queues a cursor under `lane` in the first partition of the cursor topic.
+    /// Queues a cursor under `checkpoint_key` in the first partition of the cursor topic.
     pub(super) fn enqueue_cursor(
         &self,
-        lane: &str,
+        checkpoint_key: &str,
         value: &str,
-        ticket: (Arc<Tally>, usize),
+        opaque: (Arc<ReportCollector>, usize),
     ) -> Result<(), Failure> {
         let record =
-            BaseRecord::with_opaque_to(&self.cluster.settings.cursor_topic, Box::new(ticket));
-        let queued = self.inner().send(record.key(lane).payload(value).partition(0));
+            BaseRecord::with_opaque_to(&self.cluster.settings.cursor_topic, Box::new(opaque));
+        let queued = self.inner().send(record.key(checkpoint_key).payload(value).partition(0));
         queued.map_err(|(error, _)| self.failure(error))
     }
 
     /// Decides whether `code` is the fault of a record of `size` bytes, and learns from it for the next try.
-    pub(super) fn blame(&self, to: &Address, size: usize, code: Code) -> Option<Rejection> {
+    pub(super) fn classify_error(
+        &self,
+        to: &Address,
+        size: usize,
+        code: Code,
+    ) -> Option<Rejection> {
         if !matches!(code, Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) {
             let rejection = topic_rejection(&to.topic.name, code);
             if rejection.is_some() || code == Code::UnknownPartition {

@@ -1,4 +1,4 @@
-//! What librdkafka reports, from a thread of its own: each record's fate, and errors.
+//! What librdkafka reports, from a thread of its own: each record's result, and errors.
 
 use std::sync::{Arc, Weak};
 
@@ -11,42 +11,42 @@ use rdkafka::producer::ProducerContext;
 use tokio::sync::oneshot;
 
 /// A record's index in its batch, and its offset or error.
-pub(super) type Fate = (usize, Result<i64, Code>);
+pub(super) type DeliveryReport = (usize, Result<i64, Code>);
 
-/// Collects the fates of a batch, and hands them over when the last record lets go of it.
-pub(super) struct Tally {
-    fates: Mutex<Vec<Fate>>,
-    done: Option<oneshot::Sender<Vec<Fate>>>,
+/// Collects the reports of a batch, and hands them over when the last record lets go of it.
+pub(super) struct ReportCollector {
+    reports: Mutex<Vec<DeliveryReport>>,
+    done: Option<oneshot::Sender<Vec<DeliveryReport>>>,
 }
 
-/// The receiving end of a [`Tally`].
-pub(super) struct Fates {
-    pub(super) all: oneshot::Receiver<Vec<Fate>>,
-    tally: Weak<Tally>,
+/// The receiving end of a [`ReportCollector`].
+pub(super) struct PendingReports {
+    pub(super) all: oneshot::Receiver<Vec<DeliveryReport>>,
+    collector: Weak<ReportCollector>,
 }
 
-impl Tally {
-    pub(super) fn new(records: usize) -> (Arc<Self>, Fates) {
+impl ReportCollector {
+    pub(super) fn new(records: usize) -> (Arc<Self>, PendingReports) {
         let (done, all) = oneshot::channel();
-        let tally =
-            Arc::new(Self { fates: Mutex::new(Vec::with_capacity(records)), done: Some(done) });
-        (tally.clone(), Fates { all, tally: Arc::downgrade(&tally) })
+        let collector =
+            Arc::new(Self { reports: Mutex::new(Vec::with_capacity(records)), done: Some(done) });
+        (collector.clone(), PendingReports { all, collector: Arc::downgrade(&collector) })
     }
 }
 
-impl Fates {
+impl PendingReports {
     /// Whether a record has failed while others are outstanding.
     pub(super) fn is_failing(&self) -> bool {
-        self.tally
-            .upgrade()
-            .is_some_and(|tally| tally.fates.lock().iter().any(|(_, fate)| fate.is_err()))
+        self.collector.upgrade().is_some_and(|collector| {
+            collector.reports.lock().iter().any(|(_, result)| result.is_err())
+        })
     }
 }
 
-impl Drop for Tally {
+impl Drop for ReportCollector {
     fn drop(&mut self) {
         if let Some(done) = self.done.take() {
-            let _ = done.send(std::mem::take(&mut self.fates.lock()));
+            let _ = done.send(std::mem::take(&mut self.reports.lock()));
         }
     }
 }
@@ -68,14 +68,14 @@ impl ClientContext for Context {
 }
 
 impl ProducerContext for Context {
-    type DeliveryOpaque = Box<(Arc<Tally>, usize)>;
+    type DeliveryOpaque = Box<(Arc<ReportCollector>, usize)>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
-        let fate = match result {
+    fn delivery(&self, result: &DeliveryResult<'_>, opaque: Self::DeliveryOpaque) {
+        let result = match result {
             Ok(record) => Ok(rdkafka::Message::offset(record)),
             Err((error, _)) => Err(code_of(error)),
         };
-        ticket.0.fates.lock().push((ticket.1, fate));
+        opaque.0.reports.lock().push((opaque.1, result));
     }
 }
 

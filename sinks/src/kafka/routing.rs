@@ -6,21 +6,13 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::producer::Producer as _;
 
-use super::producer::{METADATA_TIMEOUT, Producer};
-use super::topics::{self, Found, Topic};
+use super::producer::Producer;
+use super::topics::{self, Address, Lookup, Topic, topic_rejection};
 use crate::{Failure, Message, Rejection};
 
 /// The pauses before asking again for a topic that the broker may be creating.
 const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
-
-/// Where a message goes.
-pub(super) struct Address {
-    pub(super) topic: Arc<Topic>,
-    pub(super) partition: usize,
-    pub(super) key: String,
-}
 
 /// The indexes of `messages`, each channel's in order, with those of a partition together.
 ///
@@ -41,100 +33,64 @@ pub(super) fn by_partition(
     order.into_iter().map(|(_, index)| index).collect()
 }
 
-impl Producer {
-    /// Each message's address, or why it has none.
-    pub(super) async fn route(
-        &self,
-        messages: &[Message],
-    ) -> Result<Vec<Result<Address, Rejection>>, Failure> {
-        let settings = &self.cluster.settings;
-        let names: Vec<_> = messages.iter().map(|message| settings.topic.render(message)).collect();
-        let mut distinct = BTreeSet::new();
-        distinct.extend(names.iter().flatten());
-        let lookups: Vec<_> = distinct
-            .into_iter()
-            .map(|name| async move { Ok((name, self.topic(name).await?)) })
-            .collect();
-        let topics: BTreeMap<_, _> =
-            futures_util::stream::iter(lookups).buffer_unordered(16).try_collect().await?;
-        let address = |(message, name): (&Message, &Result<String, Rejection>)| {
-            let name = name.as_ref().map_err(Clone::clone)?;
-            let (key, topic) = (settings.record_key.render(message)?, topics[name].clone()?);
-            Ok(Address { partition: topic.partition_for(key.as_bytes()), topic, key })
-        };
-        Ok(messages.iter().zip(&names).map(address).collect())
-    }
-
-    async fn topic(&self, name: &str) -> Result<Found, Failure> {
-        if name == self.cluster.settings.cursor_topic {
-            let reason = format!("topic {name:?} is for the relay's cursors");
-            return Ok(Err(Rejection::permanent(reason)));
-        }
-        if !topics::is_legal(name) {
-            let reason = format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE);
-            return Ok(Err(Rejection::permanent(reason)));
-        }
-        let known = self.topics().get(name);
-        let found = match known {
-            Some((found, true)) => return Ok(found),
-            // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
-            Some((Err(_), false)) => self.look_up(name, &[]).await?,
-            _ => self.look_up(name, &CREATION_PAUSES).await?,
-        };
-        self.topics().learn(name, found.clone());
-        Ok(found)
-    }
-
-    async fn look_up(&self, name: &str, pauses: &[u64]) -> Result<Found, Failure> {
-        let mut pauses = pauses.iter();
-        loop {
-            let code = match self.partitions(name).await? {
-                Ok(count) => return Ok(Ok(Topic::new(name, count))),
-                Err(code) => code,
-            };
-            let being_created =
-                matches!(code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable);
-            match pauses.next().filter(|_| being_created) {
-                Some(pause) => tokio::time::sleep(Duration::from_millis(*pause)).await,
-                None => {
-                    return topic_rejection(name, code).map(Err).ok_or_else(|| self.failure(code));
-                }
-            }
-        }
-    }
-
-    pub(super) async fn partitions(&self, name: &str) -> Result<Result<usize, Code>, Failure> {
-        let name = name.to_owned();
-        self.call(move |inner| {
-            let metadata = inner.client().fetch_metadata(Some(&name), METADATA_TIMEOUT)?;
-            Ok(
-                match metadata
-                    .topics()
-                    .first()
-                    .map(|topic| (topic.error(), topic.partitions().len()))
-                {
-                    Some((Some(error), _)) => Err(error.into()),
-                    Some((None, count)) if count > 0 => Ok(count),
-                    _ => Err(Code::LeaderNotAvailable),
-                },
-            )
-        })
-        .await
-    }
+/// Each message's address, or why it has none.
+pub(super) async fn route(
+    producer: &Producer,
+    messages: &[Message],
+) -> Result<Vec<Result<Address, Rejection>>, Failure> {
+    let settings = &producer.cluster.settings;
+    let names: Vec<_> = messages.iter().map(|message| settings.topic.render(message)).collect();
+    let mut distinct = BTreeSet::new();
+    distinct.extend(names.iter().flatten());
+    let lookups: Vec<_> = distinct
+        .into_iter()
+        .map(|name| async move { Ok((name, topic(producer, name).await?)) })
+        .collect();
+    let topics: BTreeMap<_, _> =
+        futures_util::stream::iter(lookups).buffer_unordered(16).try_collect().await?;
+    let address = |(message, name): (&Message, &Result<String, Rejection>)| {
+        let name = name.as_ref().map_err(Clone::clone)?;
+        let (key, topic) = (settings.record_key.render(message)?, topics[name].clone()?);
+        Ok(Address { partition: topic.partition_for(key.as_bytes()), topic, key })
+    };
+    Ok(messages.iter().zip(&names).map(address).collect())
 }
 
-pub(super) fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
-    match code {
-        Code::UnknownTopicOrPartition | Code::UnknownTopic => {
-            Some(Rejection::transient(format!("topic {name:?} does not exist")))
+async fn topic(producer: &Producer, name: &str) -> Result<Lookup, Failure> {
+    if name == producer.cluster.settings.cursor_topic {
+        let reason = format!("topic {name:?} is for the relay's cursors");
+        return Ok(Err(Rejection::permanent(reason)));
+    }
+    if !topics::is_legal(name) {
+        let reason = format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE);
+        return Ok(Err(Rejection::permanent(reason)));
+    }
+    let known = producer.topics().get(name);
+    let found = match known {
+        Some((found, true)) => return Ok(found),
+        // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
+        Some((Err(_), false)) => look_up(producer, name, &[]).await?,
+        _ => look_up(producer, name, &CREATION_PAUSES).await?,
+    };
+    producer.topics().insert(name, found.clone());
+    Ok(found)
+}
+
+async fn look_up(producer: &Producer, name: &str, pauses: &[u64]) -> Result<Lookup, Failure> {
+    let mut pauses = pauses.iter();
+    loop {
+        let code = match producer.partitions(name).await? {
+            Ok(count) => return Ok(Ok(Topic::new(name, count))),
+            Err(code) => code,
+        };
+        let being_created =
+            matches!(code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable);
+        match pauses.next().filter(|_| being_created) {
+            Some(pause) => tokio::time::sleep(Duration::from_millis(*pause)).await,
+            None => {
+                return topic_rejection(name, code).map(Err).ok_or_else(|| producer.failure(code));
+            }
         }
-        Code::TopicAuthorizationFailed => {
-            Some(Rejection::transient(format!("the Kafka user may not write to topic {name:?}")))
-        }
-        Code::InvalidTopic => {
-            Some(Rejection::permanent(format!("the broker refuses the topic name {name:?}")))
-        }
-        _ => None,
     }
 }
 

@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use rdkafka::error::RDKafkaErrorCode as Code;
+
 use crate::Rejection;
 
 pub(super) const NAME_RULE: &str =
     "a topic is 1 to 249 letters, digits, dots, _ and -, and does not start with __";
 
-const KNOWN_FOR: Duration = Duration::from_secs(60);
-const MISSING_FOR: Duration = Duration::from_millis(500);
+const FOUND_TTL: Duration = Duration::from_secs(60);
+const MISSING_TTL: Duration = Duration::from_millis(500);
 
 pub(super) fn is_legal(name: &str) -> bool {
     (1..=249).contains(&name.len())
@@ -21,11 +23,27 @@ pub(super) fn is_legal(name: &str) -> bool {
         && !matches!(name, "." | "..")
 }
 
+/// The rejection for messages to topic `name`, if `code` says that the topic is at fault.
+pub(super) fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
+    match code {
+        Code::UnknownTopicOrPartition | Code::UnknownTopic => {
+            Some(Rejection::transient(format!("topic {name:?} does not exist")))
+        }
+        Code::TopicAuthorizationFailed => {
+            Some(Rejection::transient(format!("the Kafka user may not write to topic {name:?}")))
+        }
+        Code::InvalidTopic => {
+            Some(Rejection::permanent(format!("the broker refuses the topic name {name:?}")))
+        }
+        _ => None,
+    }
+}
+
 /// A topic, or why it cannot be written to.
-pub(super) type Found = Result<Arc<Topic>, Rejection>;
+pub(super) type Lookup = Result<Arc<Topic>, Rejection>;
 
 #[derive(Default)]
-pub(super) struct Topics(HashMap<String, (Instant, Found)>);
+pub(super) struct Topics(HashMap<String, (Instant, Lookup)>);
 
 pub(super) struct Topic {
     pub(super) name: String,
@@ -34,6 +52,13 @@ pub(super) struct Topic {
     written: Vec<AtomicBool>,
     /// The size of the largest record that it has taken.
     largest: AtomicUsize,
+}
+
+/// Where a message goes.
+pub(super) struct Address {
+    pub(super) topic: Arc<Topic>,
+    pub(super) partition: usize,
+    pub(super) key: String,
 }
 
 impl Topic {
@@ -48,12 +73,12 @@ impl Topic {
     }
 
     /// Whether `partition` has taken a record, and the topic one of at least `size` bytes.
-    pub(super) fn has_taken(&self, partition: usize, size: usize) -> bool {
+    pub(super) fn has_accepted(&self, partition: usize, size: usize) -> bool {
         size <= self.largest.load(Relaxed) && self.written[partition].load(Relaxed)
     }
 
-    pub(super) fn note_taken(&self, partition: usize, size: usize) {
-        if !self.has_taken(partition, size) {
+    pub(super) fn record_accepted(&self, partition: usize, size: usize) {
+        if !self.has_accepted(partition, size) {
             self.largest.fetch_max(size, Relaxed);
             self.written[partition].store(true, Relaxed);
         }
@@ -61,16 +86,16 @@ impl Topic {
 }
 
 impl Topics {
-    /// What was last learned of a topic, and whether that is recent enough to use.
-    pub(super) fn get(&self, name: &str) -> Option<(Found, bool)> {
-        let (learned, found) = self.0.get(name)?;
-        let lasts = if found.is_ok() { KNOWN_FOR } else { MISSING_FOR };
-        Some((found.clone(), learned.elapsed() < lasts))
+    /// What was last fetched_at of a topic, and whether that is recent enough to use.
+    pub(super) fn get(&self, name: &str) -> Option<(Lookup, bool)> {
+        let (fetched_at, found) = self.0.get(name)?;
+        let ttl = if found.is_ok() { FOUND_TTL } else { MISSING_TTL };
+        Some((found.clone(), fetched_at.elapsed() < ttl))
     }
 
-    pub(super) fn learn(&mut self, name: &str, found: Found) {
+    pub(super) fn insert(&mut self, name: &str, found: Lookup) {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, (learned, _)| learned.elapsed() < 2 * KNOWN_FOR);
+            self.0.retain(|_, (fetched_at, _)| fetched_at.elapsed() < 2 * FOUND_TTL);
         }
         self.0.insert(name.into(), (Instant::now(), found));
     }

@@ -1,6 +1,6 @@
 //! Kafka exactly once: messages and their [cursor](super::cursors) in one transaction.
 //!
-//! A lane's name is its `transactional.id`, so that the broker fences earlier producers. A
+//! A checkpoint_key's name is its `transactional.id`, so that the broker fences earlier producers. A
 //! transaction costs the broker as much as a thousand records, so in a backlog it spans batches.
 
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use rdkafka::producer::Producer as _;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::cluster::{Cluster, Linger};
+use super::cursors;
 use super::producer::{Producer, TIMEOUT};
-use super::reports::Tally;
-use super::routing::by_partition;
-use super::{Settings, cursors};
+use super::reports::ReportCollector;
+use super::routing::{by_partition, route};
+use super::settings::Settings;
 use crate::{
     CheckpointKey, Claim, Commit, Failure, InvalidSetting, Message, OnceSink, Rejection, Stage,
     Stored,
@@ -26,16 +27,16 @@ pub struct TransactionalKafka(Arc<Cluster>);
 
 struct KafkaClaim {
     producer: Producer,
-    lane: String,
+    checkpoint_key: String,
     term: i64,
     group: Arc<ConsumerGroupMetadata>,
-    /// Whether a transaction is open, with staged messages in it.
-    open: bool,
+    /// Whether a transaction is in_transaction, with staged messages in it.
+    in_transaction: bool,
 }
 
 /// What became of a batch.
 enum Produced {
-    /// It is in the open transaction. So is the cursor, if there was one, at this offset.
+    /// It is in the in_transaction transaction. So is the cursor, if there was one, at this offset.
     All(Option<i64>),
     /// None of it is, because of these messages.
     Nothing(Vec<(usize, Rejection)>),
@@ -52,21 +53,28 @@ impl TransactionalKafka {
 impl OnceSink for TransactionalKafka {
     async fn claim(
         &self,
-        lane: &CheckpointKey,
+        checkpoint_key: &CheckpointKey,
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure> {
-        let lane = lane.to_string();
+        let checkpoint_key = checkpoint_key.to_string();
         // With sparse connections, a commit that loses its broker never connects again.
-        let extra = [("transactional.id", &*lane), ("enable.sparse.connections", "false")];
+        let extra =
+            [("transactional.id", &*checkpoint_key), ("enable.sparse.connections", "false")];
         let producer = Producer::new(&self.0, Linger::Briefly, &extra)?;
         producer.check().await?;
         cursors::ensure_topic(&producer).await?;
-        let (cluster, name) = (self.0.clone(), lane.clone());
+        let (cluster, name) = (self.0.clone(), checkpoint_key.clone());
         producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
         let (group, stored) = producer
             .call(move |_| cursors::read(cluster.config(), &cluster.settings.cursor_topic, &name))
             .await?;
-        let claim = KafkaClaim { producer, lane, term, group: Arc::new(group), open: false };
+        let claim = KafkaClaim {
+            producer,
+            checkpoint_key,
+            term,
+            group: Arc::new(group),
+            in_transaction: false,
+        };
         Ok((Box::new(claim), stored))
     }
 
@@ -83,7 +91,7 @@ impl KafkaClaim {
         position: Option<&str>,
     ) -> Result<Produced, Failure> {
         let producer = &self.producer;
-        let addresses = producer.route(messages).await?;
+        let addresses = route(producer, messages).await?;
         // An aborted record still fills the log, and consumers that read uncommitted see it.
         let unrouted = addresses.iter().map(|to| to.as_ref().err().cloned()).enumerate();
         let mut rejected: Vec<_> =
@@ -93,38 +101,42 @@ impl KafkaClaim {
         }
         let order = by_partition(messages, &addresses);
         let addresses: Vec<_> = addresses.into_iter().flatten().collect();
-        let has_staged = std::mem::replace(&mut self.open, true);
+        let has_staged = std::mem::replace(&mut self.in_transaction, true);
         if !has_staged {
             if producer.batch_size < producer.cluster.batch_size() {
                 return Err(producer.failure("connecting anew, to try larger batches again"));
             }
             producer.call(|inner| inner.begin_transaction()).await?;
         }
-        let (tally, fates) = Tally::new(messages.len() + 1);
+        let (collector, reports) = ReportCollector::new(messages.len() + 1);
         let (mut sizes, mut error) = (vec![0; messages.len()], None);
         for index in order {
-            match producer.enqueue(&addresses[index], &messages[index], (tally.clone(), index)) {
+            match producer.enqueue(&addresses[index], &messages[index], (collector.clone(), index))
+            {
                 Ok(Ok(size)) => sizes[index] = size,
                 Ok(Err(code)) => error = Some(code),
                 Err(rejection) => rejected.push((index, rejection)),
             }
         }
-        let ticket = (tally, messages.len());
+        let opaque = (collector, messages.len());
         let cursor = position.map(|position| format!("{} {position}", self.term));
-        let queued = cursor.map(|cursor| producer.enqueue_cursor(&self.lane, &cursor, ticket));
+        let queued =
+            cursor.map(|cursor| producer.enqueue_cursor(&self.checkpoint_key, &cursor, opaque));
         let mut cursor_offset = None;
-        for (index, fate) in producer.collect(fates).await? {
-            match (addresses.get(index), fate) {
+        for (index, result) in producer.collect(reports).await? {
+            match (addresses.get(index), result) {
                 (None, Ok(offset)) => cursor_offset = Some(offset),
                 (Some(_), Ok(_)) => {}
-                (to, Err(code)) => match to.and_then(|to| producer.blame(to, sizes[index], code)) {
-                    Some(rejection) => rejected.push((index, rejection)),
-                    // One failure purges all that is queued, and that is reported first.
-                    None if error.is_none_or(|first| first == Code::PurgeQueue) => {
-                        error = Some(code)
+                (to, Err(code)) => {
+                    match to.and_then(|to| producer.classify_error(to, sizes[index], code)) {
+                        Some(rejection) => rejected.push((index, rejection)),
+                        // One failure purges all that is queued, and that is reported first.
+                        None if error.is_none_or(|first| first == Code::PurgeQueue) => {
+                            error = Some(code)
+                        }
+                        None => {}
                     }
-                    None => {}
-                },
+                }
             }
         }
         match (rejected.first(), error) {
@@ -133,7 +145,7 @@ impl KafkaClaim {
             }
             (Some(_), _) => {
                 self.producer.call(|inner| inner.abort_transaction(TIMEOUT)).await?;
-                self.open = false;
+                self.in_transaction = false;
                 Ok(Produced::Nothing(rejected))
             }
             // A refused record leaves a gap in the sequence numbers, which can outlast the abort.
@@ -168,10 +180,10 @@ impl KafkaClaim {
     }
 }
 
-/// The lane's next claim would abort it too, but that needs the database, and consumers are waiting.
+/// The checkpoint_key's next claim would abort it too, but that needs the database, and consumers are waiting.
 impl Drop for KafkaClaim {
     fn drop(&mut self) {
-        if self.open {
+        if self.in_transaction {
             self.producer.abandon_transaction();
         }
     }
@@ -191,7 +203,7 @@ impl Claim for KafkaClaim {
             Produced::Nothing(rejected) => Ok(Commit::Rejected(rejected)),
             Produced::All(offset) => {
                 self.finish(offset.ok_or_else(|| self.producer.failure(Code::Fail))?).await?;
-                self.open = false;
+                self.in_transaction = false;
                 Ok(Commit::Stored)
             }
         }

@@ -16,8 +16,9 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Settings, wire};
-use crate::link::Link;
+use super::encoding;
+use super::settings::Settings;
+use crate::shared_connection::SharedConnection;
 use crate::{Failure, InvalidSetting, Rejection};
 
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +30,7 @@ pub(super) struct Server {
     pub(super) settings: Settings,
     addresses: Vec<ServerAddr>,
     subscription_capacity: usize,
-    link: Link<Connection>,
+    shared: SharedConnection<Connection>,
 }
 
 pub(super) struct Connection {
@@ -38,7 +39,7 @@ pub(super) struct Connection {
     /// The core sink's subscription; see `core::echo`.
     pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
     runtime: Handle,
-    _ends_runtime: oneshot::Sender<()>,
+    _stop_runtime: oneshot::Sender<()>,
 }
 
 /// What the client has reported, in the order that it read it from the server.
@@ -94,25 +95,25 @@ impl Server {
         subscription_capacity: usize,
     ) -> Result<Self, InvalidSetting> {
         settings.tls.prepare()?;
-        wire::check_topic(&settings.topic)?;
+        encoding::check_topic(&settings.topic)?;
         let urls = settings.urls.iter().flat_map(|list| list.split(','));
         let addresses: Result<Vec<ServerAddr>, _> = urls.map(|url| url.trim().parse()).collect();
         let addresses = addresses.ok().filter(|list| !list.is_empty()).ok_or_else(|| {
             let hint = "write nats://[user:password@]host[:port], or tls:// to require TLS";
             InvalidSetting::new("url", "not a NATS URL", hint)
         })?;
-        Ok(Self { settings, addresses, subscription_capacity, link: Link::default() })
+        Ok(Self { settings, addresses, subscription_capacity, shared: SharedConnection::default() })
     }
 
     /// A connection that was whole a moment ago.
     pub(super) async fn connection(&self) -> Result<Arc<Connection>, Failure> {
         let connect = || async { self.connect().await.map_err(|error| self.failure(error)) };
-        let connection = self.link.get(connect()).await?;
+        let connection = self.shared.get(connect()).await?;
         if connection.events.borrow().broken.is_none() {
             return Ok(connection);
         }
-        self.link.discard(&connection);
-        self.link.get(connect()).await
+        self.shared.discard(&connection);
+        self.shared.get(connect()).await
     }
 
     pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
@@ -139,7 +140,7 @@ impl Server {
             });
         let addresses = self.addresses.clone();
         let (reply, client) = oneshot::channel();
-        let (_ends_runtime, dropped) = oneshot::channel();
+        let (_stop_runtime, dropped) = oneshot::channel();
         std::thread::Builder::new().name("nats".into()).spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime
@@ -154,7 +155,7 @@ impl Server {
             events,
             echo: tokio::sync::Mutex::default(),
             runtime,
-            _ends_runtime,
+            _stop_runtime,
         })
     }
 
@@ -196,7 +197,7 @@ impl Connection {
     }
 
     /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
-    pub(super) async fn unbroken<T>(
+    pub(super) async fn unless_broken<T>(
         &self,
         work: impl Future<Output = Result<T, String>>,
     ) -> Result<T, String> {

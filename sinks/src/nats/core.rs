@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Settings;
 use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied, text};
-use super::wire::{self, Outgoing};
+use super::encoding::{self, Outgoing};
+use super::settings::Settings;
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// async-nats queues this many events and drops the rest.
@@ -48,7 +48,7 @@ impl Sink for Core {
     }
 }
 
-/// Publishes one wave of `messages`, waits for its echo, and reports what the server refused.
+/// Publishes one window of `messages`, waits for its echo, and reports what the server refused.
 async fn deliver(
     settings: &Settings,
     connection: &Connection,
@@ -65,7 +65,7 @@ async fn deliver(
             None => open_echo(connection).await?,
         };
         let client = &connection.client;
-        for (index, out) in wave(settings, messages, client.max_payload(), report) {
+        for (index, out) in encode_window(settings, messages, client.max_payload(), report) {
             sent.push(index);
             client.publish_with_headers(out.subject, out.headers, out.body).await.map_err(text)?;
         }
@@ -77,11 +77,11 @@ async fn deliver(
         let result = tokio::time::timeout(RESPONSE_TIMEOUT, round_trip).await;
         result.unwrap_or_else(|_| Err("the server did not answer".into()))
     };
-    let result = connection.unbroken(timed).await;
+    let result = connection.unless_broken(timed).await;
     connection.events.send_modify(|events| {
         for index in sent {
             let subject =
-                (!events.denied.is_empty()).then(|| wire::subject(settings, &messages[index]));
+                (!events.denied.is_empty()).then(|| encoding::subject(settings, &messages[index]));
             if let Some(Ok(subject)) = subject
                 && events.denied.contains_key(&subject)
             {
@@ -96,24 +96,24 @@ async fn deliver(
     result
 }
 
-/// Lays out one wave as it is asked for, with each message's index. A subject may be denied by
-/// itself, so a channel's part of the wave ends where its subject changes.
-fn wave(
+/// Lays out one window as it is asked for, with each message's index. A subject may be denied by
+/// itself, so a channel's part of the window ends where its subject changes.
+fn encode_window(
     settings: &Settings,
     messages: &[Message],
     max_payload: usize,
     report: &mut Report,
 ) -> impl Iterator<Item = (usize, Outgoing)> {
-    let (mut wave, varies) = (InFlightWindow::default(), settings.topic.varies_within_channel());
+    let (mut window, varies) = (InFlightWindow::default(), settings.topic.varies_within_channel());
     messages.iter().enumerate().filter_map(move |(index, message)| {
-        if !wave.admits(message) {
+        if !window.admits(message) {
             return None;
         }
-        match wire::encode(settings, message, None, max_payload) {
-            Ok(out) => (!varies || wave.stays_on(&out.subject, message)).then_some((index, out)),
+        match encoding::encode(settings, message, None, max_payload) {
+            Ok(out) => (!varies || window.stays_on(&out.subject, message)).then_some((index, out)),
             Err(rejection) => {
                 report.reject(index, rejection);
-                wave.close(message);
+                window.close(message);
                 None
             }
         }

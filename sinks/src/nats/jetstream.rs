@@ -1,19 +1,16 @@
-//! The `jetstream` sink. [`Flight`] sends its batches.
+//! The `jetstream` sink. [`PendingAcks`] sends its batches.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::Request;
 use async_trait::async_trait;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::Settings;
+use super::api::{self, ApiError};
 use super::connection::{Connection, Server};
-use super::flight::{ACK_TIMEOUT, Flight, REPLY_QUEUE};
-use super::wire::{self, Outgoing};
-use crate::{Failure, InvalidSetting, Message, Rejection, Report, Sink};
+use super::pending_acks::{PendingAcks, REPLY_QUEUE, SinkState};
+use super::settings::Settings;
+use crate::{Failure, InvalidSetting, Message, Report, Sink};
 
 const STREAM_EXISTS: u32 = 10058;
 
@@ -84,67 +81,14 @@ impl JetStream {
             "max_age": nanos(stream.max_age),
             "duplicate_window": nanos(stream.duplicate_window),
         });
-        let reply = api(connection, &format!("STREAM.CREATE.{}", stream.name), config).await?;
+        let reply =
+            api::request(connection, &format!("STREAM.CREATE.{}", stream.name), config).await?;
         if let Some(error) = reply.error.filter(|error| error.err_code != STREAM_EXISTS) {
             return Err(format!("cannot create stream {}: {}", stream.name, error.description));
         }
         self.created.store(true, Ordering::Relaxed);
         Ok(())
     }
-
-    /// Lays out `message` with the id by which the stream knows a repeat.
-    pub(super) fn encode(
-        &self,
-        message: &Message,
-        max_payload: usize,
-    ) -> Result<Outgoing, Rejection> {
-        let Message { id, shard, seq, generation, .. } = message;
-        let id = format!("{id}.{shard}.{seq}.{generation}.{}", self.name);
-        wire::encode(&self.server.settings, message, Some(&id), max_payload)
-    }
-
-    /// Why nothing acknowledged a message. A subject without a stream and a stream without a leader
-    /// look alike, and the latter is an error.
-    pub(super) async fn explain_silence(
-        &self,
-        connection: &Connection,
-        subject: &str,
-    ) -> Result<Rejection, String> {
-        match api(connection, "STREAM.NAMES", json!({ "subject": subject })).await? {
-            Reply { error: Some(error), .. } => Err(error.description),
-            Reply { total: Some(0), .. } => {
-                self.created.store(false, Ordering::Relaxed);
-                Ok(Rejection::transient(format!("no stream listens on {subject:?}")))
-            }
-            _ => Err("the stream did not acknowledge a message".into()),
-        }
-    }
-}
-
-#[derive(Deserialize)]
-pub(super) struct Reply {
-    pub(super) error: Option<ApiError>,
-    pub(super) stream: Option<IgnoredAny>,
-    total: Option<u64>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct ApiError {
-    #[serde(default)]
-    pub(super) err_code: u32,
-    #[serde(default)]
-    pub(super) description: String,
-}
-
-async fn api(
-    connection: &Connection,
-    call: &str,
-    body: serde_json::Value,
-) -> Result<Reply, String> {
-    let request = Request::new().payload(body.to_string().into()).timeout(Some(ACK_TIMEOUT));
-    let reply = connection.client.send_request(format!("$JS.API.{call}"), request).await;
-    let reply = reply.map_err(|error| format!("JetStream does not answer: {error}"))?;
-    serde_json::from_slice(&reply.payload).map_err(|_| "JetStream's answer is not JSON".into())
 }
 
 #[async_trait]
@@ -153,14 +97,20 @@ impl Sink for JetStream {
         let connection = self.server.connection().await?;
         let work = async {
             self.ensure_stream(&connection).await?;
-            Flight::new(self, &connection, messages, report).run().await
+            let sink = SinkState {
+                settings: &self.server.settings,
+                name: &self.name,
+                stream_created: &self.created,
+            };
+            PendingAcks::new(sink, &connection, messages, report).run().await
         };
-        connection.unbroken(work).await.map_err(|cause| self.server.failure(cause))
+        connection.unless_broken(work).await.map_err(|cause| self.server.failure(cause))
     }
 
     async fn check(&self) -> Result<(), Failure> {
         let connection = self.server.connection().await?;
-        let refusal = api(&connection, "STREAM.NAMES", json!({})).await.map(|reply| reply.error);
+        let refusal =
+            api::request(&connection, "STREAM.NAMES", json!({})).await.map(|reply| reply.error);
         match refusal {
             Ok(None) => Ok(()),
             Ok(Some(ApiError { description: cause, .. })) | Err(cause) => {

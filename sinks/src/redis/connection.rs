@@ -15,8 +15,8 @@ use redis::{
     TlsCertificates, TlsMode, Value,
 };
 
-use super::{Settings, Topology};
-use crate::link::Link;
+use super::settings::{Settings, Topology};
+use crate::shared_connection::SharedConnection;
 use crate::{Failure, InvalidSetting, Rejection};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,16 +28,16 @@ const DEFAULT_MAX_BULK: usize = 512 << 20;
 pub(super) struct Server {
     pub(super) settings: Settings,
     nodes: Vec<ConnectionInfo>,
-    link: Link<Connection>,
+    shared: SharedConnection<Connection>,
 }
 
 pub(super) struct Connection {
-    wire: Wire,
+    transport: Transport,
     max_bulk: usize,
 }
 
 #[derive(Clone)]
-pub(super) enum Wire {
+pub(super) enum Transport {
     Node(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
@@ -66,7 +66,7 @@ impl Server {
                 "start it with rediss://",
             ));
         }
-        Ok(Self { settings, nodes, link: Link::default() })
+        Ok(Self { settings, nodes, shared: SharedConnection::default() })
     }
 
     pub(super) async fn connection(&self) -> Result<Arc<Connection>, Failure> {
@@ -76,13 +76,17 @@ impl Server {
                 attempt.unwrap_or_else(|elapsed| Err(std::io::Error::from(elapsed).into()));
             attempt.map_err(|error| self.failure(&error))
         };
-        self.link.get(connect).await
+        self.shared.get(connect).await
     }
 
     /// Drops the connection after any error: a timeout leaves it in doubt, and `READONLY` means
     /// that the master has moved.
-    pub(super) fn broke(&self, connection: &Arc<Connection>, error: &RedisError) -> Failure {
-        self.link.discard(connection);
+    pub(super) fn discard_after(
+        &self,
+        connection: &Arc<Connection>,
+        error: &RedisError,
+    ) -> Failure {
+        self.shared.discard(connection);
         self.failure(error)
     }
 
@@ -96,22 +100,24 @@ impl Server {
 
     async fn connect(&self) -> RedisResult<Connection> {
         let certificates = self.certificates()?;
-        let mut wire = match &self.settings.topology {
+        let mut transport = match &self.settings.topology {
             Topology::Single => open(&self.client(certificates)?).await?,
             Topology::Sentinel(master) => open(&self.master(master, certificates).await?).await?,
             Topology::Cluster => self.cluster(certificates).await?,
         };
-        let mut ask = redis::cmd("CONFIG");
-        ask.arg("GET").arg("proto-max-bulk-len");
-        let max_bulk =
-            match ask.query_async::<std::collections::HashMap<String, usize>>(&mut wire).await {
-                Ok(found) => found.into_values().next(),
-                Err(error) if error.is_io_error() || error.code() == Some("NOAUTH") => {
-                    return Err(error);
-                }
-                Err(_) => None,
-            };
-        Ok(Connection { wire, max_bulk: max_bulk.unwrap_or(DEFAULT_MAX_BULK) })
+        let mut config_get = redis::cmd("CONFIG");
+        config_get.arg("GET").arg("proto-max-bulk-len");
+        let max_bulk = match config_get
+            .query_async::<std::collections::HashMap<String, usize>>(&mut transport)
+            .await
+        {
+            Ok(found) => found.into_values().next(),
+            Err(error) if error.is_io_error() || error.code() == Some("NOAUTH") => {
+                return Err(error);
+            }
+            Err(_) => None,
+        };
+        Ok(Connection { transport, max_bulk: max_bulk.unwrap_or(DEFAULT_MAX_BULK) })
     }
 
     /// The first URL's login, overridden by `username` and `password`.
@@ -167,7 +173,7 @@ impl Server {
         builder.build()?.async_get_client().await
     }
 
-    async fn cluster(&self, certificates: Option<TlsCertificates>) -> RedisResult<Wire> {
+    async fn cluster(&self, certificates: Option<TlsCertificates>) -> RedisResult<Transport> {
         let nodes = self.nodes.iter().map(|node| node.clone().set_redis_settings(self.login()));
         let mut builder = ClusterClientBuilder::new(nodes)
             .connection_timeout(CONNECT_TIMEOUT)
@@ -177,7 +183,7 @@ impl Server {
         if let Some(certificates) = certificates {
             builder = builder.certs(certificates);
         }
-        Ok(Wire::Cluster(builder.build()?.get_async_connection().await?))
+        Ok(Transport::Cluster(builder.build()?.get_async_connection().await?))
     }
 
     fn certificates(&self) -> std::io::Result<Option<TlsCertificates>> {
@@ -194,8 +200,8 @@ impl Server {
 }
 
 impl Connection {
-    pub(super) fn wire(&self) -> Wire {
-        self.wire.clone()
+    pub(super) fn transport(&self) -> Transport {
+        self.transport.clone()
     }
 
     /// Redis answers an oversized argument by closing the connection, so it is caught here.
@@ -224,18 +230,18 @@ fn tcp() -> TcpSettings {
     TcpSettings::default().set_nodelay(true)
 }
 
-async fn open(client: &Client) -> RedisResult<Wire> {
+async fn open(client: &Client) -> RedisResult<Transport> {
     let config = AsyncConnectionConfig::new()
         .set_connection_timeout(Some(CONNECT_TIMEOUT))
         .set_response_timeout(Some(RESPONSE_TIMEOUT));
-    Ok(Wire::Node(client.get_multiplexed_async_connection_with_config(&config).await?))
+    Ok(Transport::Node(client.get_multiplexed_async_connection_with_config(&config).await?))
 }
 
-impl ConnectionLike for Wire {
+impl ConnectionLike for Transport {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         match self {
-            Self::Node(wire) => wire.req_packed_command(command),
-            Self::Cluster(wire) => wire.req_packed_command(command),
+            Self::Node(transport) => transport.req_packed_command(command),
+            Self::Cluster(transport) => transport.req_packed_command(command),
         }
     }
 
@@ -246,15 +252,15 @@ impl ConnectionLike for Wire {
         count: usize,
     ) -> RedisFuture<'a, Vec<Value>> {
         match self {
-            Self::Node(wire) => wire.req_packed_commands(pipeline, offset, count),
-            Self::Cluster(wire) => wire.req_packed_commands(pipeline, offset, count),
+            Self::Node(transport) => transport.req_packed_commands(pipeline, offset, count),
+            Self::Cluster(transport) => transport.req_packed_commands(pipeline, offset, count),
         }
     }
 
     fn get_db(&self) -> i64 {
         match self {
-            Self::Node(wire) => wire.get_db(),
-            Self::Cluster(wire) => wire.get_db(),
+            Self::Node(transport) => transport.get_db(),
+            Self::Cluster(transport) => transport.get_db(),
         }
     }
 }

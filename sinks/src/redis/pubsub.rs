@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use redis::{Pipeline, RedisError};
 
 use super::connection::{Connection, Server};
-use super::{Settings, Topology};
+use super::settings::{Settings, Topology};
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Rejection, Report, Sink};
 
 /// Redis and Sentinel act on what is published under these prefixes.
@@ -49,7 +49,7 @@ impl PubSub {
         Ok(topic)
     }
 
-    fn plan(
+    fn build_transactions(
         &self,
         connection: &Connection,
         messages: &[Message],
@@ -57,20 +57,20 @@ impl PubSub {
     ) -> Vec<Transaction> {
         let sharded = self.0.settings.topology == Topology::Cluster;
         let mut transactions = HashMap::<Option<String>, Transaction>::new();
-        let (mut wave, mut body) = (InFlightWindow::default(), Vec::new());
+        let (mut window, mut body) = (InFlightWindow::default(), Vec::new());
         for (index, message) in messages.iter().enumerate() {
-            if !wave.admits(message) {
+            if !window.admits(message) {
                 continue;
             }
             let topic = match self.encode(connection, message, &mut body) {
                 Ok(topic) => topic,
                 Err(rejection) => {
                     report.reject(index, rejection);
-                    wave.close(message);
+                    window.close(message);
                     continue;
                 }
             };
-            if sharded && !wave.stays_on(&topic, message) {
+            if sharded && !window.stays_on(&topic, message) {
                 continue;
             }
             let transaction = transactions.entry(sharded.then(|| topic.clone())).or_default();
@@ -86,10 +86,10 @@ impl PubSub {
 impl Sink for PubSub {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.0.connection().await?;
-        let transactions = self.plan(&connection, messages, report);
+        let transactions = self.build_transactions(&connection, messages, report);
         let replies = join_all(transactions.iter().map(|transaction| {
-            let mut wire = connection.wire();
-            async move { transaction.commands.exec_async(&mut wire).await }
+            let mut transport = connection.transport();
+            async move { transaction.commands.exec_async(&mut transport).await }
         }));
         let mut result = Ok(());
         for (transaction, reply) in transactions.iter().zip(replies.await) {
@@ -98,7 +98,7 @@ impl Sink for PubSub {
                 Err(error) => {
                     let denied = denied_channels(&error);
                     if denied.is_empty() {
-                        result = Err(self.0.broke(&connection, &error));
+                        result = Err(self.0.discard_after(&connection, &error));
                     }
                     for index in denied.iter().filter_map(|at| transaction.indexes.get(*at)) {
                         let reason = "the Redis user may not publish to this channel";

@@ -1,6 +1,6 @@
 //! The `redis-streams` sink.
 //!
-//! One script adds a batch's entries and writes the lane's cursor, a hash of `term`, `serial` and
+//! One script adds a batch's entries and writes the key's cursor, a hash of `term`, `serial` and
 //! `position`. `term` fences an old leader. `serial` counts a claim's commits, so that a script
 //! which the client sends twice runs once, and a promoted replica that lacks a commit is noticed.
 
@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use redis::{FromRedisValue, Script, ScriptInvocation};
 
 use super::connection::{Connection, Server};
-use super::{Settings, Topology};
+use super::settings::{Settings, Topology};
 use crate::{
     CheckpointKey, Claim, Commit, Failure, Format, InvalidSetting, Message, OnceSink, Rejection,
     Stored, headers,
@@ -81,7 +81,7 @@ return {}";
 
 /// Lua unpacks fewer than 8,000 values.
 const MAX_HEADERS: usize = 3_900;
-/// Every lane's name starts so; see [`CheckpointKey`].
+/// Every key's name starts so; see [`CheckpointKey`].
 const CURSOR_PREFIX: &str = "pgcourier.";
 
 /// Adds each message to a Redis stream, once.
@@ -135,13 +135,13 @@ async fn run<T: FromRedisValue>(
     call: &ScriptInvocation<'_>,
 ) -> Result<T, Failure> {
     let connection = server.connection().await?;
-    let result = call.invoke_async(&mut connection.wire()).await;
+    let result = call.invoke_async(&mut connection.transport()).await;
     result.map_err(|error| match error.to_string() {
         // An older one takes the first line of a script for Lua.
         text if text.contains("near '#'") => {
             Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
         }
-        _ => server.broke(&connection, &error),
+        _ => server.discard_after(&connection, &error),
     })
 }
 
@@ -149,11 +149,11 @@ async fn run<T: FromRedisValue>(
 impl OnceSink for Streams {
     async fn claim(
         &self,
-        lane: &CheckpointKey,
+        key: &CheckpointKey,
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure> {
-        let prefix = self.server.settings.topic.fixed_prefix(lane.shard);
-        let cursor_key = format!("{lane}{}", hash_tag(&prefix).unwrap_or_default());
+        let prefix = self.server.settings.topic.fixed_prefix(key.shard);
+        let cursor_key = format!("{key}{}", hash_tag(&prefix).unwrap_or_default());
         let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
         let claim = StreamsClaim {
             server: self.server.clone(),
@@ -196,10 +196,10 @@ impl StreamsClaim {
                 return Err(Rejection::permanent(format!("more than {MAX_HEADERS} headers")));
             }
             let mut fields = Vec::new();
-            headers::each(
+            headers::for_each(
                 *format,
                 message,
-                |name| headers::disarm(name, name == "message"),
+                |name| headers::escape_reserved(name, name == "message"),
                 |name, value| fields.extend([name.to_owned(), value.to_owned()]),
             );
             call.arg(fields.len()).arg(fields);
@@ -208,7 +208,7 @@ impl StreamsClaim {
     }
 
     /// The start of a call of the commit script.
-    fn call(&self, serial: i64, position: &str) -> ScriptInvocation<'static> {
+    fn start_call(&self, serial: i64, position: &str) -> ScriptInvocation<'static> {
         let (strategy, threshold) = match self.trim {
             None => ("", 0),
             Some(Trim::MaxLen(entries)) => ("MAXLEN", entries),
@@ -228,10 +228,14 @@ impl StreamsClaim {
     async fn denied_keys(&self, keys: &[String]) -> Result<Vec<usize>, Failure> {
         let connection = self.server.connection().await?;
         let probes = HashSet::<&String>::from_iter(keys).into_iter().map(|key| {
-            let mut wire = connection.wire();
+            let mut transport = connection.transport();
             async move {
-                let reply =
-                    redis::cmd("EVAL").arg("return 0").arg(1).arg(key).exec_async(&mut wire).await;
+                let reply = redis::cmd("EVAL")
+                    .arg("return 0")
+                    .arg(1)
+                    .arg(key)
+                    .exec_async(&mut transport)
+                    .await;
                 reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(key)
             }
         });
@@ -248,7 +252,7 @@ fn is_denied_key(error: &str) -> bool {
 impl Claim for StreamsClaim {
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
         let connection = self.server.connection().await?;
-        let mut call = self.call(self.serial + 1, position);
+        let mut call = self.start_call(self.serial + 1, position);
         let (mut keys, mut rejected) = (Vec::with_capacity(messages.len()), Vec::new());
         let mut body = Vec::new();
         for (index, message) in messages.iter().enumerate() {
@@ -266,8 +270,8 @@ impl Claim for StreamsClaim {
                 return Ok(Commit::Stored);
             }
             // Lua counts from 1, and the first key is the cursor's.
-            Ok(places) => (
-                places.iter().map(|place| place.saturating_sub(2)).collect(),
+            Ok(positions) => (
+                positions.iter().map(|position| position.saturating_sub(2)).collect(),
                 "the Redis key exists and is not a stream",
             ),
             Err(failure) if is_denied_key(&failure.to_string()) => {
@@ -286,12 +290,12 @@ impl Claim for StreamsClaim {
         let connection = self.server.connection().await?;
         let mut read = redis::cmd("HMGET");
         read.arg(&self.cursor_key).arg("term").arg("serial");
-        match read.query_async::<(Option<i64>, Option<i64>)>(&mut connection.wire()).await {
+        match read.query_async::<(Option<i64>, Option<i64>)>(&mut connection.transport()).await {
             Ok(found) if found == (Some(self.term), Some(self.serial)) => Ok(()),
             Ok(_) => {
                 Err(Failure::unavailable("Redis no longer has the cursor that this relay wrote"))
             }
-            Err(error) => Err(self.server.broke(&connection, &error)),
+            Err(error) => Err(self.server.discard_after(&connection, &error)),
         }
     }
 }

@@ -1,30 +1,68 @@
 //! One batch on its way into JetStream.
 //!
 //! Pipelined publishes fail one by one, and deduplication does not mend order. So each channel has
-//! one message in flight, and many channels go at once. The replies come on one subscription, each
+//! one message in pending_acks, and many channels go at once. The replies come on one subscription, each
 //! addressed to its message's index.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_nats::Subject;
 use futures_util::{FutureExt, StreamExt};
+use serde_json::json;
 use tokio::time::Instant;
 
+use super::api::{self, ACK_TIMEOUT, Reply};
 use super::connection::{Connection, denied, text};
-use super::jetstream::{JetStream, Reply};
-use super::wire::Outgoing;
+use super::encoding::{self, Outgoing};
+use super::settings::Settings;
 use crate::{Message, Rejection, Report};
 
 const CONCURRENT_CHANNELS: usize = 256;
 /// With room for other subscribers that answer too.
 pub(super) const REPLY_QUEUE: usize = 8 * CONCURRENT_CHANNELS;
-pub(super) const ACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// JetStream's codes for a message, or its headers, over the stream's limit.
 const TOO_LARGE: [u32; 2] = [10054, 10097];
 
-pub(super) struct Flight<'a> {
-    sink: &'a JetStream,
+/// The parts of the sink that sending a batch needs.
+pub(super) struct SinkState<'a> {
+    pub(super) settings: &'a Settings,
+    pub(super) name: &'a str,
+    /// Cleared when a subject turns out to have no stream, so that the sink creates its stream again.
+    pub(super) stream_created: &'a AtomicBool,
+}
+
+impl SinkState<'_> {
+    /// Encodes `message` with the `Nats-Msg-Id` by which the stream recognises a duplicate.
+    fn encode(&self, message: &Message, max_payload: usize) -> Result<Outgoing, Rejection> {
+        let Message { id, shard, seq, generation, .. } = message;
+        let id = format!("{id}.{shard}.{seq}.{generation}.{}", self.name);
+        encoding::encode(self.settings, message, Some(&id), max_payload)
+    }
+
+    /// Asks the server why a message on `subject` got no acknowledgement.
+    ///
+    /// To a publisher, a subject with no stream looks the same as a stream with no leader. The first
+    /// is a reason to reject the message. The second is an outage, and is returned as the error.
+    async fn explain_missing_ack(
+        &self,
+        connection: &Connection,
+        subject: &str,
+    ) -> Result<Rejection, String> {
+        match api::request(connection, "STREAM.NAMES", json!({ "subject": subject })).await? {
+            Reply { error: Some(error), .. } => Err(error.description),
+            Reply { total: Some(0), .. } => {
+                self.stream_created.store(false, Ordering::Relaxed);
+                Ok(Rejection::transient(format!("no stream listens on {subject:?}")))
+            }
+            _ => Err("the stream did not acknowledge a message".into()),
+        }
+    }
+}
+
+/// The progress of one batch. Messages are identified by their index in it.
+pub(super) struct PendingAcks<'a> {
+    sink: SinkState<'a>,
     connection: &'a Connection,
     messages: &'a [Message],
     report: &'a mut Report,
@@ -32,14 +70,14 @@ pub(super) struct Flight<'a> {
     successors: Vec<Option<usize>>,
     /// Those whose channel has nothing before them.
     ready: VecDeque<usize>,
-    flying: BTreeMap<usize, Subject>,
+    in_flight: BTreeMap<usize, Subject>,
     /// Once there is any, nothing more is sent.
-    trouble: Option<String>,
+    failure: Option<String>,
 }
 
-impl<'a> Flight<'a> {
+impl<'a> PendingAcks<'a> {
     pub(super) fn new(
-        sink: &'a JetStream,
+        sink: SinkState<'a>,
         connection: &'a Connection,
         messages: &'a [Message],
         report: &'a mut Report,
@@ -53,8 +91,8 @@ impl<'a> Flight<'a> {
                 None => ready.push_back(index),
             }
         }
-        let flying = BTreeMap::new();
-        Self { sink, connection, messages, report, successors, ready, flying, trouble: None }
+        let in_flight = BTreeMap::new();
+        Self { sink, connection, messages, report, successors, ready, in_flight, failure: None }
     }
 
     pub(super) async fn run(mut self) -> Result<(), String> {
@@ -63,24 +101,24 @@ impl<'a> Flight<'a> {
             self.connection.client.subscribe(format!("{inbox}.*")).await.map_err(text)?;
         let mut events = self.connection.events.subscribe();
         let denials_before = events.borrow().denials;
-        let mut heard = Instant::now();
+        let mut last_reply = Instant::now();
         loop {
-            self.launch(&inbox).await?;
-            if self.flying.is_empty() {
-                return self.trouble.map_or(Ok(()), Err);
+            self.publish_ready(&inbox).await?;
+            if self.in_flight.is_empty() {
+                return self.failure.map_or(Ok(()), Err);
             }
             tokio::select! {
                 biased;
                 reply = replies.next() => {
-                    self.land(&reply.ok_or("the connection was lost")?).await;
+                    self.handle_reply(&reply.ok_or("the connection was lost")?).await;
                     while let Some(reply) = replies.next().now_or_never().flatten() {
-                        self.land(&reply).await;
+                        self.handle_reply(&reply).await;
                     }
-                    heard = Instant::now();
+                    last_reply = Instant::now();
                 }
                 Ok(()) = events.changed() => {
                     let refused = &events.borrow().denied;
-                    self.flying.retain(|index, subject| {
+                    self.in_flight.retain(|index, subject| {
                         let is_denied = refused.get(subject.as_str()).is_some_and(|at| *at > denials_before);
                         if is_denied {
                             self.report.reject(*index, denied(subject));
@@ -88,25 +126,25 @@ impl<'a> Flight<'a> {
                         !is_denied
                     });
                 }
-                () = tokio::time::sleep_until(heard + ACK_TIMEOUT) => {
-                    for (index, subject) in std::mem::take(&mut self.flying) {
-                        self.judge_silence(index, &subject).await;
+                () = tokio::time::sleep_until(last_reply + ACK_TIMEOUT) => {
+                    for (index, subject) in std::mem::take(&mut self.in_flight) {
+                        self.handle_missing_ack(index, &subject).await;
                     }
-                    heard = Instant::now();
+                    last_reply = Instant::now();
                 }
             }
         }
     }
 
-    async fn launch(&mut self, inbox: &str) -> Result<(), String> {
+    async fn publish_ready(&mut self, inbox: &str) -> Result<(), String> {
         let client = &self.connection.client;
-        while self.trouble.is_none()
-            && self.flying.len() < CONCURRENT_CHANNELS
+        while self.failure.is_none()
+            && self.in_flight.len() < CONCURRENT_CHANNELS
             && let Some(index) = self.ready.pop_front()
         {
             match self.sink.encode(&self.messages[index], client.max_payload()) {
                 Ok(Outgoing { subject, headers, body }) => {
-                    self.flying.insert(index, subject.clone());
+                    self.in_flight.insert(index, subject.clone());
                     let reply = format!("{inbox}.{index}");
                     client
                         .publish_with_reply_and_headers(subject, reply, headers, body)
@@ -119,9 +157,9 @@ impl<'a> Flight<'a> {
         Ok(())
     }
 
-    async fn land(&mut self, reply: &async_nats::Message) {
+    async fn handle_reply(&mut self, reply: &async_nats::Message) {
         let index = reply.subject.rsplit('.').next().and_then(|index| index.parse().ok());
-        let Some((index, subject)) = index.and_then(|index| self.flying.remove_entry(&index))
+        let Some((index, subject)) = index.and_then(|index| self.in_flight.remove_entry(&index))
         else {
             return;
         };
@@ -132,21 +170,21 @@ impl<'a> Flight<'a> {
                     Rejection::permanent(format!("too large: {}", error.description)),
                 );
             }
-            Ok(Reply { error: Some(error), .. }) => self.trouble = Some(error.description),
+            Ok(Reply { error: Some(error), .. }) => self.failure = Some(error.description),
             Ok(Reply { stream: Some(_), .. }) => {
                 self.report.acknowledge(index);
                 // First in line, since a long channel is what a batch waits for.
                 self.successors[index].inspect(|next| self.ready.push_front(*next));
             }
-            _ => self.judge_silence(index, &subject).await,
+            _ => self.handle_missing_ack(index, &subject).await,
         }
     }
 
-    async fn judge_silence(&mut self, index: usize, subject: &str) {
-        if self.trouble.is_none() {
-            match self.sink.explain_silence(self.connection, subject).await {
+    async fn handle_missing_ack(&mut self, index: usize, subject: &str) {
+        if self.failure.is_none() {
+            match self.sink.explain_missing_ack(self.connection, subject).await {
                 Ok(rejection) => self.report.reject(index, rejection),
-                Err(cause) => self.trouble = Some(cause),
+                Err(cause) => self.failure = Some(cause),
             }
         }
     }

@@ -9,18 +9,18 @@ use crate::Failure;
 
 /// Holds at most one connection. It never reconnects behind a sender's back: a sender that saw a
 /// fault discards the connection, and the next one makes another.
-pub(crate) struct Link<T> {
+pub(crate) struct SharedConnection<T> {
     current: Mutex<Option<Arc<T>>>,
     last_failure: tokio::sync::Mutex<Option<(Instant, Failure)>>,
 }
 
-impl<T> Default for Link<T> {
+impl<T> Default for SharedConnection<T> {
     fn default() -> Self {
         Self { current: Mutex::default(), last_failure: tokio::sync::Mutex::default() }
     }
 }
 
-impl<T> Link<T> {
+impl<T> SharedConnection<T> {
     /// The connection, made by `connect` if there is none. Callers that waited for another's
     /// attempt share its result.
     pub(crate) async fn get(

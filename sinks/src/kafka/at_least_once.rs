@@ -7,19 +7,19 @@
 //!   batches already on their way because of their sequence numbers.
 //! - That covers neither a producer's first batch on a partition nor a channel that goes to
 //!   several partitions. So a record that is the first on its partition, or larger than any its
-//!   topic has taken, is the last of its channel in its wave.
+//!   topic has taken, is the last of its channel in its window.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::Settings;
 use super::cluster::{Cluster, Linger};
 use super::producer::Producer;
-use super::reports::Tally;
-use super::routing::by_partition;
-use crate::link::Link;
+use super::reports::ReportCollector;
+use super::routing::{by_partition, route};
+use super::settings::Settings;
+use crate::shared_connection::SharedConnection;
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// A batch of this many messages is worth a producer that lingers.
@@ -29,49 +29,56 @@ const BULK: usize = 128;
 pub struct Kafka {
     cluster: Arc<Cluster>,
     /// A channel can change between the two, since it is in one call at a time.
-    prompt: Link<Producer>,
-    bulk: Link<Producer>,
+    low_latency: SharedConnection<Producer>,
+    bulk: SharedConnection<Producer>,
 }
 
 impl Kafka {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
         let cluster = Arc::new(Cluster::new(settings)?);
-        Ok(Self { cluster, prompt: Link::default(), bulk: Link::default() })
+        Ok(Self {
+            cluster,
+            low_latency: SharedConnection::default(),
+            bulk: SharedConnection::default(),
+        })
     }
 
-    /// The producer for a batch of so many `messages`, and the link that holds it.
-    async fn producer(&self, messages: usize) -> Result<(&Link<Producer>, Arc<Producer>), Failure> {
-        let (link, linger) = match messages {
-            ..BULK => (&self.prompt, Linger::Never),
+    /// The producer for a batch of so many `messages`, and the shared that holds it.
+    async fn producer(
+        &self,
+        messages: usize,
+    ) -> Result<(&SharedConnection<Producer>, Arc<Producer>), Failure> {
+        let (shared, linger) = match messages {
+            ..BULK => (&self.low_latency, Linger::Never),
             _ => (&self.bulk, Linger::Briefly),
         };
         let gapless = [("enable.gapless.guarantee", "true")];
-        Ok((link, link.get(async { Producer::new(&self.cluster, linger, &gapless) }).await?))
+        Ok((shared, shared.get(async { Producer::new(&self.cluster, linger, &gapless) }).await?))
     }
 }
 
 #[async_trait]
 impl Sink for Kafka {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let (link, producer) = self.producer(messages.len()).await?;
-        let addresses = producer.route(messages).await.inspect_err(|_| link.discard(&producer))?;
-        let (tally, fates) = Tally::new(messages.len());
-        let (mut wave, mut error) = (InFlightWindow::default(), None);
+        let (shared, producer) = self.producer(messages.len()).await?;
+        let addresses =
+            route(&producer, messages).await.inspect_err(|_| shared.discard(&producer))?;
+        let (collector, reports) = ReportCollector::new(messages.len());
+        let (mut window, mut error) = (InFlightWindow::default(), None);
         let mut sizes = vec![0; messages.len()];
         for index in by_partition(messages, &addresses) {
             let message = &messages[index];
-            if !wave.admits(message) {
+            if !window.admits(message) {
                 continue;
             }
-            let queued = addresses[index]
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(|to| Ok((to, producer.enqueue(to, message, (tally.clone(), index))?)));
+            let queued = addresses[index].as_ref().map_err(Clone::clone).and_then(|to| {
+                Ok((to, producer.enqueue(to, message, (collector.clone(), index))?))
+            });
             match queued {
                 Ok((to, Ok(size))) => {
                     sizes[index] = size;
-                    if to.topic.has_taken(to.partition, size) {
+                    if to.topic.has_accepted(to.partition, size) {
                         continue;
                     }
                 }
@@ -79,17 +86,17 @@ impl Sink for Kafka {
                 Ok((_, Err(code))) => error = Some(code),
                 Err(rejection) => report.reject(index, rejection),
             }
-            wave.close(message);
+            window.close(message);
         }
-        drop(tally);
+        drop(collector);
         let mut rejected = false;
-        for (index, fate) in
-            producer.collect(fates).await.inspect_err(|_| link.discard(&producer))?
+        for (index, result) in
+            producer.collect(reports).await.inspect_err(|_| shared.discard(&producer))?
         {
             let (Ok(to), size) = (&addresses[index], sizes[index]) else { continue };
-            match fate.map_err(|code| (code, producer.blame(to, size, code))) {
+            match result.map_err(|code| (code, producer.classify_error(to, size, code))) {
                 Ok(_) => {
-                    to.topic.note_taken(to.partition, size);
+                    to.topic.record_accepted(to.partition, size);
                     report.acknowledge(index);
                 }
                 Err((_, Some(rejection))) => {
@@ -100,7 +107,7 @@ impl Sink for Kafka {
             }
         }
         if rejected || error.is_some() || producer.batch_size != self.cluster.batch_size() {
-            link.discard(&producer);
+            shared.discard(&producer);
         }
         match error {
             Some(code) if !rejected => Err(producer.failure(code)),

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode_byte, utf8_percent_encode};
 
-use super::Settings;
+use super::settings::Settings;
 use crate::{InvalidSetting, Message, Rejection, Template, headers};
 
 /// A server closes the connection at a control line over 4,096 bytes; the reply subject and the
@@ -42,10 +42,12 @@ pub(super) fn encode(
         size += AsRef::<str>::as_ref(&name).len() + value.len() + ": \r\n".len();
         map.insert(name, &*value);
     };
-    for (name, value) in headers::given(message) {
+    for (name, value) in headers::from_publisher(message) {
         add(escape_header_name(name).into_header_name(), value);
     }
-    headers::own(settings.format, message, |name, value| add(HeaderName::from_static(name), value));
+    headers::for_each_added(settings.format, message, |name, value| {
+        add(HeaderName::from_static(name), value)
+    });
     if let Some(id) = deduplication_id {
         add(NATS_MESSAGE_ID, id);
     }
@@ -67,11 +69,11 @@ pub(super) fn subject(settings: &Settings, message: &Message) -> Result<String, 
 
 /// Values are escaped when rendered; this checks the text around them.
 pub(super) fn check_topic(topic: &Template) -> Result<(), InvalidSetting> {
-    let outline = topic.outline("x");
+    let example = topic.with_placeholders_as("x");
     let is_token = |token: &str| {
         !token.is_empty() && !token.contains(|c: char| c.is_whitespace() || c == '*' || c == '>')
     };
-    if outline.split('.').all(is_token) {
+    if example.split('.').all(is_token) {
         return Ok(());
     }
     let hint = "separate non-empty tokens with dots, and use no space, * or >";
@@ -108,7 +110,7 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
             .any(|word| name.eq_ignore_ascii_case(word));
     let mut encoded: Cow<'_, str> = utf8_percent_encode(name, NOT_IN_HEADER_NAMES).into();
     if !encoded.starts_with('%') {
-        encoded = headers::disarm(&encoded, reserved).into_owned().into();
+        encoded = headers::escape_reserved(&encoded, reserved).into_owned().into();
     }
     if encoded.contains(SERVER_PREFIX) {
         encoded.replace(SERVER_PREFIX, "%4Eats-").into()
@@ -120,9 +122,9 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
 /// A value that a header line would alter becomes an RFC 2047 encoded word. Percent-encoding
 /// would have to rewrite every `%`, and `baggage` values must pass unchanged.
 fn escape_header_value(value: &str) -> Cow<'_, str> {
-    let suspect = |byte: u8| !byte.is_ascii_graphic() | (byte == b'=') | (byte == b'N');
+    let may_need_encoding = |byte: u8| !byte.is_ascii_graphic() | (byte == b'=') | (byte == b'N');
     // The first test only saves time: it has no branches, and most values end there.
-    if value.bytes().fold(false, |found, byte| found | suspect(byte))
+    if value.bytes().fold(false, |found, byte| found | may_need_encoding(byte))
         && (value.contains(char::is_control)
             || value.trim() != value
             || value.starts_with("=?")
