@@ -1,4 +1,4 @@
-//! How a message is laid out on the wire.
+//! Encoding a message as the body that a broker receives.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -19,14 +19,14 @@ pub enum Format {
     /// One JSON object with the payload under `data`.
     #[default]
     Envelope,
-    /// The payload alone; the rest travels in headers where the broker has them.
+    /// Only the payload. The other fields are sent as headers, if the broker supports headers.
     Raw,
     /// CloudEvents 1.0 in structured JSON.
     CloudEvents,
 }
 
 impl Format {
-    /// The body of `message`. A raw body is the payload itself.
+    /// The body of `message`. A raw or already encoded body is borrowed, not copied.
     pub fn body(self, message: &Message) -> Cow<'_, Bytes> {
         if let Some(encoded) = &message.encoded {
             return Cow::Borrowed(encoded.body());
@@ -66,7 +66,7 @@ impl Format {
     }
 }
 
-/// A publisher says what its bytes are with a `content-type` header.
+/// The payload's media type. A publisher can set it with a `content-type` header.
 fn payload_type(message: &Message) -> &str {
     let stated = message.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
     match (stated, &message.payload) {
@@ -100,7 +100,8 @@ fn cloud_event(message: &Message, out: &mut Vec<u8>) {
     object.field("type", Some(kind));
     object.field("subject", Some(&message.channel));
     object.time(message);
-    // An extension is a string, a boolean or a 32-bit integer.
+    // A CloudEvents extension must be a string, a boolean or a 32-bit integer, so the 64-bit offset
+    // and the headers are written as strings.
     object.field("courieroffset", message.offset.map(|offset| offset.to_string()));
     object.field("courierepoch", message.epoch.as_ref());
     object.field("courierkey", message.key.as_ref());
@@ -117,9 +118,9 @@ fn cloud_event(message: &Message, out: &mut Vec<u8>) {
     object.end();
 }
 
-/// A JSON object written by hand, because serde would parse a payload before embedding it.
+/// Writes a JSON object field by field, because serde would parse a payload before embedding it.
 ///
-/// Results are dropped: writing strings and numbers to a `Vec` cannot fail.
+/// Write errors are ignored, since writing strings and numbers to a `Vec` cannot fail.
 struct Object<'a>(&'a mut Vec<u8>);
 
 impl<'a> Object<'a> {

@@ -1,11 +1,11 @@
-//! The headers that travel beside a body.
+//! The headers that are sent with a message's body.
 
 use std::borrow::Cow;
 
 use crate::{Format, Message};
 
-/// Calls `add` with each header of `message`: the publisher's, with names passed through `escape`,
-/// and then the relay's own.
+/// Calls `add` with each header of `message`: first the publisher's, with their names passed
+/// through `escape`, and then those that the relay adds.
 #[cfg(any(feature = "kafka", feature = "redis"))]
 pub(crate) fn for_each(
     format: Format,
@@ -17,7 +17,7 @@ pub(crate) fn for_each(
     for_each_added(format, message, add);
 }
 
-/// The publisher's headers, but for `content-type`, which is among the relay's [`own`].
+/// The publisher's headers, except `content-type`, which [`for_each_added`] supplies.
 pub(crate) fn from_publisher(message: &Message) -> impl Iterator<Item = (&String, &String)> {
     message.headers.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("content-type"))
 }
@@ -49,8 +49,9 @@ pub(crate) fn for_each_added(
     }
 }
 
-/// Percent-encodes the first character of a name that is `reserved` or could pass for the relay's.
-/// A leading `%` is encoded too, so no two names give the same result.
+/// Keeps a publisher's header from being mistaken for the broker's or the relay's. If `reserved` is
+/// set or the name starts with `courier-`, its first character is percent-encoded. So is a leading
+/// `%`, so that two different names never give the same result.
 pub(crate) fn escape_reserved(name: &str, reserved: bool) -> Cow<'_, str> {
     if reserved || name.starts_with('%') || starts_with(name, "courier-") {
         format!("%{:02X}{}", name.as_bytes()[0], &name[1..]).into()
@@ -59,7 +60,7 @@ pub(crate) fn escape_reserved(name: &str, reserved: bool) -> Cow<'_, str> {
     }
 }
 
-/// Header names are compared without regard to case.
+/// Whether the header `name` starts with `prefix`, ignoring case.
 pub(crate) fn starts_with(name: &str, prefix: &str) -> bool {
     name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
 }

@@ -1,11 +1,13 @@
-//! Where pgcourier's messages go. This crate knows brokers and nothing of PostgreSQL.
+//! The destinations that pgcourier delivers to. This crate talks to brokers and knows nothing of
+//! PostgreSQL.
 //!
-//! - [`Message`] is one publication.
-//! - [`Sink`] delivers at least once; [`OnceSink`] stores the relay's cursor with the messages.
-//!   Their documentation is the delivery contract.
-//! - [`Template`] names a destination and [`Format`] lays a message out on the wire.
-//! - [`stdout`], `redis`, `nats` and `kafka` are the sinks that ship, each broker behind a Cargo
-//!   feature of its name.
+//! - [`Message`] is what an application published.
+//! - [`Sink`] is a destination with at-least-once delivery. [`OnceSink`] is one with exactly-once
+//!   delivery, which stores the relay's position together with the messages. Their documentation is
+//!   the contract that a custom sink must follow.
+//! - [`Template`] builds a message's topic or record key, and [`Format`] encodes its body.
+//! - [`stdout`], `redis`, `nats` and `kafka` are the built-in sinks. Each broker is behind a Cargo
+//!   feature of the same name.
 
 mod format;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]

@@ -1,4 +1,4 @@
-//! One publication, as a sink receives it.
+//! A message, as a sink receives it.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -8,27 +8,29 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use uuid::Uuid;
 
-/// A committed publication.
+/// A message whose transaction has committed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// The same on every delivery of this publication.
+    /// The same every time this message is delivered, so consumers can use it to drop duplicates.
     pub id: Uuid,
-    /// The unit of order.
+    /// The channel that it was published on. Messages are ordered within a channel, but not between
+    /// channels.
     pub channel: String,
     /// The position on the channel; absent when published with `sequenced => false`.
     pub offset: Option<i64>,
-    /// Names the run of offsets that `offset` belongs to.
+    /// Identifies the sequence that `offset` belongs to. Offsets from different epochs cannot be
+    /// compared.
     pub epoch: Option<String>,
-    /// The publication's `key`.
+    /// The `key` that it was published with.
     pub key: Option<String>,
-    /// The publication's `type`.
+    /// The `type` that it was published with.
     pub kind: Option<String>,
-    /// The publication's headers and the sink's `add_headers`.
+    /// The headers that it was published with, plus the sink's `add_headers`.
     pub headers: BTreeMap<String, String>,
-    /// Absent for a removal.
+    /// The published data. Absent for a removal.
     pub payload: Option<Payload>,
-    /// The key's earlier payload, where the publisher asked for it.
+    /// The payload that `key` had before this message, if the publisher asked to include it.
     pub previous: Option<Payload>,
     /// Whether this announces that `key` was removed.
     pub removed: bool,
@@ -36,9 +38,11 @@ pub struct Message {
     pub time: Timestamp,
     /// The shard that holds the channel.
     pub shard: u16,
-    /// The row's place in its shard. Publishers may reuse an `id`; the stream never reuses this.
+    /// The sequence number of the message's row within its shard. A publisher can reuse an `id`,
+    /// but the stream never reuses a `seq`.
     pub seq: i64,
-    /// 0, or the number of the replay that sends it again. Deduplication must not match across values.
+    /// 0 at first, and after a replay the number of that replay. A sink that drops duplicates must
+    /// include this in what it compares, or it would drop the replayed messages too.
     pub generation: i64,
     /// The body to send, if an earlier stage of the relay has already encoded the message. A sink
     /// need not look at this field: [`Format`](crate::Format) returns this body when there is one.
@@ -80,7 +84,7 @@ impl std::fmt::Debug for Encoded {
     }
 }
 
-/// A payload's bytes, which nothing between the database and the broker parses.
+/// The bytes of a payload. They are never parsed on the way from the database to the broker.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Payload {
     /// JSON text on one line, as PostgreSQL prints it.
@@ -105,7 +109,7 @@ impl Payload {
     }
 }
 
-/// Shows the size alone, so that logging a message cannot leak its payload.
+/// Shows only the size, so that logging a message cannot leak its payload.
 impl std::fmt::Debug for Payload {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Payload({} bytes)", self.bytes().len())

@@ -1,4 +1,4 @@
-//! A broker connection that all shards share, made on demand.
+//! A broker connection that all shards share. It is opened when first needed.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,8 +7,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::Failure;
 
-/// Holds at most one connection. It never reconnects behind a sender's back: a sender that saw a
-/// fault discards the connection, and the next one makes another.
+/// Holds at most one connection, and never reconnects by itself. A sender that gets an error
+/// discards the connection, and the next sender opens a new one.
 pub(crate) struct SharedConnection<T> {
     current: Mutex<Option<Arc<T>>>,
     last_failure: tokio::sync::Mutex<Option<(Instant, Failure)>>,
@@ -21,8 +21,9 @@ impl<T> Default for SharedConnection<T> {
 }
 
 impl<T> SharedConnection<T> {
-    /// The connection, made by `connect` if there is none. Callers that waited for another's
-    /// attempt share its result.
+    /// Returns the current connection, or opens one with `connect`. Callers that arrive during an
+    /// attempt wait for it and get its result, so an outage costs one timeout and not one per
+    /// shard.
     pub(crate) async fn get(
         &self,
         connect: impl Future<Output = Result<T, Failure>>,
@@ -41,7 +42,7 @@ impl<T> SharedConnection<T> {
         }
     }
 
-    /// Forgets `connection`, unless it was replaced already.
+    /// Stops handing out `connection`. Does nothing if it has already been replaced.
     pub(crate) fn discard(&self, connection: &Arc<T>) {
         self.current().take_if(|current| Arc::ptr_eq(current, connection));
     }

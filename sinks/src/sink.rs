@@ -1,4 +1,4 @@
-//! The contract between the relay and a sink that delivers at least once.
+//! The contract between the relay and a sink with at-least-once delivery.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,45 +6,103 @@ use async_trait::async_trait;
 
 use crate::Message;
 
-/// A destination for messages.
+/// A destination with at-least-once delivery. For exactly-once, see [`OnceSink`](crate::OnceSink).
 ///
-/// The relay calls [`send`](Sink::send) with a batch in delivery order. Calls for different shards
-/// run concurrently, but a channel is in one call at a time.
+/// The relay calls [`send`](Sink::send) with a batch of messages in delivery order. The sink sends
+/// them and records what happened to each in a [`Report`]:
 ///
-/// # What a sink promises
+/// | what happened | what the sink does | what the relay does next |
+/// |---|---|---|
+/// | The destination has the message. | [`Report::acknowledge`] | Counts it as delivered. |
+/// | The destination refuses this message, but works otherwise. | [`Report::reject`] | Parks it as a dead letter, and by default holds back the rest of its channel. |
+/// | It was not sent, or no reply came. | Records nothing. | Offers it again. |
+/// | The destination is down. | Returns a [`Failure`]. | Keeps the outcomes recorded so far, and retries the rest after a backoff. |
 ///
-/// - It acknowledges a message only once the destination has it.
-/// - It rejects a message only if the destination does not have it and the cause lies with that
-///   message or its topic. An outage or wrong credentials are a [`Failure`].
-/// - It does not let a message be stored while an earlier one of the same channel may still fail.
-///   [`InFlightWindow`] helps with that.
-/// - It gives up on a silent destination after a bounded time.
+/// Calls for different shards run concurrently on the same sink, but no channel is in two calls at
+/// once.
 ///
-/// # What the relay promises
+/// # What a sink must do
 ///
-/// - Whatever has no outcome is offered again, followed by the rest of its channel: at once if the
-///   call returned `Ok` and settled something, otherwise after a backoff. So a sink may send a
-///   part of the batch and leave the rest.
-/// - It drops the future when it loses the shard, at any await point.
+/// - **Acknowledge only what the destination has.** A message in a client's send buffer does not
+///   count. The relay moves its cursor past an acknowledged message, so a false acknowledgement
+///   loses it.
+/// - **Reject only what is the message's own fault,** or its topic's, and only if the destination
+///   did not store it. An outage or a wrong password is a [`Failure`]. Reporting one as a rejection
+///   would turn the whole backlog into dead letters.
+/// - **Keep each channel in order.** Do not let a message be stored while an earlier one of its
+///   channel can still fail. For example, offsets 1 and 2 are sent together, and the destination
+///   refuses 1 but stores 2. When 1 is sent again, it arrives after 2. To prevent this, send a
+///   channel's messages one at a time or in one atomic request. [`InFlightWindow`] helps to track
+///   which messages may go out together.
+/// - **Time out.** If the destination stops answering, return a [`Failure`] after a bounded time.
+///
+/// # What the relay does
+///
+/// - It offers every message without an outcome again, followed by the rest of its channel. It does
+///   so at once if the call returned `Ok` and acknowledged or rejected at least one message, and
+///   otherwise after a backoff. So a sink may send part of a batch and leave the rest.
+/// - It can send a message again even though it was acknowledged, for example after a crash. The
+///   duplicate has the same [`id`](Message::id).
+/// - It drops the future, at any await point, when it stops leading the shard. The sink must still
+///   work afterwards, and must not take a late reply to that call for a reply to the next.
+///
+/// # Example
+///
+/// ```
+/// use std::sync::Mutex;
+///
+/// use pgcourier_sinks::{Failure, Format, InFlightWindow, Message};
+/// use pgcourier_sinks::{Rejection, Report, Sink, async_trait};
+///
+/// /// Keeps bodies of up to 1,000 bytes in memory.
+/// struct InMemory(Mutex<Vec<Vec<u8>>>);
+///
+/// #[async_trait]
+/// impl Sink for InMemory {
+///     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
+///         let mut stored = self.0.lock().map_err(Failure::unavailable)?;
+///         let mut window = InFlightWindow::default();
+///         for (index, message) in messages.iter().enumerate() {
+///             if !window.admits(message) {
+///                 continue;
+///             }
+///             let body = Format::Envelope.body(message);
+///             if body.len() > 1000 {
+///                 report.reject(index, Rejection::permanent("the body is over 1,000 bytes"));
+///                 // Later messages of this channel must not overtake the rejected one.
+///                 window.close(message);
+///             } else {
+///                 stored.push(body.to_vec());
+///                 report.acknowledge(index);
+///             }
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Sink: Send + Sync + 'static {
-    /// Sends `messages` and records in `report` what became of each, by index.
+    /// Sends `messages`, and records the outcome of each in `report` under its index in the slice.
+    /// Recorded outcomes count even if the call then returns an error.
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure>;
 
-    /// Reaches the destination without sending, so that a fault shows before the first message.
+    /// Checks that the destination can be reached, without sending a message. The relay calls it at
+    /// startup and `doctor` calls it too, so that a wrong address or password is reported before
+    /// the first message. It should not create or change anything.
     async fn check(&self) -> Result<(), Failure> {
         Ok(())
     }
 }
 
-/// Why a sink cannot work at present. The text is logged, so it holds no secret and no payload.
+/// Why the sink as a whole cannot deliver right now. The text is logged, so it must not contain a
+/// secret or a payload.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
-    /// The relay retries for ever.
+    /// The destination may recover. The relay retries with a backoff, for as long as it takes.
     #[error("{0}")]
     Unavailable(String),
-    /// Nothing can bring the destination back, as with a closed pipe. The relay stops.
+    /// The destination can never recover, as with a closed pipe. The relay stops.
     #[error("{0}")]
     Closed(String),
 }
@@ -56,23 +114,28 @@ impl Failure {
     }
 }
 
-/// Why the destination will not take one message.
+/// Why the destination refuses one particular message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejection {
-    /// For the operator; it is logged and stored with the dead letter.
+    /// The explanation for the operator. It is logged and stored with the dead letter, so it must
+    /// not contain a secret or the payload.
     pub reason: String,
-    /// Whether the cause may pass with no change to the message, so that a timer should retry it.
+    /// Whether the rejection is transient.
+    #[deprecated = "use `is_transient()`"]
     pub may_mend: bool,
 }
 
+#[allow(deprecated, reason = "`may_mend` is still where the flag is stored")]
 impl Rejection {
-    /// A cause that stays until someone acts, such as a message that is too large.
+    /// A rejection that will repeat until someone acts, such as for a message that is too large.
+    /// The dead letter waits for an operator to redeliver or discard it.
     pub fn permanent(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), may_mend: false }
     }
 
-    /// A cause that often passes, such as a topic that does not exist yet.
+    /// A rejection that may stop without any change to the message, such as for a topic that does
+    /// not exist yet. The relay retries the dead letter on a timer.
     pub fn transient(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), may_mend: true }
     }
@@ -95,10 +158,10 @@ impl Rejection {
     }
 }
 
-/// What became of one message.
+/// What happened to one message.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Outcome {
-    /// Not sent, or sent with no answer.
+    /// It was not sent, or it was sent and no reply came.
     #[default]
     Unknown,
     /// The destination has it.
@@ -112,7 +175,7 @@ pub enum Outcome {
 pub struct Report(Vec<Outcome>);
 
 impl Report {
-    /// A report on `messages` messages.
+    /// A report for a batch of this many `messages`.
     pub fn new(messages: usize) -> Self {
         Self(vec![Outcome::Unknown; messages])
     }
@@ -138,10 +201,12 @@ impl Report {
     }
 }
 
-/// The part of a batch that may be in flight together.
+/// Tracks which messages of a batch can be in flight together without breaking a channel's order.
 ///
-/// Walk the batch in order, leave out what the wave no longer [`admits`](InFlightWindow::admits), and
-/// [`close`](InFlightWindow::close) a channel at a message that was rejected or that may fail by itself.
+/// Go through the batch in order, and skip each message that the window no longer
+/// [`admits`](Self::admits). Call [`close`](Self::close) on a message that was rejected, or that
+/// the destination might refuse while accepting the next. The skipped messages have no outcome, so
+/// the relay offers them again. [`Sink`] has an example.
 #[derive(Debug, Default)]
 pub struct InFlightWindow<'a> {
     closed: HashSet<&'a str>,
@@ -149,18 +214,20 @@ pub struct InFlightWindow<'a> {
 }
 
 impl<'a> InFlightWindow<'a> {
-    /// Whether `message` may still be sent in this wave.
+    /// Whether `message` can still be sent in this window, because its channel has not been closed.
     pub fn admits(&self, message: &Message) -> bool {
         !self.closed.contains(message.channel.as_str())
     }
 
-    /// Keeps the rest of this message's channel for a later wave.
+    /// Closes this message's channel, so that its later messages wait for the next call.
     pub fn close(&mut self, message: &'a Message) {
         self.closed.insert(&message.channel);
     }
 
-    /// Whether `message` goes to the same topic as those before it on its channel. If not, the
-    /// channel is closed. For a destination where a whole topic can fail while another works.
+    /// Returns whether `message` has the same `topic` as the earlier messages of its channel in
+    /// this window. If not, it closes the channel, and `message` must be skipped.
+    ///
+    /// Use it for a destination where one topic can fail while another works.
     pub fn stays_on(&mut self, topic: &str, message: &'a Message) -> bool {
         let stays = self.topics.entry(&message.channel).or_insert_with(|| topic.into()) == topic;
         if !stays {
@@ -170,7 +237,7 @@ impl<'a> InFlightWindow<'a> {
     }
 }
 
-/// A setting that a sink cannot be built with. The text never holds a secret.
+/// A setting that keeps a sink from being built. The text must not contain a secret.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}")]
 #[non_exhaustive]
@@ -184,7 +251,7 @@ pub struct InvalidSetting {
 }
 
 impl InvalidSetting {
-    /// Names the setting, the problem and the fix.
+    /// An error for the setting `key`, with the `problem` and a `hint` on how to fix it.
     pub fn new(key: &'static str, problem: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { key, problem: problem.into(), hint: hint.into() }
     }

@@ -38,7 +38,8 @@ impl Sink for Stdout {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                 return Err(Failure::Closed(Self::NO_READER.into()));
             }
-            // A part of a line may be out, and a retry would splice another onto it.
+            // Part of a line may already be written, and a retry would append a whole line to it.
+            // So stop instead of retrying.
             Err(error) => return Err(Failure::Closed(format!("cannot write output: {error}"))),
         }
         Ok(())

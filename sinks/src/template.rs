@@ -1,4 +1,4 @@
-//! Templates that name a message's topic or record key.
+//! Templates that build a message's topic or record key.
 
 use std::fmt::Write;
 use std::str::FromStr;
@@ -29,7 +29,7 @@ pub enum TemplateError {
     /// The text is empty.
     #[error("the template is empty")]
     Empty,
-    /// A brace has no partner.
+    /// A brace is opened and not closed, or closed and not opened.
     #[error("a brace is not matched")]
     UnmatchedBrace,
     /// The name between braces is not among [`Template::PLACEHOLDERS`].
@@ -38,7 +38,7 @@ pub enum TemplateError {
 }
 
 impl Template {
-    /// The names that may stand between braces.
+    /// The names that are allowed between braces.
     pub const PLACEHOLDERS: &[&str] =
         &["channel", "namespace", "id", "key", "key.json", "type", "shard", "header.NAME"];
 
@@ -57,7 +57,8 @@ impl Template {
         self.render_with(message, |value, out| out.push_str(value))
     }
 
-    /// Like [`render`](Self::render), with `escape` appending each value that a publisher chose.
+    /// Like [`render`](Self::render), but each value that comes from the publisher is appended by
+    /// `escape`.
     pub(crate) fn render_with(
         &self,
         message: &Message,
@@ -99,7 +100,8 @@ impl Template {
         self.0.iter().any(|part| matches!(part, Part::Key | Part::KeyJson))
     }
 
-    /// The start that every result on `shard` shares: all before the first value of a publisher's.
+    /// The prefix that all results on `shard` have in common: everything before the first
+    /// placeholder that depends on the message.
     pub fn fixed_prefix(&self, shard: u16) -> String {
         let fixed = self.0.iter().map_while(|part| match part {
             Part::Text(text) => Some(text.clone()),
@@ -109,7 +111,7 @@ impl Template {
         fixed.collect()
     }
 
-    /// The template with `filler` for every placeholder, to check its literal text.
+    /// The template with `filler` in place of every placeholder. Used to validate its literal text.
     #[cfg(any(feature = "kafka", feature = "nats"))]
     pub(crate) fn with_placeholders_as(&self, filler: &str) -> String {
         let parts = self.0.iter().map(|part| match part {
@@ -120,7 +122,8 @@ impl Template {
     }
 }
 
-/// Byte for byte as Kafka Connect's JSON converter writes it, since the bytes choose the partition.
+/// Quotes `text` exactly as Kafka Connect's JSON converter does. A record key's bytes choose its
+/// partition, and `serde_json` would escape some characters differently.
 fn json_string(text: &str) -> String {
     let mut out = String::from('"');
     for c in text.chars() {

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use crate::InvalidSetting;
 
-/// PEM files. They are read at every connect, so renewed certificates need no restart.
+/// Paths of PEM files. They are read again for every new connection, so renewing a certificate
+/// needs no restart.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TlsFiles {
-    /// The authorities to trust, in place of the system's.
+    /// The certificate authorities to trust instead of the system's.
     pub ca_file: Option<PathBuf>,
     /// The client's certificate.
     pub cert_file: Option<PathBuf>,
@@ -17,8 +18,8 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
-    /// Checks the settings and readies rustls, which panics if a program links two cryptography
-    /// providers and chooses neither.
+    /// Validates the settings and selects rustls's cryptography provider. Without that, rustls
+    /// panics in a program that links two providers.
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
     pub(crate) fn prepare(&self) -> Result<(), InvalidSetting> {
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -29,7 +30,7 @@ impl TlsFiles {
         };
         Err(InvalidSetting::new(
             key,
-            "half a client certificate",
+            "a client certificate and its key must be set together",
             "set both cert_file and key_file",
         ))
     }

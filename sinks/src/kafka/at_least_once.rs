@@ -1,13 +1,14 @@
-//! Kafka at least once, through producers that all shards share.
+//! At-least-once delivery to Kafka, through producers that all shards share.
 //!
-//! An idempotent producer keeps order through retries, but after a refused batch or a timeout it
-//! sends what was queued behind, leaving a gap. Two things prevent that here:
+//! An idempotent producer keeps order across its own retries. But when a record batch is refused or
+//! times out, it goes on to send the records queued behind it, so offset 2 could be stored without
+//! offset 1. Two things prevent that:
 //!
-//! - With `enable.gapless.guarantee` such a failure ends the producer, and the broker refuses the
-//!   batches already on their way because of their sequence numbers.
-//! - That covers neither a producer's first batch on a partition nor a channel that goes to
-//!   several partitions. So a record that is the first on its partition, or larger than any its
-//!   topic has taken, is the last of its channel in its window.
+//! - With `enable.gapless.guarantee`, such a failure stops the producer. The broker refuses the
+//!   batches that are already in flight, because their sequence numbers now have a gap.
+//! - That does not protect a producer's first batch on a partition, or a channel that is spread
+//!   over several partitions. So if a record is the first on its partition, or is larger than any
+//!   that its topic has accepted, the rest of its channel waits for the next call.
 
 use std::sync::Arc;
 
@@ -22,13 +23,14 @@ use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
-/// A batch of this many messages is worth a producer that lingers.
+/// Batches of at least this many messages use the producer that lingers.
 const BULK: usize = 128;
 
 /// Produces a record for each message.
 pub struct Kafka {
     cluster: Arc<Cluster>,
-    /// A channel can change between the two, since it is in one call at a time.
+    /// The producers for small and for large batches. A channel can switch between them without
+    /// losing order, because it is never in two calls at once.
     low_latency: SharedConnection<Producer>,
     bulk: SharedConnection<Producer>,
 }
@@ -44,7 +46,7 @@ impl Kafka {
         })
     }
 
-    /// The producer for a batch of so many `messages`, and the shared that holds it.
+    /// The producer for a batch of this many `messages`, and the holder to discard it from.
     async fn producer(
         &self,
         messages: usize,

@@ -1,4 +1,4 @@
-//! Client configuration, and what has been fetched_at of the cluster's size limits.
+//! The configuration of Kafka clients, including a batch size that adapts to the cluster's limits.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,8 @@ use super::settings::Settings;
 use super::topics;
 use crate::{Failure, InvalidSetting};
 
-/// Properties that order and once-only delivery rest on, or that the sink would ignore.
+/// Properties that users may not set, because ordering and exactly-once delivery depend on them or
+/// because the sink would ignore them.
 const RESERVED: [&str; 12] = [
     "acks",
     "request.required.acks",
@@ -33,14 +34,15 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("reconnect.backoff.max.ms", "2000"),
     ("request.timeout.ms", "10000"),
     ("message.timeout.ms", "20000"),
-    // The broker judges sizes. This stays under the 100 MiB at which it hangs up instead.
+    // Leave size limits to the broker, but stay under 100 MiB. Above that it closes the connection
+    // instead of returning an error.
     ("message.max.bytes", "100000000"),
 ];
 
 const DEFAULT_BATCH_SIZE: usize = 512 << 10;
 const SMALL_BATCHES_LAST: Duration = Duration::from_secs(600);
-/// The Java client's default, which any topic in use takes. Smaller batches only serve to find the
-/// record at fault, and are so slow that they must not last.
+/// The Java client's default batch size, which any topic in real use accepts. Smaller batches are
+/// only good for isolating an oversized record, and are too slow to keep for long.
 const SMALL_BATCH_SIZE: usize = 16 << 10;
 const TINY_BATCHES_LAST: Duration = Duration::from_secs(15);
 
@@ -56,8 +58,9 @@ pub(super) struct Cluster {
     pub(super) settings: Settings,
     /// librdkafka's `batch.size`.
     batch_size: usize,
-    /// A broker refuses a record batch whole and the client does not split it. So for a while
-    /// after a refusal, batches are smaller.
+    /// When the batch size was last reduced, and to what. A broker refuses an oversized record
+    /// batch as a whole, and librdkafka does not split it, so the sink uses smaller batches for a
+    /// while.
     shrunk: Mutex<Option<(Instant, usize)>>,
 }
 
@@ -95,7 +98,7 @@ impl Cluster {
     pub(super) fn config(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
-        // Two names of one property would be applied in no certain order.
+        // These are two names for one property. With both set, either value could win.
         if self.settings.properties.contains_key("delivery.timeout.ms") {
             config.remove("message.timeout.ms");
         }
@@ -104,7 +107,7 @@ impl Cluster {
         config
     }
 
-    /// For an idempotent producer.
+    /// The configuration of an idempotent producer.
     pub(super) fn producer_config(&self, batch_size: usize, linger: Linger) -> ClientConfig {
         let mut config = self.config();
         config.set("enable.idempotence", "true").set("batch.size", batch_size.to_string());
@@ -127,7 +130,8 @@ impl Cluster {
         })
     }
 
-    /// Longer than librdkafka should take to report on a record.
+    /// How long to wait for delivery reports: twice the time after which librdkafka should have
+    /// failed the record itself. There is no limit if the user has turned that timeout off.
     pub(super) fn report_timeout(&self) -> Duration {
         let config = self.config();
         let set = ["message.timeout.ms", "delivery.timeout.ms"]
@@ -137,7 +141,8 @@ impl Cluster {
             .map_or(Duration::MAX, |milliseconds| Duration::from_millis(milliseconds) * 2)
     }
 
-    /// Notes that a batch of at most `refused` bytes was too large.
+    /// Reduces the batch size after the broker refused a batch of at most `refused` bytes as too
+    /// large.
     pub(super) fn shrink_batches(&self, refused: usize) {
         let size = (refused / 8).clamp(1, self.batch_size());
         *self.shrunk.lock() = Some((Instant::now(), size));
@@ -148,11 +153,11 @@ impl Cluster {
     }
 }
 
-/// The batch size to use once it is so long since batches were shrunk to `size`.
-fn recovered_batch_size(size: usize, since: Duration) -> usize {
-    match since {
-        _ if since < TINY_BATCHES_LAST => size,
-        _ if since < SMALL_BATCHES_LAST => size.max(SMALL_BATCH_SIZE),
+/// The largest batch size to use when it was reduced to `size` and `elapsed` has passed since.
+fn recovered_batch_size(size: usize, elapsed: Duration) -> usize {
+    match elapsed {
+        _ if elapsed < TINY_BATCHES_LAST => size,
+        _ if elapsed < SMALL_BATCHES_LAST => size.max(SMALL_BATCH_SIZE),
         _ => usize::MAX,
     }
 }

@@ -1,8 +1,11 @@
-//! The cursors that transactions store in Kafka.
+//! The relay's cursors, as transactions store them in Kafka.
 //!
-//! Each transaction writes the cursor as a record of the cursor topic, and commits that record's
-//! offset for a consumer group with the checkpoint_key's name. The offset's own metadata is too small for a
-//! cursor with many holes, and searching the topic would wait for other lanes' in_transaction transactions.
+//! Each transaction writes the cursor as a record in the cursor topic. It also commits that
+//! record's offset for a consumer group named after the checkpoint key, as a pointer to the record.
+//!
+//! Two simpler ways do not work. The metadata of a committed offset is too small for a cursor with
+//! many gaps. Scanning the topic for the latest cursor would have to wait for the open transactions
+//! of other shards and sinks.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, ConsumerGroupMetadata};
@@ -16,7 +19,8 @@ use crate::{Failure, Stored};
 
 impl ConsumerContext for Context {}
 
-/// Creates the cursor topic before any client names it, which could create it uncompacted.
+/// Creates the cursor topic. This must happen before any client asks for it by name, because the
+/// broker might then create it automatically, without compaction.
 pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
     let cluster = &producer.cluster;
     let name = &cluster.settings.cursor_topic;
@@ -31,7 +35,8 @@ pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
         AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
     let created = admin.create_topics([&topic], &options).await;
     tokio::task::spawn_blocking(move || drop(admin));
-    // Creating fails harmlessly when the topic exists, whether or not the user may create.
+    // What matters is that the topic now exists. Creating it fails if it already did, or if the
+    // user may not create topics.
     match producer.partitions(name).await? {
         Ok(_) => Ok(()),
         Err(code) => {
@@ -42,7 +47,8 @@ pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
     }
 }
 
-/// Reads the checkpoint_key's last committed cursor, stored as the term, a space and the position.
+/// Reads the last committed cursor of `checkpoint_key`. The record's value is the term, a space and
+/// the position.
 pub(super) fn read(
     mut config: ClientConfig,
     topic: &str,
@@ -59,14 +65,15 @@ pub(super) fn read(
     let group = consumer.group_metadata().ok_or(KafkaError::Global(Code::UnknownGroup))?;
     let mut list = TopicPartitionList::new();
     list.add_partition(topic, 0);
-    // Being `read_committed`, this waits until the checkpoint_key's last transaction has ended.
+    // The consumer is `read_committed`, so this waits until the key's last transaction has ended.
     let list = consumer.committed_offsets(list, TIMEOUT)?;
     let entry =
         list.find_partition(topic, 0).ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
     entry.error()?;
     let Offset::Offset(offset) = entry.offset() else { return Ok((group, Stored::default())) };
     drop(consumer);
-    // The record is known to be committed, and other lanes' transactions must not hide it.
+    // The record is known to be committed. Read it as `read_uncommitted`, or an open transaction of
+    // another shard, earlier in the partition, would hide it.
     let consumer: BaseConsumer<_> =
         config.set("isolation.level", "read_uncommitted").create_with_context(Context::default())?;
     consumer.assign(&list)?;

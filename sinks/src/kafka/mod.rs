@@ -1,4 +1,4 @@
-//! The `kafka` sink, at least once or with transactions.
+//! The `kafka` sink: [`Kafka`] delivers at least once, and [`TransactionalKafka`] exactly once.
 
 mod at_least_once;
 mod cluster;

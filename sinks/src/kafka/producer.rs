@@ -1,4 +1,4 @@
-//! One librdkafka producer: queueing records and collecting their reports.
+//! One librdkafka producer: queueing records and waiting for their delivery reports.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -97,8 +97,9 @@ impl Producer {
             if let Ok(all) = tokio::time::timeout(PURGE_INTERVAL, &mut reports.all).await {
                 return Ok(all.unwrap_or_default());
             }
-            // A producer that can send no more purges its queue once. What the broker then refuses
-            // is queued again, and would wait out its timeout, with a transaction left in_transaction.
+            // A producer that can no longer send purges its queue, but only once. Records that were
+            // in flight and are refused afterwards go back into the queue. They would stay there
+            // until they time out, and keep the transaction open, so purge them too.
             if (self.is_transactional && reports.is_failing())
                 || self.inner().client().fatal_error().is_some()
             {
@@ -135,8 +136,8 @@ impl Producer {
         .await
     }
 
-    /// Queues `message`, and returns its size. The inner error means that the client could not
-    /// take it just now.
+    /// Queues `message` and returns its size. The inner error means that the client cannot take it
+    /// right now, for example because its queue is full.
     pub(super) fn enqueue(
         &self,
         Address { topic, partition, key }: &Address,
@@ -160,7 +161,8 @@ impl Producer {
             .key(key)
             .partition(*partition as i32);
         record.headers = list;
-        // With any other key, compaction would erase the whole channel.
+        // Send a tombstone only if the record key includes the message's key. Otherwise compaction
+        // would erase the whole channel.
         let tombstone =
             message.removed && settings.format == Format::Raw && settings.record_key.uses_key();
         record.payload = (!tombstone).then_some(&body[..]);
@@ -173,7 +175,7 @@ impl Producer {
         }
     }
 
-    /// Queues a cursor under `checkpoint_key` in the first partition of the cursor topic.
+    /// Queues a cursor record, keyed by `checkpoint_key`, for partition 0 of the cursor topic.
     pub(super) fn enqueue_cursor(
         &self,
         checkpoint_key: &str,
@@ -186,7 +188,8 @@ impl Producer {
         queued.map_err(|(error, _)| self.failure(error))
     }
 
-    /// Decides whether `code` is the fault of a record of `size` bytes, and learns from it for the next try.
+    /// Returns a rejection if the error `code` is the fault of this record of `size` bytes. It also
+    /// prepares for the retry, by dropping stale topic metadata or reducing the batch size.
     pub(super) fn classify_error(
         &self,
         to: &Address,
@@ -200,7 +203,8 @@ impl Producer {
             }
             return rejection.filter(|_| code == Code::TopicAuthorizationFailed);
         }
-        // A record of a whole batch's size travelled alone. A smaller one may be innocent.
+        // A record that fills a whole batch was sent alone, so it is the one that is too large. A
+        // smaller one may only have shared a batch that was too large: retry with smaller batches.
         if size >= self.batch_size {
             return Some(too_large(size, "the broker's or the topic's limit"));
         }

@@ -11,18 +11,20 @@ use super::producer::Producer;
 use super::topics::{self, Address, Lookup, Topic, topic_rejection};
 use crate::{Failure, Message, Rejection};
 
-/// The pauses before asking again for a topic that the broker may be creating.
+/// Milliseconds to wait before each new metadata request for a topic that the broker may be
+/// creating.
 const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
 
-/// The indexes of `messages`, each channel's in order, with those of a partition together.
+/// The order in which to queue `messages`, as indexes: grouped by partition, with each channel
+/// still in order.
 ///
-/// librdkafka sends a request for each partition, as soon as it can. Queued in this order, records
-/// make fewer and larger requests, and its threads find them side by side in memory.
+/// librdkafka sends a request for each partition as soon as it can. Queueing in this order gives
+/// fewer and larger requests, and keeps a partition's records close together in memory.
 pub(super) fn by_partition(
     messages: &[Message],
     addresses: &[Result<Address, Rejection>],
 ) -> Vec<usize> {
-    // A channel that goes to several partitions stays with its first.
+    // If a channel goes to several partitions, group all of it under the first, to keep its order.
     let mut first = HashMap::with_capacity(messages.len());
     let places = messages.iter().zip(addresses).map(|(message, address)| {
         let place = address.as_ref().ok().map(|to| (Arc::as_ptr(&to.topic), to.partition));
@@ -68,7 +70,8 @@ async fn topic(producer: &Producer, name: &str) -> Result<Lookup, Failure> {
     let known = producer.topics().get(name);
     let found = match known {
         Some((found, true)) => return Ok(found),
-        // Asking makes a broker create the topic, if it does that at all. Wait for it only once.
+        // A metadata request makes the broker create the topic, if automatic creation is on. Wait
+        // for that the first time only, not for a topic that is already known to be missing.
         Some((Err(_), false)) => look_up(producer, name, &[]).await?,
         _ => look_up(producer, name, &CREATION_PAUSES).await?,
     };

@@ -14,11 +14,12 @@ pub struct Settings {
     pub topic: Template,
     /// The record's key, which chooses its partition.
     pub record_key: Template,
-    /// The layout of the record's value.
+    /// How the record's value is encoded.
     pub format: Format,
-    /// Passed to librdkafka, except for those that the sink's promises rest on.
+    /// Passed to librdkafka. Properties that the delivery guarantees depend on, such as `acks`, are
+    /// refused.
     pub properties: BTreeMap<String, String>,
-    /// Where [`TransactionalKafka`] keeps cursors.
+    /// The topic in which [`TransactionalKafka`](super::TransactionalKafka) stores its cursors.
     pub cursor_topic: String,
 }
 

@@ -1,4 +1,4 @@
-//! What a producer knows of each topic.
+//! A producer's cache of topics: their partition counts, and what they have accepted so far.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -47,10 +47,10 @@ pub(super) struct Topics(HashMap<String, (Instant, Lookup)>);
 
 pub(super) struct Topic {
     pub(super) name: String,
-    /// For each partition, whether it has taken a record from this producer. Only then does the
-    /// broker check sequence numbers, and refuse a batch that follows a refused one.
+    /// For each partition, whether it has accepted a record from this producer. Only after that
+    /// does the broker check sequence numbers, and so refuse a batch that follows a refused one.
     written: Vec<AtomicBool>,
-    /// The size of the largest record that it has taken.
+    /// The size of the largest record that the topic has accepted.
     largest: AtomicUsize,
 }
 
@@ -72,7 +72,8 @@ impl Topic {
         (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) as usize % self.written.len()
     }
 
-    /// Whether `partition` has taken a record, and the topic one of at least `size` bytes.
+    /// Whether `partition` has accepted any record, and the topic has accepted one of at least
+    /// `size` bytes.
     pub(super) fn has_accepted(&self, partition: usize, size: usize) -> bool {
         size <= self.largest.load(Relaxed) && self.written[partition].load(Relaxed)
     }
@@ -86,7 +87,7 @@ impl Topic {
 }
 
 impl Topics {
-    /// What was last fetched_at of a topic, and whether that is recent enough to use.
+    /// The cached lookup of a topic, and whether it is recent enough to use.
     pub(super) fn get(&self, name: &str) -> Option<(Lookup, bool)> {
         let (fetched_at, found) = self.0.get(name)?;
         let ttl = if found.is_ok() { FOUND_TTL } else { MISSING_TTL };

@@ -1,7 +1,8 @@
-//! Kafka exactly once: messages and their [cursor](super::cursors) in one transaction.
+//! Exactly-once delivery to Kafka: messages and their [cursor](super::cursors) share a transaction.
 //!
-//! A checkpoint_key's name is its `transactional.id`, so that the broker fences earlier producers. A
-//! transaction costs the broker as much as a thousand records, so in a backlog it spans batches.
+//! The checkpoint key is the producer's `transactional.id`, so the broker fences off earlier
+//! leaders. A transaction costs the broker as much as a thousand records, so during a backlog one
+//! transaction covers several batches.
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ use crate::{
     Stored,
 };
 
-/// Produces a record for each message, once as a `read_committed` consumer sees it.
+/// Produces a record for each message. A `read_committed` consumer sees each exactly once.
 pub struct TransactionalKafka(Arc<Cluster>);
 
 struct KafkaClaim {
@@ -30,15 +31,15 @@ struct KafkaClaim {
     checkpoint_key: String,
     term: i64,
     group: Arc<ConsumerGroupMetadata>,
-    /// Whether a transaction is in_transaction, with staged messages in it.
+    /// Whether a transaction is open. Between calls, that means that it holds staged messages.
     in_transaction: bool,
 }
 
-/// What became of a batch.
+/// The result of adding a batch to the transaction.
 enum Produced {
-    /// It is in the in_transaction transaction. So is the cursor, if there was one, at this offset.
+    /// The whole batch is in the open transaction. If a cursor was written too, this is its offset.
     All(Option<i64>),
-    /// None of it is, because of these messages.
+    /// None of the batch is in the transaction, because these messages were rejected.
     Nothing(Vec<(usize, Rejection)>),
 }
 
@@ -57,7 +58,7 @@ impl OnceSink for TransactionalKafka {
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let checkpoint_key = checkpoint_key.to_string();
-        // With sparse connections, a commit that loses its broker never connects again.
+        // With sparse connections, librdkafka never reconnects for a commit that loses its broker.
         let extra =
             [("transactional.id", &*checkpoint_key), ("enable.sparse.connections", "false")];
         let producer = Producer::new(&self.0, Linger::Briefly, &extra)?;
@@ -92,7 +93,8 @@ impl KafkaClaim {
     ) -> Result<Produced, Failure> {
         let producer = &self.producer;
         let addresses = route(producer, messages).await?;
-        // An aborted record still fills the log, and consumers that read uncommitted see it.
+        // Reject before producing anything. Aborted records still take space in the log, and
+        // `read_uncommitted` consumers see them.
         let unrouted = addresses.iter().map(|to| to.as_ref().err().cloned()).enumerate();
         let mut rejected: Vec<_> =
             unrouted.filter_map(|(index, why)| Some((index, why?))).collect();
@@ -104,7 +106,7 @@ impl KafkaClaim {
         let has_staged = std::mem::replace(&mut self.in_transaction, true);
         if !has_staged {
             if producer.batch_size < producer.cluster.batch_size() {
-                return Err(producer.failure("connecting anew, to try larger batches again"));
+                return Err(producer.failure("reconnecting to try larger batches again"));
             }
             producer.call(|inner| inner.begin_transaction()).await?;
         }
@@ -130,7 +132,8 @@ impl KafkaClaim {
                 (to, Err(code)) => {
                     match to.and_then(|to| producer.classify_error(to, sizes[index], code)) {
                         Some(rejection) => rejected.push((index, rejection)),
-                        // One failure purges all that is queued, and that is reported first.
+                        // One failed record makes librdkafka purge its queue, and the purged
+                        // records are reported first. Prefer the error that caused the purge.
                         None if error.is_none_or(|first| first == Code::PurgeQueue) => {
                             error = Some(code)
                         }
@@ -148,10 +151,11 @@ impl KafkaClaim {
                 self.in_transaction = false;
                 Ok(Produced::Nothing(rejected))
             }
-            // A refused record leaves a gap in the sequence numbers, which can outlast the abort.
+            // A refused record leaves a gap in the producer's sequence numbers, which can remain
+            // after the abort. Only a new producer is sure to work.
             (None, Some(Code::PurgeQueue)) => queued.transpose().and(Err(self
                 .producer
-                .failure("connecting anew, since the broker refused an earlier record"))),
+                .failure("reconnecting because the broker refused an earlier record"))),
             (None, Some(code)) => queued.transpose().and(Err(self.producer.failure(code))),
             (None, None) => queued.transpose().and(Ok(Produced::All(cursor_offset))),
         }
@@ -168,8 +172,9 @@ impl KafkaClaim {
                     Offset::Offset(cursor_offset),
                 )?;
                 inner.send_offsets_to_transaction(&list, &group, TIMEOUT)?;
-                // The last report is counted as outstanding for an instant after its callback, and
-                // a commit that sees it sleeps for 100 ms.
+                // librdkafka counts the last delivery report as outstanding for a moment after its
+                // callback has run. A commit that starts in that moment sleeps for 100 ms, so wait
+                // for the count to reach zero.
                 let since = std::time::Instant::now();
                 while inner.in_flight_count() > 0 && since.elapsed().as_millis() < 20 {
                     std::thread::yield_now();
@@ -180,7 +185,8 @@ impl KafkaClaim {
     }
 }
 
-/// The checkpoint_key's next claim would abort it too, but that needs the database, and consumers are waiting.
+/// Aborts the open transaction. The next claim would abort it too, but claiming needs the database,
+/// which may be down, and `read_committed` consumers are blocked until then.
 impl Drop for KafkaClaim {
     fn drop(&mut self) {
         if self.in_transaction {

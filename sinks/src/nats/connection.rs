@@ -1,9 +1,12 @@
 //! A NATS connection that never reconnects.
 //!
-//! When async-nats reconnects it drops its write buffer and then sends what was queued behind it,
-//! so a message could arrive without the one before it. It cannot be told not to. Here the client
-//! runs on a runtime of its own, its reconnect waits for ever, and dropping the [`Connection`]
-//! ends the runtime with all that is queued.
+//! When async-nats reconnects, it discards its write buffer and then sends the commands that were
+//! still queued. If offset 1 was in the buffer and offset 2 in the queue, 2 arrives without 1. The
+//! client has no option to turn reconnecting off.
+//!
+//! So each client runs on its own thread and Tokio runtime, with a reconnect callback that never
+//! returns. Dropping the [`Connection`] stops that runtime and discards everything queued. The next
+//! send opens a new connection.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,7 +25,7 @@ use crate::shared_connection::SharedConnection;
 use crate::{Failure, InvalidSetting, Rejection};
 
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// With more denied subjects than this to remember, the connection starts afresh.
+/// The most denied subjects to remember. At the next one, the connection is replaced.
 const MAX_DENIED: usize = 10_000;
 
 /// A NATS cluster and the connection to it.
@@ -45,11 +48,12 @@ pub(super) struct Connection {
 /// What the client has reported, in the order that it read it from the server.
 #[derive(Default)]
 pub(super) struct Events {
-    /// Why the connection is of no more use.
+    /// Why the connection can no longer be used, once that is so.
     pub(super) broken: Option<String>,
-    /// Subjects on which a publish was refused, each with the count of refusals at its latest.
+    /// Subjects on which a publish was denied, each with the value of `denials` at its latest
+    /// denial.
     pub(super) denied: HashMap<String, usize>,
-    /// How many publishes were refused.
+    /// How many publishes were denied.
     pub(super) denials: usize,
     /// How many messages arrived for a subscription that was full.
     pub(super) overflows: usize,
@@ -74,7 +78,8 @@ impl Events {
     }
 }
 
-/// The server quotes the subject as Go does, which for an escaped subject is nearly JSON.
+/// The subject in a permissions error. The server quotes it with Go's syntax, which a JSON parser
+/// can read because the sink has already escaped the subject.
 fn denied_subject(error: &ServerError) -> Option<String> {
     let ServerError::Other(text) = error else { return None };
     let (_, quoted) = text.split_once("Violation for Publish to ")?;
@@ -105,7 +110,7 @@ impl Server {
         Ok(Self { settings, addresses, subscription_capacity, shared: SharedConnection::default() })
     }
 
-    /// A connection that was whole a moment ago.
+    /// Returns the shared connection, after replacing it if it is known to be broken.
     pub(super) async fn connection(&self) -> Result<Arc<Connection>, Failure> {
         let connect = || async { self.connect().await.map_err(|error| self.failure(error)) };
         let connection = self.shared.get(connect()).await?;
@@ -196,7 +201,8 @@ impl Connection {
         AbortOnDropHandle::new(self.runtime.spawn(work))
     }
 
-    /// Runs `work` unless the connection breaks first. If it fails, the connection is broken.
+    /// Runs `work`, but gives up as soon as the connection breaks. If `work` fails, the connection
+    /// is marked as broken.
     pub(super) async fn unless_broken<T>(
         &self,
         work: impl Future<Output = Result<T, String>>,

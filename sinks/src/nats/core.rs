@@ -1,7 +1,8 @@
-//! The `nats` sink: core NATS, which stores nothing and acknowledges nothing.
+//! The `nats` sink, for core NATS, which neither stores nor acknowledges messages.
 //!
-//! A message counts as delivered when a later one has made a round trip on the same connection and
-//! the server refused nothing in between.
+//! After a batch, the sink publishes an *echo*: an empty message to its own inbox. The server
+//! handles a connection's messages in order, so when the echo comes back it has handled the batch.
+//! Every message that it did not deny by then counts as delivered.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ pub struct Core(Arc<Server>);
 impl Core {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        // See `open_echo`.
+        // A subscription holds only one message, which `open_echo` relies on.
         Ok(Self(Arc::new(Server::new(settings, 1)?)))
     }
 }
@@ -30,8 +31,9 @@ impl Core {
 impl Sink for Core {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
         let connection = self.0.connection().await?;
-        // The client's header map is a dozen allocations. Made on the client's thread, each is
-        // written and freed while still in the cache, which saves more than this copy costs.
+        // Each message's header map takes a dozen allocations. Building it on the client's thread
+        // means that it is written out and freed while still in that core's cache, which saves more
+        // time than copying the batch costs.
         let (server, used, batch) = (self.0.clone(), connection.clone(), messages.to_vec());
         let task = connection.spawn(async move {
             let mut report = Report::new(batch.len());
@@ -48,15 +50,17 @@ impl Sink for Core {
     }
 }
 
-/// Publishes one window of `messages`, waits for its echo, and reports what the server refused.
+/// Publishes the `messages` that can be in flight together, waits for the echo, and reports each as
+/// acknowledged or denied.
 async fn deliver(
     settings: &Settings,
     connection: &Connection,
     messages: &[Message],
     report: &mut Report,
 ) -> Result<(), String> {
-    // One send at a time, so that each event belongs to it. A send that is dropped halfway
-    // takes the subscription along, so its echo cannot pass for the next one's.
+    // The lock allows one send at a time, so every event belongs to the current send. The send
+    // takes the subscription out of its slot and puts it back on success. If it is cancelled, the
+    // subscription is dropped with it, so its late echo cannot be mistaken for the next send's.
     let mut slot = connection.echo.lock().await;
     let mut sent = Vec::with_capacity(messages.len());
     let round_trip = async {
@@ -96,8 +100,10 @@ async fn deliver(
     result
 }
 
-/// Lays out one window as it is asked for, with each message's index. A subject may be denied by
-/// itself, so a channel's part of the window ends where its subject changes.
+/// Lazily encodes the messages that can be in flight together, each with its index.
+///
+/// The server can deny one subject and accept another. So when a channel's subject changes, the
+/// rest of that channel is left for the next call.
 fn encode_window(
     settings: &Settings,
     messages: &[Message],
@@ -120,7 +126,8 @@ fn encode_window(
     })
 }
 
-/// Subscribes to an inbox and fills the subscription, which holds one message and is never read.
+/// Subscribes to an inbox and sends it one message. The subscription is never read, so it stays
+/// full, and every later message to it causes a "slow consumer" event.
 async fn open_echo(connection: &Connection) -> Result<(String, async_nats::Subscriber), String> {
     let inbox = connection.client.new_inbox();
     let subscription = connection.client.subscribe(inbox.clone()).await.map_err(text)?;
@@ -128,10 +135,12 @@ async fn open_echo(connection: &Connection) -> Result<(String, async_nats::Subsc
     Ok((inbox, subscription))
 }
 
-/// Returns when the server has handled all that was sent, and its refusals are recorded.
+/// Waits until the server has handled everything sent so far, and its denials are recorded.
 ///
-/// Refusals reach us as events, on another task than replies do, so a reply could overtake them.
-/// A message to a full subscription is an event too, and takes its turn behind them.
+/// An ordinary request and reply would not do. The client passes replies to the caller directly,
+/// but passes denials through an event queue that another task reads. The caller could get the
+/// reply while a denial is still queued, and acknowledge a message that was denied. The echo goes
+/// to a full subscription, so it arrives as an event too, in the same queue and behind the denials.
 async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
     let mut events = connection.events.subscribe();
     let before = events.borrow().overflows;

@@ -1,4 +1,5 @@
-//! Turning a message into a subject and headers in which a publisher's text stays text.
+//! Encoding a message as a NATS subject, headers and body. The publisher's text is escaped, so that
+//! NATS never takes it for a wildcard, a command or one of its own headers.
 
 use std::borrow::Cow;
 
@@ -11,11 +12,12 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode_byte, utf8_percent_enc
 use super::settings::Settings;
 use crate::{InvalidSetting, Message, Rejection, Template, headers};
 
-/// A server closes the connection at a control line over 4,096 bytes; the reply subject and the
-/// sizes need some of those.
+/// The server closes the connection if a control line exceeds 4,096 bytes. That line also holds the
+/// reply subject and the sizes.
 const MAX_SUBJECT: usize = 3_900;
-/// Some servers find their headers by searching the whole block, and give up at a false match. So
-/// this text, anywhere in a name or a value, could switch deduplication off.
+/// Some server versions find their own headers by searching the whole header block for the name,
+/// and stop at the first match even if it is not a header. So this text, anywhere in a name or a
+/// value, could turn deduplication off.
 const SERVER_PREFIX: &str = "Nats-";
 const NOT_IN_HEADER_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':').add(b'%');
 
@@ -25,8 +27,8 @@ pub(super) struct Outgoing {
     pub(super) body: Bytes,
 }
 
-/// Lays out `message`, with JetStream's `deduplication_id` if given, for a server that takes
-/// `max_payload` bytes of headers and body.
+/// Encodes `message`, with JetStream's `deduplication_id` if one is given. Rejects it if its
+/// headers and body together exceed the server's `max_payload`.
 pub(super) fn encode(
     settings: &Settings,
     message: &Message,
@@ -67,7 +69,7 @@ pub(super) fn subject(settings: &Settings, message: &Message) -> Result<String, 
     Ok(subject)
 }
 
-/// Values are escaped when rendered; this checks the text around them.
+/// Validates the template's literal text. Placeholder values need no check, since they are escaped.
 pub(super) fn check_topic(topic: &Template) -> Result<(), InvalidSetting> {
     let example = topic.with_placeholders_as("x");
     let is_token = |token: &str| {
@@ -80,8 +82,9 @@ pub(super) fn check_topic(topic: &Template) -> Result<(), InvalidSetting> {
     Err(InvalidSetting::new("topic", "not a NATS subject", hint))
 }
 
-/// Percent-encodes what would end the subject, be a wildcard, make an empty token or reach the
-/// server's own `$…` and `_…` subjects. Single dots inside a value stay, and so does `:`.
+/// Percent-encodes every character that would end the subject, act as a wildcard, create an empty
+/// token, or address the server's own `$…` and `_…` subjects. A single dot inside a value is kept,
+/// and so is `:`.
 fn escape_subject(value: &str, out: &mut String) {
     out.reserve_exact(value.len());
     for (at, c) in value.char_indices() {
@@ -103,7 +106,7 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
     if name.is_empty() {
         return "%".into();
     }
-    // Servers act on `Nats-*`, and clients on the others.
+    // The server gives `Nats-*` headers a meaning, and clients do so for the other three.
     let reserved = headers::starts_with(name, "nats-")
         || ["status", "description", "kv-operation"]
             .iter()
@@ -119,11 +122,12 @@ fn escape_header_name(name: &str) -> Cow<'_, str> {
     }
 }
 
-/// A value that a header line would alter becomes an RFC 2047 encoded word. Percent-encoding
-/// would have to rewrite every `%`, and `baggage` values must pass unchanged.
+/// Encodes a value as an RFC 2047 encoded word if it would not survive in a header line.
+/// Percent-encoding is not used, because it would have to rewrite every `%`, and `baggage` values
+/// must pass through unchanged.
 fn escape_header_value(value: &str) -> Cow<'_, str> {
     let may_need_encoding = |byte: u8| !byte.is_ascii_graphic() | (byte == b'=') | (byte == b'N');
-    // The first test only saves time: it has no branches, and most values end there.
+    // The first test is only a fast path: it has no branches, and rules out most values.
     if value.bytes().fold(false, |found, byte| found | may_need_encoding(byte))
         && (value.contains(char::is_control)
             || value.trim() != value

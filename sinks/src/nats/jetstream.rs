@@ -1,4 +1,4 @@
-//! The `jetstream` sink. [`PendingAcks`] sends its batches.
+//! The `jetstream` sink. [`PendingAcks`] publishes its batches.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct JetStream {
     created: AtomicBool,
 }
 
-/// A stream to create if there is none of its name. An existing one is never changed.
+/// A stream to create if none has this name. An existing stream is never changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NewStream {
@@ -32,9 +32,9 @@ pub struct NewStream {
     pub subjects: Vec<String>,
     /// How many servers hold a copy.
     pub replicas: u32,
-    /// How long it keeps a message; for ever if absent.
+    /// How long it keeps a message. `None` means forever.
     pub max_age: Option<Duration>,
-    /// How long it recognises a repeat; the server's default if absent.
+    /// How long it remembers a message's id to drop duplicates. `None` means the server's default.
     pub duplicate_window: Option<Duration>,
 }
 
@@ -46,8 +46,9 @@ impl NewStream {
 }
 
 impl JetStream {
-    /// Checks the settings. `name` is the sink's, which keeps two sinks that share a stream from
-    /// being taken for each other's repeats.
+    /// Checks the settings. `name` is the sink's name. It becomes part of each `Nats-Msg-Id`, so
+    /// that when two sinks write to one stream, JetStream does not drop one's messages as
+    /// duplicates of the other's.
     pub fn new(
         name: &str,
         settings: Settings,

@@ -1,8 +1,11 @@
-//! One batch on its way into JetStream.
+//! Publishing one batch to JetStream and waiting for the acknowledgements.
 //!
-//! Pipelined publishes fail one by one, and deduplication does not mend order. So each channel has
-//! one message in pending_acks, and many channels go at once. The replies come on one subscription, each
-//! addressed to its message's index.
+//! JetStream accepts or refuses each publish separately. If offsets 1 and 2 were in flight together
+//! and only 1 failed, its retry would be stored after 2, and deduplication would not fix that. So
+//! each channel has at most one message in flight, and many channels are sent at once.
+//!
+//! All acknowledgements arrive on one subscription. Each reply subject ends with its message's
+//! index.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,9 +22,10 @@ use super::settings::Settings;
 use crate::{Message, Rejection, Report};
 
 const CONCURRENT_CHANNELS: usize = 256;
-/// With room for other subscribers that answer too.
+/// The capacity of the reply subscription. It has room to spare, because other subscribers to a
+/// subject may reply too.
 pub(super) const REPLY_QUEUE: usize = 8 * CONCURRENT_CHANNELS;
-/// JetStream's codes for a message, or its headers, over the stream's limit.
+/// JetStream's error codes for a message, or its headers, being larger than the stream allows.
 const TOO_LARGE: [u32; 2] = [10054, 10097];
 
 /// The parts of the sink that sending a batch needs.
@@ -66,12 +70,13 @@ pub(super) struct PendingAcks<'a> {
     connection: &'a Connection,
     messages: &'a [Message],
     report: &'a mut Report,
-    /// For each message, the next of its channel.
+    /// For each message, the next message on the same channel.
     successors: Vec<Option<usize>>,
-    /// Those whose channel has nothing before them.
+    /// Messages that can be published now, because all earlier ones on their channel are
+    /// acknowledged.
     ready: VecDeque<usize>,
     in_flight: BTreeMap<usize, Subject>,
-    /// Once there is any, nothing more is sent.
+    /// The first failure that is not a single message's fault. Once set, nothing more is published.
     failure: Option<String>,
 }
 
@@ -173,7 +178,8 @@ impl<'a> PendingAcks<'a> {
             Ok(Reply { error: Some(error), .. }) => self.failure = Some(error.description),
             Ok(Reply { stream: Some(_), .. }) => {
                 self.report.acknowledge(index);
-                // First in line, since a long channel is what a batch waits for.
+                // Put it at the front: the channel with the most messages decides how long the
+                // batch takes.
                 self.successors[index].inspect(|next| self.ready.push_front(*next));
             }
             _ => self.handle_missing_ack(index, &subject).await,

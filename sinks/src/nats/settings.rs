@@ -10,19 +10,19 @@ use crate::{Format, Template, TlsFiles};
 pub struct Settings {
     /// Servers of one cluster. A URL may hold `user:password@` or `token@`.
     pub urls: Vec<String>,
-    /// The user, in place of the URL's.
+    /// The user. Overrides the one in the URL.
     pub username: Option<String>,
-    /// The password, in place of the URL's.
+    /// The password. Overrides the one in the URL.
     pub password: Option<String>,
-    /// The token, in place of the URL's.
+    /// The token. Overrides the one in the URL.
     pub token: Option<String>,
     /// A `.creds` file with a user's JWT and seed.
     pub credentials_file: Option<PathBuf>,
-    /// Setting any of these requires TLS, as a `tls://` URL does.
+    /// Setting any of these files makes TLS mandatory, as a `tls://` URL does.
     pub tls: TlsFiles,
     /// The subject.
     pub topic: Template,
-    /// The layout of the body.
+    /// How the body is encoded.
     pub format: Format,
 }
 

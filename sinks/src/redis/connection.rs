@@ -1,4 +1,4 @@
-//! Reaching a single server, a Sentinel group's master or a cluster.
+//! Connecting to a single Redis server, to the master that Sentinel names, or to a cluster.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::{Failure, InvalidSetting, Rejection};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Redis's default `proto-max-bulk-len`, assumed where the user may not read the setting.
+/// Redis's default `proto-max-bulk-len`. Assumed when the Redis user may not read the setting.
 const DEFAULT_MAX_BULK: usize = 512 << 20;
 
 /// A Redis deployment and the connection to it.
@@ -79,8 +79,9 @@ impl Server {
         self.shared.get(connect).await
     }
 
-    /// Drops the connection after any error: a timeout leaves it in doubt, and `READONLY` means
-    /// that the master has moved.
+    /// Discards the connection after `error`, and returns the failure to report. Any error is
+    /// reason enough: after a timeout the connection's state is unknown, and `READONLY` means that
+    /// another server is now the master.
     pub(super) fn discard_after(
         &self,
         connection: &Arc<Connection>,
@@ -92,7 +93,7 @@ impl Server {
 
     fn failure(&self, error: &RedisError) -> Failure {
         let text = error.to_string();
-        // Redis quotes the arguments of a command that it does not know.
+        // The error for an unknown command quotes its arguments, which could be a payload.
         let text = text.split(", with args").next().unwrap_or_default();
         let text: String = text.chars().take(300).collect();
         Failure::Unavailable(format!("Redis at {}: {text}", self.nodes[0].addr()))
@@ -204,7 +205,8 @@ impl Connection {
         self.transport.clone()
     }
 
-    /// Redis answers an oversized argument by closing the connection, so it is caught here.
+    /// Rejects a body that is too large before it is sent. Redis would close the connection, which
+    /// looks like an outage.
     pub(super) fn check_size(&self, body: &[u8]) -> Result<(), Rejection> {
         if body.len() <= self.max_bulk {
             return Ok(());

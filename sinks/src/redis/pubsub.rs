@@ -1,8 +1,9 @@
 //! The `redis-pubsub` sink.
 //!
-//! A plain pipeline goes on after a refused command, which would let a message overtake the one
-//! before it. So messages go out inside MULTI, where one refusal discards them all. A cluster
-//! allows one slot in a MULTI: there each topic gets its own, with SPUBLISH.
+//! In a plain pipeline Redis carries on after refusing a command, so a message could be published
+//! although the one before it was not. Messages are therefore sent inside MULTI, where one refused
+//! command discards them all. In a cluster a MULTI can touch only one hash slot, so each topic gets
+//! its own MULTI and uses SPUBLISH.
 
 use std::collections::HashMap;
 
@@ -14,7 +15,8 @@ use super::connection::{Connection, Server};
 use super::settings::{Settings, Topology};
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Rejection, Report, Sink};
 
-/// Redis and Sentinel act on what is published under these prefixes.
+/// Redis and Sentinel use channels with these prefixes for control messages, so an application's
+/// messages must never be published there.
 const CONTROL_CHANNELS: [&str; 4] = ["__sentinel__:", "__redis__:", "__keyspace@", "__keyevent@"];
 
 /// Publishes each message to a Redis channel.
@@ -115,7 +117,7 @@ impl Sink for PubSub {
     }
 }
 
-/// The places in a MULTI of the commands that an ACL refused for their channel.
+/// The positions, within a MULTI, of the commands that an ACL refused because of their channel.
 fn denied_channels(error: &RedisError) -> Vec<usize> {
     let errors = error.clone().into_server_errors().unwrap_or_default();
     let denied = errors.iter().filter(|(_, error)| {

@@ -6,19 +6,19 @@ use crate::{Format, Template, TlsFiles};
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The server; or the sentinels, or some of the cluster's nodes.
+    /// The URL of the single server, or those of the sentinels, or those of some cluster nodes.
     pub urls: Vec<String>,
     /// What `urls` point at.
     pub topology: Topology,
-    /// The ACL user on the servers that hold data, in place of the URL's.
+    /// The ACL user for the data servers (not the sentinels). Overrides the user in the URL.
     pub username: Option<String>,
-    /// The password on the servers that hold data, in place of the URL's.
+    /// The password for the data servers (not the sentinels). Overrides the password in the URL.
     pub password: Option<String>,
     /// For `rediss://` URLs.
     pub tls: TlsFiles,
     /// The PUB/SUB channel or the stream's key.
     pub topic: Template,
-    /// The layout of the body.
+    /// How the body is encoded.
     pub format: Format,
 }
 
@@ -28,7 +28,7 @@ pub struct Settings {
 pub enum Topology {
     /// One server.
     Single,
-    /// Sentinels that know the master of this name.
+    /// Sentinels that monitor the master with this name.
     Sentinel(String),
     /// Redis Cluster.
     Cluster,

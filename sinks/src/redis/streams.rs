@@ -1,8 +1,15 @@
-//! The `redis-streams` sink.
+//! The `redis-streams` sink, which delivers exactly once.
 //!
-//! One script adds a batch's entries and writes the key's cursor, a hash of `term`, `serial` and
-//! `position`. `term` fences an old leader. `serial` counts a claim's commits, so that a script
-//! which the client sends twice runs once, and a promoted replica that lacks a commit is noticed.
+//! One Lua script adds a batch's entries and updates the cursor. The cursor is a Redis hash, named
+//! after the [`CheckpointKey`], with three fields:
+//!
+//! - `position` is the relay's position.
+//! - `term` fences off a leader that has been replaced.
+//! - `serial` counts the commits of the current claim.
+//!
+//! Suppose the relay sends commit 5. If Redis has serial 4, the script runs. If it has 5, the
+//! client has sent the script twice, and it does nothing. If it has 3, a replica that missed commit
+//! 4 was promoted. The script then fails, and the relay claims again and resumes from commit 3.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
@@ -30,14 +37,19 @@ if term < tonumber(ARGV[1]) then
 end
 return {term, position}";
 
-/// A script does not roll back, so this one finds every cause of failure before its first write.
-/// The `#!lua` line makes Redis refuse it whole when out of memory or read-only.
+/// Redis does not roll back a script that fails halfway, so this one checks for every cause of
+/// failure before its first write. The `#!lua` line makes Redis refuse the whole script when it is
+/// out of memory or read-only.
 ///
-/// KEYS is the cursor's key, and then each entry's. ARGV is term, serial, position, trim strategy,
-/// threshold and whether entries have headers; then for each entry its body, and if so the number
-/// of its headers' names and values, and those. It returns the places of the unusable keys.
+/// - `KEYS` holds the cursor's key, then the stream key of each entry.
+/// - `ARGV` holds the term, serial, position, trim strategy, trim threshold and whether entries
+///   have headers. Then comes each entry: its body and, if entries have headers, the count of its
+///   header names and values followed by those names and values.
+/// - It returns the positions in `KEYS` of the keys that exist and are not streams. An empty list
+///   means that the commit is stored.
 ///
-/// A call costs about as much as an XADD, so one XREAD vouches for the types of a thousand keys.
+/// Any call from Lua costs about as much as an XADD. So instead of calling TYPE on every key, it
+/// calls XREAD on a thousand keys at once, which fails if one of them is not a stream.
 const COMMIT_SCRIPT: &str = "#!lua
 local call, keys, args = redis.call, KEYS, ARGV
 local term, serial = unpack(call('HMGET', keys[1], 'term', 'serial'))
@@ -79,18 +91,19 @@ end
 call('HSET', keys[1], 'serial', args[2], 'position', args[3])
 return {}";
 
-/// Lua unpacks fewer than 8,000 values.
+/// Lua can unpack fewer than 8,000 values at once, and each header takes two.
 const MAX_HEADERS: usize = 3_900;
-/// Every key's name starts so; see [`CheckpointKey`].
+/// The start of every cursor's key; see [`CheckpointKey`].
 const CURSOR_PREFIX: &str = "pgcourier.";
 
-/// Adds each message to a Redis stream, once.
+/// Adds each message to a Redis stream, exactly once.
 pub struct Streams {
     server: Arc<Server>,
     trim: Option<Trim>,
 }
 
-/// What a stream keeps. Redis trims whole nodes, so a little more stays.
+/// How much of a stream to keep. Redis removes only whole nodes of entries, so it keeps a little
+/// more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trim {
@@ -137,7 +150,7 @@ async fn run<T: FromRedisValue>(
     let connection = server.connection().await?;
     let result = call.invoke_async(&mut connection.transport()).await;
     result.map_err(|error| match error.to_string() {
-        // An older one takes the first line of a script for Lua.
+        // Before 7.0, Redis parses the `#!lua` line as Lua and reports a syntax error.
         text if text.contains("near '#'") => {
             Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
         }
@@ -207,7 +220,7 @@ impl StreamsClaim {
         Ok(key)
     }
 
-    /// The start of a call of the commit script.
+    /// A call of the commit script, with everything but the entries.
     fn start_call(&self, serial: i64, position: &str) -> ScriptInvocation<'static> {
         let (strategy, threshold) = match self.trim {
             None => ("", 0),
@@ -223,8 +236,10 @@ impl StreamsClaim {
         call
     }
 
-    /// Redis refuses a script for any one key that the user may not touch, without always saying
-    /// which. Finds their indexes by calling an empty script on each.
+    /// Returns the indexes of the `keys` that the Redis user may not access.
+    ///
+    /// Redis refuses a whole script if one key is denied, and does not always say which. So this
+    /// runs an empty script on each key.
     async fn denied_keys(&self, keys: &[String]) -> Result<Vec<usize>, Failure> {
         let connection = self.server.connection().await?;
         let probes = HashSet::<&String>::from_iter(keys).into_iter().map(|key| {
