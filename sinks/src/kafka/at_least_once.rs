@@ -17,7 +17,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::cluster::{Cluster, Linger};
 use super::producer::Producer;
-use super::reports::ReportCollector;
+use super::reports::PendingReports;
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
@@ -66,7 +66,7 @@ impl Sink for Kafka {
         let (shared, producer) = self.producer(messages.len()).await?;
         let addresses =
             route(&producer, messages).await.inspect_err(|_| shared.discard(&producer))?;
-        let (collector, reports) = ReportCollector::new(messages.len());
+        let mut pending = PendingReports::with_capacity(messages.len());
         let (mut window, mut error) = (InFlightWindow::default(), None);
         let mut sizes = vec![0; messages.len()];
         for index in by_partition(messages, &addresses) {
@@ -74,9 +74,10 @@ impl Sink for Kafka {
             if !window.admits(message) {
                 continue;
             }
-            let queued = addresses[index].as_ref().map_err(Clone::clone).and_then(|to| {
-                Ok((to, producer.enqueue(to, message, (collector.clone(), index))?))
-            });
+            let queued = addresses[index]
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|to| Ok((to, producer.enqueue(to, message, index, &mut pending)?)));
             match queued {
                 Ok((to, Ok(size))) => {
                     sizes[index] = size;
@@ -90,10 +91,9 @@ impl Sink for Kafka {
             }
             window.close(message);
         }
-        drop(collector);
         let mut rejected = false;
         for (index, result) in
-            producer.collect(reports).await.inspect_err(|_| shared.discard(&producer))?
+            producer.collect(pending).await.inspect_err(|_| shared.discard(&producer))?
         {
             let (Ok(to), size) = (&addresses[index], sizes[index]) else { continue };
             match result.map_err(|code| (code, producer.classify_error(to, size, code))) {
@@ -118,6 +118,7 @@ impl Sink for Kafka {
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.producer(0).await?.1.check().await
+        let (shared, producer) = self.producer(0).await?;
+        producer.check().await.inspect_err(|_| shared.discard(&producer))
     }
 }

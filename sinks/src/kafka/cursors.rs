@@ -8,20 +8,21 @@
 //! of other shards and sinks.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, ConsumerGroupMetadata};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerGroupMetadata};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+use tokio::task::JoinHandle;
 
 use super::cluster::describe;
-use super::producer::{Producer, TIMEOUT};
+use super::producer::{CALL_TIMEOUT, Producer, TIMEOUT};
 use super::reports::Context;
 use crate::{Failure, Stored};
 
-impl ConsumerContext for Context {}
-
 /// Creates the cursor topic. This must happen before any client asks for it by name, because the
 /// broker might then create it automatically, without compaction.
-pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
+///
+/// Returns the task that closes the admin client. That takes up to 100 ms, so the caller joins it later.
+pub(super) async fn ensure_topic(producer: &Producer) -> Result<JoinHandle<()>, Failure> {
     let cluster = &producer.cluster;
     let name = &cluster.settings.cursor_topic;
     let admin: AdminClient<_> = cluster
@@ -33,14 +34,15 @@ pub(super) async fn ensure_topic(producer: &Producer) -> Result<(), Failure> {
         .set("segment.bytes", "16777216");
     let options =
         AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
-    let created = admin.create_topics([&topic], &options).await;
-    tokio::task::spawn_blocking(move || drop(admin));
+    // The result comes from the admin client's own thread. If that has died, it never comes.
+    let created = tokio::time::timeout(CALL_TIMEOUT, admin.create_topics([&topic], &options)).await;
+    let closing_admin = tokio::task::spawn_blocking(move || drop(admin));
     // What matters is that the topic now exists. Creating it fails if it already did, or if the
     // user may not create topics.
     match producer.partitions(name).await? {
-        Ok(_) => Ok(()),
+        Ok(_) => Ok(closing_admin),
         Err(code) => {
-            let refusal = created.ok().and_then(|mut results| results.pop()?.err());
+            let refusal = created.ok().and_then(|results| results.ok()?.pop()?.err());
             let code = refusal.map_or(code, |(_, code)| code);
             Err(cluster.failure(format_args!("cannot use the cursor topic {name:?}: {code}")))
         }

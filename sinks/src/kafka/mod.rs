@@ -3,6 +3,7 @@
 mod at_least_once;
 mod cluster;
 mod cursors;
+mod polling;
 mod producer;
 mod reports;
 mod routing;

@@ -6,14 +6,19 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig, ThreadedProducer};
+use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
+use tokio::task::JoinHandle;
 
 use super::cluster::{Cluster, Linger, describe};
-use super::reports::{Context, DeliveryReport, PendingReports, ReportCollector, code_of};
+use super::polling::{self, Client};
+use super::reports::{Context, DeliveryReport, PendingReports, code_of};
 use super::topics::{Address, Topics, topic_rejection};
 use crate::{Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+/// The limit on a whole call, a little above the [`TIMEOUT`] that is passed to librdkafka. It is
+/// needed because `send_offsets_to_transaction` ignores its timeout while no broker is connected.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(12);
 const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const PURGE_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -23,8 +28,7 @@ pub(super) struct Producer {
     pub(super) batch_size: usize,
     report_timeout: Duration,
     is_transactional: bool,
-    /// Present until dropped.
-    inner: Option<Arc<ThreadedProducer<Context>>>,
+    inner: Arc<Client>,
     topics: Mutex<Topics>,
 }
 
@@ -35,75 +39,103 @@ impl Producer {
         linger: Linger,
         extra: &[(&str, &str)],
     ) -> Result<Self, Failure> {
+        Self::polled_by(polling::poll, cluster, linger, extra)
+    }
+
+    fn polled_by(
+        poll: fn(&Client),
+        cluster: &Arc<Cluster>,
+        linger: Linger,
+        extra: &[(&str, &str)],
+    ) -> Result<Self, Failure> {
         let batch_size = cluster.batch_size();
         let mut config = cluster.producer_config(batch_size, linger);
         config.extend(extra.iter().map(|(name, value)| ((*name).into(), (*value).into())));
         let inner = config.create_with_context(Context::default());
         let inner = inner.map_err(|error| cluster.failure(describe(&error)))?;
+        let inner = polling::start(inner, poll).map_err(|error| {
+            cluster.failure(format_args!("cannot start the client's polling thread: {error}"))
+        })?;
         Ok(Self {
             cluster: cluster.clone(),
             batch_size,
             report_timeout: cluster.report_timeout(),
             is_transactional: config.get("transactional.id").is_some(),
-            inner: Some(Arc::new(inner)),
+            inner,
             topics: Mutex::default(),
         })
-    }
-
-    fn inner(&self) -> &Arc<ThreadedProducer<Context>> {
-        self.inner.as_ref().expect("taken only in drop")
     }
 
     pub(super) fn topics(&self) -> MutexGuard<'_, Topics> {
         self.topics.lock()
     }
 
-    /// Runs one of librdkafka's blocking calls.
+    /// Runs one of librdkafka's blocking calls on a thread where blocking is allowed.
     pub(super) async fn call<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&ThreadedProducer<Context>) -> KafkaResult<T> + Send + 'static,
+        call: impl FnOnce(&Client) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let inner = self.inner().clone();
-        // `send_offsets_to_transaction` ignores its timeout while no broker is connected.
-        let result = tokio::time::timeout(
-            TIMEOUT * 6 / 5,
-            tokio::task::spawn_blocking(move || call(&inner)),
-        )
-        .await;
-        let result = result.map_err(|_| self.failure("the broker did not answer"))?;
-        result.map_err(Failure::unavailable)?.map_err(|error| self.failure(error))
+        let inner = self.inner.clone();
+        let task = tokio::task::spawn_blocking(move || call(&inner));
+        self.join(task).await?.map_err(|error| self.failure(error))
     }
 
-    /// Tries to abort the in_transaction transaction, without waiting. Otherwise it ends at its timeout.
+    /// Waits for a blocking `task`. If it panics or takes too long, that is a failure.
+    pub(super) async fn join<T>(&self, task: JoinHandle<T>) -> Result<T, Failure> {
+        match tokio::time::timeout(CALL_TIMEOUT, task).await {
+            Ok(Ok(value)) => Ok(value),
+            // The panic's own text is left out, because it could quote a payload.
+            Ok(Err(_)) => Err(self.failure("a call to the client panicked or was cancelled")),
+            Err(_) => Err(self.failure("the broker did not answer")),
+        }
+    }
+
+    /// Starts to abort the open transaction, without waiting for the result.
+    ///
+    /// Nothing depends on this working. If it fails in any way, the next claim aborts the
+    /// transaction, or else the broker does when the transaction times out.
     pub(super) fn abandon_transaction(&self) {
-        let inner = self.inner().clone();
-        std::thread::spawn(move || inner.abort_transaction(TIMEOUT));
+        let inner = self.inner.clone();
+        let thread = std::thread::Builder::new().name("kafka-abort".into());
+        let _ = thread.spawn(move || inner.abort_transaction(TIMEOUT));
     }
 
     pub(super) fn failure(&self, error: impl std::fmt::Display) -> Failure {
-        match self.inner().context().last_error.lock().take() {
+        match self.inner.context().last_error.lock().take() {
             Some(cause) => self.cluster.failure(format_args!("{error}: {cause}")),
             None => self.cluster.failure(error),
         }
     }
 
-    /// Waits for a collector, but not for ever: a shard must not hang on a report that never comes.
+    /// Waits for the delivery report of every queued record. It fails if one is missing or can no
+    /// longer arrive, so that a shard neither hangs nor takes a lost report for a success.
     pub(super) async fn collect(
         &self,
-        mut reports: PendingReports,
+        pending: PendingReports,
     ) -> Result<Vec<DeliveryReport>, Failure> {
+        let PendingReports { collector, mut all, queued } = pending;
+        // From here on, only the queued records keep the collector alive.
+        let weak_collector = Arc::downgrade(&collector);
+        drop(collector);
+        let has_failure =
+            || weak_collector.upgrade().is_some_and(|collector| collector.has_failure());
         let since = Instant::now();
         while since.elapsed() < self.report_timeout {
-            if let Ok(all) = tokio::time::timeout(PURGE_INTERVAL, &mut reports.all).await {
-                return Ok(all.unwrap_or_default());
+            if self.inner.context().has_panicked() {
+                return Err(self.failure("the client's polling thread panicked"));
+            }
+            match tokio::time::timeout(PURGE_INTERVAL, &mut all).await {
+                Ok(Ok(reports)) if reports.len() == queued => return Ok(reports),
+                Ok(_) => break,
+                Err(_) => {}
             }
             // A producer that can no longer send purges its queue, but only once. Records that were
             // in flight and are refused afterwards go back into the queue. They would stay there
             // until they time out, and keep the transaction open, so purge them too.
-            if (self.is_transactional && reports.is_failing())
-                || self.inner().client().fatal_error().is_some()
+            if (self.is_transactional && has_failure())
+                || self.inner.client().fatal_error().is_some()
             {
-                self.inner().purge(PurgeConfig::default().queue().non_blocking());
+                self.inner.purge(PurgeConfig::default().queue().non_blocking());
             }
         }
         Err(self.failure("the client did not report on every record"))
@@ -142,7 +174,8 @@ impl Producer {
         &self,
         Address { topic, partition, key }: &Address,
         message: &Message,
-        opaque: (Arc<ReportCollector>, usize),
+        index: usize,
+        pending: &mut PendingReports,
     ) -> Result<Result<usize, Code>, Rejection> {
         let settings = &self.cluster.settings;
         let body = settings.format.body(message);
@@ -157,7 +190,7 @@ impl Producer {
                 list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
             },
         );
-        let mut record = BaseRecord::with_opaque_to(&topic.name, Box::new(opaque))
+        let mut record = BaseRecord::with_opaque_to(&topic.name, pending.opaque(index))
             .key(key)
             .partition(*partition as i32);
         record.headers = list;
@@ -166,8 +199,11 @@ impl Producer {
         let tombstone =
             message.removed && settings.format == Format::Raw && settings.record_key.uses_key();
         record.payload = (!tombstone).then_some(&body[..]);
-        match self.inner().send(record).map_err(|(error, _)| code_of(&error)) {
-            Ok(()) => Ok(Ok(size)),
+        match self.inner.send(record).map_err(|(error, _)| code_of(&error)) {
+            Ok(()) => {
+                pending.queued += 1;
+                Ok(Ok(size))
+            }
             Err(Code::MessageSizeTooLarge) => {
                 Err(too_large(size, "the message.max.bytes property"))
             }
@@ -180,12 +216,15 @@ impl Producer {
         &self,
         checkpoint_key: &str,
         value: &str,
-        opaque: (Arc<ReportCollector>, usize),
+        index: usize,
+        pending: &mut PendingReports,
     ) -> Result<(), Failure> {
         let record =
-            BaseRecord::with_opaque_to(&self.cluster.settings.cursor_topic, Box::new(opaque));
-        let queued = self.inner().send(record.key(checkpoint_key).payload(value).partition(0));
-        queued.map_err(|(error, _)| self.failure(error))
+            BaseRecord::with_opaque_to(&self.cluster.settings.cursor_topic, pending.opaque(index));
+        let queued = self.inner.send(record.key(checkpoint_key).payload(value).partition(0));
+        queued.map_err(|(error, _)| self.failure(error))?;
+        pending.queued += 1;
+        Ok(())
     }
 
     /// Returns a rejection if the error `code` is the fault of this record of `size` bytes. It also
@@ -213,14 +252,70 @@ impl Producer {
     }
 }
 
-/// Destroying a producer joins its threads, which must not happen on the runtime's.
-impl Drop for Producer {
-    fn drop(&mut self) {
-        let inner = self.inner.take();
-        std::thread::spawn(move || drop(inner));
-    }
-}
-
 fn too_large(size: usize, limit: &str) -> Rejection {
     Rejection::permanent(format!("too large: {size} bytes with key and headers is over {limit}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+
+    use super::*;
+    use crate::kafka::settings::Settings;
+    use crate::kafka::topics::Topic;
+
+    /// A producer that would wait forever for a delivery report.
+    fn producer(brokers: String, poll: fn(&Client)) -> Producer {
+        let mut settings = Settings::new(brokers);
+        settings.properties.insert("message.timeout.ms".into(), "0".into());
+        let cluster = Arc::new(Cluster::new(settings).unwrap());
+        Producer::polled_by(poll, &cluster, Linger::Never, &[]).unwrap()
+    }
+
+    fn queue_one(producer: &Producer) -> PendingReports {
+        let mut pending = PendingReports::with_capacity(1);
+        let to = Address { topic: Topic::new("t", 1), partition: 0, key: "k".into() };
+        producer.enqueue(&to, &Message::default(), 0, &mut pending).unwrap().unwrap();
+        pending
+    }
+
+    #[tokio::test]
+    async fn a_panic_while_polling_fails_the_send() {
+        let kafka = MockCluster::new(1).unwrap();
+        let producer = producer(kafka.bootstrap_servers(), |_| panic!("on purpose"));
+        let collected = tokio::time::timeout(TIMEOUT, producer.collect(queue_one(&producer))).await;
+        let failure = collected.expect("the send hangs").unwrap_err().to_string();
+        assert!(failure.contains("polling thread panicked"), "{failure}");
+    }
+
+    #[tokio::test]
+    async fn a_lost_report_fails_the_send() {
+        let kafka = MockCluster::new(1).unwrap();
+        kafka.create_topic("t", 1, 1).unwrap();
+        let producer = producer(kafka.bootstrap_servers(), polling::poll);
+        assert_eq!(producer.collect(queue_one(&producer)).await.unwrap(), [(0, Ok(0))]);
+        let mut pending = queue_one(&producer);
+        pending.queued += 1;
+        let failure = producer.collect(pending).await.unwrap_err().to_string();
+        assert!(failure.contains("did not report on every record"), "{failure}");
+    }
+
+    #[tokio::test]
+    async fn a_panic_in_a_blocking_call_is_a_failure_that_does_not_quote_it() {
+        let kafka = MockCluster::new(1).unwrap();
+        let producer = producer(kafka.bootstrap_servers(), polling::poll);
+        let failure = producer.call::<()>(|_| panic!("SECRET")).await.unwrap_err().to_string();
+        assert!(failure.contains("panicked") && !failure.contains("SECRET"), "{failure}");
+    }
+
+    #[tokio::test]
+    async fn a_dropped_producer_is_destroyed() {
+        let kafka = MockCluster::new(1).unwrap();
+        let client = Arc::downgrade(&producer(kafka.bootstrap_servers(), polling::poll).inner);
+        let since = Instant::now();
+        while client.strong_count() > 0 {
+            assert!(since.elapsed() < TIMEOUT, "the polling thread still holds the client");
+            tokio::time::sleep(PURGE_INTERVAL).await;
+        }
+    }
 }

@@ -1,10 +1,12 @@
-//! What librdkafka reports, from a thread of its own: each record's result, and errors.
+//! What librdkafka reports to the polling thread: each record's delivery report, and client errors.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::DeliveryResult;
 use rdkafka::producer::ProducerContext;
@@ -13,33 +15,40 @@ use tokio::sync::oneshot;
 /// A record's index in its batch, and its offset or error.
 pub(super) type DeliveryReport = (usize, Result<i64, Code>);
 
-/// Collects the reports of a batch, and hands them over when the last record lets go of it.
+/// Collects the delivery reports of one batch.
+///
+/// Every queued record holds a reference to it. When the last reference is dropped, it sends all the
+/// reports at once, so the waiting task is woken once per batch and not once per record.
 pub(super) struct ReportCollector {
     reports: Mutex<Vec<DeliveryReport>>,
     done: Option<oneshot::Sender<Vec<DeliveryReport>>>,
 }
 
-/// The receiving end of a [`ReportCollector`].
+/// The delivery reports to expect for a batch that is being queued.
 pub(super) struct PendingReports {
+    pub(super) collector: Arc<ReportCollector>,
     pub(super) all: oneshot::Receiver<Vec<DeliveryReport>>,
-    collector: Weak<ReportCollector>,
-}
-
-impl ReportCollector {
-    pub(super) fn new(records: usize) -> (Arc<Self>, PendingReports) {
-        let (done, all) = oneshot::channel();
-        let collector =
-            Arc::new(Self { reports: Mutex::new(Vec::with_capacity(records)), done: Some(done) });
-        (collector.clone(), PendingReports { all, collector: Arc::downgrade(&collector) })
-    }
+    /// How many records the client has accepted.
+    pub(super) queued: usize,
 }
 
 impl PendingReports {
-    /// Whether a record has failed while others are outstanding.
-    pub(super) fn is_failing(&self) -> bool {
-        self.collector.upgrade().is_some_and(|collector| {
-            collector.reports.lock().iter().any(|(_, result)| result.is_err())
-        })
+    pub(super) fn with_capacity(records: usize) -> Self {
+        let (done, all) = oneshot::channel();
+        let reports = Mutex::new(Vec::with_capacity(records));
+        Self { collector: Arc::new(ReportCollector { reports, done: Some(done) }), all, queued: 0 }
+    }
+
+    /// The value to attach to the record at `index`, which librdkafka returns with its report.
+    pub(super) fn opaque(&self, index: usize) -> Box<(Arc<ReportCollector>, usize)> {
+        Box::new((self.collector.clone(), index))
+    }
+}
+
+impl ReportCollector {
+    /// Whether any record has failed so far.
+    pub(super) fn has_failure(&self) -> bool {
+        self.reports.lock().iter().any(|(_, result)| result.is_err())
     }
 }
 
@@ -53,8 +62,20 @@ impl Drop for ReportCollector {
 
 #[derive(Default)]
 pub(super) struct Context {
-    /// A call that times out does not say why; the cause comes here.
+    /// The client's latest error. A call that times out does not say why, but this often does.
     pub(super) last_error: Mutex<Option<String>>,
+    polling_panicked: AtomicBool,
+}
+
+impl Context {
+    pub(super) fn record_panic(&self) {
+        self.polling_panicked.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the polling thread has panicked, in which case some reports may never arrive.
+    pub(super) fn has_panicked(&self) -> bool {
+        self.polling_panicked.load(Ordering::Relaxed)
+    }
 }
 
 impl ClientContext for Context {
@@ -67,6 +88,8 @@ impl ClientContext for Context {
     }
 }
 
+impl ConsumerContext for Context {}
+
 impl ProducerContext for Context {
     type DeliveryOpaque = Box<(Arc<ReportCollector>, usize)>;
 
@@ -75,7 +98,8 @@ impl ProducerContext for Context {
             Ok(record) => Ok(rdkafka::Message::offset(record)),
             Err((error, _)) => Err(code_of(error)),
         };
-        opaque.0.reports.lock().push((opaque.1, result));
+        let (collector, index) = *opaque;
+        collector.reports.lock().push((index, result));
     }
 }
 

@@ -15,7 +15,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::cluster::{Cluster, Linger};
 use super::cursors;
 use super::producer::{Producer, TIMEOUT};
-use super::reports::ReportCollector;
+use super::reports::PendingReports;
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use crate::{
@@ -63,12 +63,13 @@ impl OnceSink for TransactionalKafka {
             [("transactional.id", &*checkpoint_key), ("enable.sparse.connections", "false")];
         let producer = Producer::new(&self.0, Linger::Briefly, &extra)?;
         producer.check().await?;
-        cursors::ensure_topic(&producer).await?;
+        let closing_admin = cursors::ensure_topic(&producer).await?;
         let (cluster, name) = (self.0.clone(), checkpoint_key.clone());
         producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
         let (group, stored) = producer
             .call(move |_| cursors::read(cluster.config(), &cluster.settings.cursor_topic, &name))
             .await?;
+        producer.join(closing_admin).await?;
         let claim = KafkaClaim {
             producer,
             checkpoint_key,
@@ -110,22 +111,21 @@ impl KafkaClaim {
             }
             producer.call(|inner| inner.begin_transaction()).await?;
         }
-        let (collector, reports) = ReportCollector::new(messages.len() + 1);
+        let mut pending = PendingReports::with_capacity(messages.len() + 1);
         let (mut sizes, mut error) = (vec![0; messages.len()], None);
         for index in order {
-            match producer.enqueue(&addresses[index], &messages[index], (collector.clone(), index))
-            {
+            match producer.enqueue(&addresses[index], &messages[index], index, &mut pending) {
                 Ok(Ok(size)) => sizes[index] = size,
                 Ok(Err(code)) => error = Some(code),
                 Err(rejection) => rejected.push((index, rejection)),
             }
         }
-        let opaque = (collector, messages.len());
         let cursor = position.map(|position| format!("{} {position}", self.term));
-        let queued =
-            cursor.map(|cursor| producer.enqueue_cursor(&self.checkpoint_key, &cursor, opaque));
+        let queued = cursor.map(|cursor| {
+            producer.enqueue_cursor(&self.checkpoint_key, &cursor, messages.len(), &mut pending)
+        });
         let mut cursor_offset = None;
-        for (index, result) in producer.collect(reports).await? {
+        for (index, result) in producer.collect(pending).await? {
             match (addresses.get(index), result) {
                 (None, Ok(offset)) => cursor_offset = Some(offset),
                 (Some(_), Ok(_)) => {}

@@ -8,25 +8,25 @@
 //! returns. Dropping the [`Connection`] stops that runtime and discards everything queued. The next
 //! send opens a new connection.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::{Client, ConnectOptions, Event, ServerAddr, ServerError};
+use async_nats::{Client, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::encoding;
+use super::events::{EventRecorder, Events};
 use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
 use crate::{Failure, InvalidSetting, Rejection};
 
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most denied subjects to remember. At the next one, the connection is replaced.
-const MAX_DENIED: usize = 10_000;
+/// Reported in place of a panic's own text, which could quote a payload.
+const TASK_FAILED: &str = "a task of the client panicked or was cancelled";
 
 /// A NATS cluster and the connection to it.
 pub(super) struct Server {
@@ -43,47 +43,6 @@ pub(super) struct Connection {
     pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
     runtime: Handle,
     _stop_runtime: oneshot::Sender<()>,
-}
-
-/// What the client has reported, in the order that it read it from the server.
-#[derive(Default)]
-pub(super) struct Events {
-    /// Why the connection can no longer be used, once that is so.
-    pub(super) broken: Option<String>,
-    /// Subjects on which a publish was denied, each with the value of `denials` at its latest
-    /// denial.
-    pub(super) denied: HashMap<String, usize>,
-    /// How many publishes were denied.
-    pub(super) denials: usize,
-    /// How many messages arrived for a subscription that was full.
-    pub(super) overflows: usize,
-}
-
-impl Events {
-    fn record(&mut self, event: Event) {
-        match event {
-            Event::SlowConsumer(_) => self.overflows += 1,
-            Event::ServerError(error) => match denied_subject(&error) {
-                Some(subject) if self.denied.len() < MAX_DENIED => {
-                    self.denials += 1;
-                    self.denied.insert(subject, self.denials);
-                }
-                _ => _ = self.broken.get_or_insert(error.to_string()),
-            },
-            Event::Disconnected | Event::Closed => {
-                self.broken.get_or_insert("the connection was lost".into());
-            }
-            _ => {}
-        }
-    }
-}
-
-/// The subject in a permissions error. The server quotes it with Go's syntax, which a JSON parser
-/// can read because the sink has already escaped the subject.
-fn denied_subject(error: &ServerError) -> Option<String> {
-    let ServerError::Other(text) = error else { return None };
-    let (_, quoted) = text.split_once("Violation for Publish to ")?;
-    serde_json::Deserializer::from_str(quoted).into_iter().next()?.ok()
 }
 
 pub(super) fn text(error: impl ToString) -> String {
@@ -128,7 +87,7 @@ impl Server {
 
     async fn connect(&self) -> std::io::Result<Connection> {
         let events = watch::Sender::new(Events::default());
-        let (recorder, connected) = (events.clone(), AtomicBool::new(false));
+        let (recorder, connected) = (EventRecorder(events.clone()), AtomicBool::new(false));
         let options = self
             .options()
             .await?
@@ -136,24 +95,17 @@ impl Server {
             .subscription_capacity(self.subscription_capacity)
             .request_timeout(Some(RESPONSE_TIMEOUT))
             .event_callback(move |event| {
-                recorder.send_modify(|events| events.record(event));
+                recorder.record(event);
                 async {}
             })
             .reconnect_to_server_callback(move |_, _| {
                 let again = connected.swap(true, Ordering::Relaxed);
                 async move { if again { std::future::pending().await } else { None } }
             });
-        let addresses = self.addresses.clone();
-        let (reply, client) = oneshot::channel();
-        let (_stop_runtime, dropped) = oneshot::channel();
-        std::thread::Builder::new().name("nats".into()).spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime
-                .spawn(async { reply.send((options.connect(addresses).await, Handle::current())) });
-            let _ = runtime.block_on(dropped);
-            std::io::Result::Ok(())
-        })?;
-        let (client, runtime) = client.await.map_err(std::io::Error::other)?;
+        let (runtime, _stop_runtime) = start_runtime().await?;
+        let connecting =
+            AbortOnDropHandle::new(runtime.spawn(options.connect(self.addresses.clone())));
+        let client = connecting.await.map_err(|_| std::io::Error::other(TASK_FAILED))?;
         let client = client.map_err(std::io::Error::other)?;
         Ok(Connection {
             client,
@@ -192,13 +144,38 @@ impl Server {
     }
 }
 
+/// Starts a runtime on a new thread. It runs until the returned sender is dropped.
+async fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
+    let (started, handle) = oneshot::channel();
+    let (stop, stopped) = oneshot::channel();
+    std::thread::Builder::new().name("nats".into()).spawn(move || {
+        match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                let _ = started.send(Ok(runtime.handle().clone()));
+                let _ = runtime.block_on(stopped);
+            }
+            Err(error) => _ = started.send(Err(error)),
+        }
+    })?;
+    let handle = handle.await.map_err(|_| std::io::Error::other("the client's thread panicked"))?;
+    Ok((handle?, stop))
+}
+
 impl Connection {
-    /// Runs `work` on the client's thread, until it ends or the handle is dropped.
-    pub(super) fn spawn<T: Send + 'static>(
+    /// Runs `work` on the client's thread. Dropping the returned future cancels it. If `work` panics,
+    /// or the thread has ended, the connection is marked as broken.
+    pub(super) async fn run_on_client_thread<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> AbortOnDropHandle<T> {
-        AbortOnDropHandle::new(self.runtime.spawn(work))
+    ) -> Result<T, &'static str> {
+        AbortOnDropHandle::new(self.runtime.spawn(work)).await.map_err(|_| {
+            self.mark_broken(TASK_FAILED);
+            TASK_FAILED
+        })
+    }
+
+    fn mark_broken(&self, cause: &str) {
+        self.events.send_modify(|events| _ = events.broken.get_or_insert(cause.into()));
     }
 
     /// Runs `work`, but gives up as soon as the connection breaks. If `work` fails, the connection
@@ -218,8 +195,11 @@ impl Connection {
             result = work => result,
         };
         if let Err(cause) = &result {
-            self.events.send_modify(|events| _ = events.broken.get_or_insert(cause.clone()));
+            self.mark_broken(cause);
         }
         result
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -35,7 +35,7 @@ impl Sink for Core {
         // means that it is written out and freed while still in that core's cache, which saves more
         // time than copying the batch costs.
         let (server, used, batch) = (self.0.clone(), connection.clone(), messages.to_vec());
-        let task = connection.spawn(async move {
+        let task = connection.run_on_client_thread(async move {
             let mut report = Report::new(batch.len());
             let result = deliver(&server.settings, &used, &batch, &mut report).await;
             (report, result)

@@ -4,6 +4,7 @@ mod api;
 mod connection;
 mod core;
 mod encoding;
+mod events;
 mod jetstream;
 mod pending_acks;
 mod settings;
