@@ -9,7 +9,7 @@ use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use redis::aio::MultiplexedConnection;
 
-use crate::process::{Process, free_port, output, persist, setting};
+use crate::process::{Process, free_port, output, retry, setting};
 
 pub struct Broker {
     pub port: u16,
@@ -18,7 +18,7 @@ pub struct Broker {
     pub process: Process,
     command: Command,
     /// What it logs once it serves.
-    greeting: &'static str,
+    ready_line: &'static str,
 }
 
 impl Broker {
@@ -100,30 +100,30 @@ impl Broker {
         mut command: Command,
         directory: &Path,
         port: u16,
-        greeting: &'static str,
+        ready_line: &'static str,
     ) -> Result<Self> {
         let process = Process::spawn(&mut command, &directory.join(format!("broker-{port}.log")))?;
-        let broker = Self { port, monitor: 0, process, command, greeting };
-        broker.serves().await?;
+        let broker = Self { port, monitor: 0, process, command, ready_line };
+        broker.wait_until_ready().await?;
         Ok(broker)
     }
 
-    async fn serves(&self) -> Result<()> {
-        let greeted = || async {
+    async fn wait_until_ready(&self) -> Result<()> {
+        let is_ready = || async {
             ensure!(
-                std::fs::read_to_string(&self.process.log)?.contains(self.greeting),
+                std::fs::read_to_string(&self.process.log)?.contains(self.ready_line),
                 "it has not started"
             );
             Ok(())
         };
-        persist(&self.process.log.to_string_lossy(), greeted).await
+        retry(&self.process.log.to_string_lossy(), is_ready).await
     }
 
     pub async fn restart(&mut self, signal: Signal) -> Result<()> {
         self.process.end(signal).await?;
         std::fs::write(&self.process.log, "")?;
         self.process = Process::spawn(&mut self.command, &self.process.log)?;
-        self.serves().await
+        self.wait_until_ready().await
     }
 }
 
@@ -132,9 +132,9 @@ pub fn redis_client(port: u16) -> Result<redis::Client> {
 }
 
 pub async fn redis(port: u16) -> Result<MultiplexedConnection> {
-    let patient =
+    let no_timeouts =
         redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    Ok(redis_client(port)?.get_multiplexed_async_connection_with_config(&patient).await?)
+    Ok(redis_client(port)?.get_multiplexed_async_connection_with_config(&no_timeouts).await?)
 }
 
 pub async fn nats(port: u16) -> Result<async_nats::Client> {

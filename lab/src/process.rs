@@ -44,7 +44,7 @@ pub async fn sleep(milliseconds: u64) {
 }
 
 /// Tries `step` until it works, for at most two minutes.
-pub async fn persist<T, F: Future<Output = Result<T>>>(
+pub async fn retry<T, F: Future<Output = Result<T>>>(
     what: &str,
     mut step: impl FnMut() -> F,
 ) -> Result<T> {
@@ -135,7 +135,7 @@ impl Process {
     }
 
     /// The processor time that it has used, in seconds.
-    pub fn busy(&self) -> Result<f64> {
+    pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
         let ticks = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
         Ok(ticks.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)

@@ -47,7 +47,7 @@ impl Proxy {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                connections.spawn(carry(
+                connections.spawn(serve_connection(
                     client,
                     target.load(Ordering::Relaxed),
                     faults.subscribe(),
@@ -73,7 +73,7 @@ impl Proxy {
     }
 }
 
-async fn carry(
+async fn serve_connection(
     client: TcpStream,
     server: u16,
     fault: watch::Receiver<Fault>,
@@ -100,12 +100,12 @@ async fn carry(
     tokio::select! {
         biased;
         () = ended => {}
-        () = pump(from_client, to_server, &fault, &[Fault::BlackHole], &requests) => {}
-        () = pump(from_server, to_client, &fault, &[Fault::BlackHole, Fault::DropReplies], &replies) => {}
+        () = forward(from_client, to_server, &fault, &[Fault::BlackHole], &requests) => {}
+        () = forward(from_server, to_client, &fault, &[Fault::BlackHole, Fault::DropReplies], &replies) => {}
     }
 }
 
-async fn pump(
+async fn forward(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
     fault: &watch::Receiver<Fault>,

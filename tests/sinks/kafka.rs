@@ -99,7 +99,7 @@ async fn the_brokers_cursor_is_used_only_when_it_can_be_trusted(kind: Kind) {
     let broker = Broker::new(kind, &db).await;
     // Far more holes than fit into the metadata of a Kafka offset.
     db.exec("SELECT courier.publish('a', '1'), nextval(courier.sequence_of(courier.shard_of('a'))) FROM generate_series(1, 1000)").await;
-    let _keeps_holes_open =
+    let _keeps_gaps_open =
         db.begin("SELECT nextval(courier.sequence_of(courier.shard_of('a')))").await;
     let forget = "UPDATE courier.cursors SET highest = 0, highest_id = NULL, holes = '{}'";
     // What happened to the database meanwhile, and how many records there are after one more.
@@ -133,11 +133,11 @@ async fn records_behind_a_refused_one_do_not_wait_for_their_timeout(kind: Kind) 
         db.exec(&format!("SELECT courier.publish('p:{round}', to_jsonb(repeat('x', 6000)))")).await;
     }
     db.publish_many(60, 9).await;
-    let patient = "source.batch_size = 50\n".to_owned()
+    let long_timeouts = "source.batch_size = 50\n".to_owned()
         + &broker.sink("s")
         + "properties = { 'batch.size' = '4000', 'message.timeout.ms' = '600000', \
            'transaction.timeout.ms' = '600000' }";
-    let _relay = db.relay(&patient);
+    let _relay = db.relay(&long_timeouts);
     db.drained().await;
     assert_in_order(&broker.sees(360).await);
     assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.dead_letters").await, 5);

@@ -85,8 +85,8 @@ async fn a_relay_that_loses_its_database_leaves_no_transaction_open() {
     let db = Db::alone("").await;
     let broker = Broker::new(Kind::KafkaOnce, &db).await;
     db.publish_many(20_000, 1).await;
-    let patient = "properties = { 'transaction.timeout.ms' = '600000' }";
-    let relay = db.relay(&(in_tens(&broker) + patient));
+    let long_timeouts = "properties = { 'transaction.timeout.ms' = '600000' }";
+    let relay = db.relay(&(in_tens(&broker) + long_timeouts));
     eventually("it is sending", async || broker.offsets_used() > 0).await;
     db.cluster().ctl(&["stop", "-m", "immediate"]);
     relay.logs("failing; will keep trying").await;

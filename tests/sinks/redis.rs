@@ -38,12 +38,12 @@ impl Redis {
     }
 
     async fn connect(&self) -> MultiplexedConnection {
-        let patient = redis::AsyncConnectionConfig::new()
+        let no_timeouts = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(None)
             .set_response_timeout(None);
         redis::Client::open(self.url())
             .unwrap()
-            .get_multiplexed_async_connection_with_config(&patient)
+            .get_multiplexed_async_connection_with_config(&no_timeouts)
             .await
             .unwrap()
     }
@@ -74,7 +74,7 @@ async fn streams_store_once_on_every_version() {
     for program in setting("REDIS_SERVERS").split(':') {
         let (db, redis) = (Db::new().await, Redis::run(program, &[], "").await);
         let mut broker = Broker::on(Kind::RedisStreams, &db, redis.port);
-        let (proxy, _turn) = broker.behind_proxy().await;
+        let (proxy, _guard) = broker.behind_proxy().await;
         let mut relay = db.relay(&broker.sink("s"));
         for (round, kill) in [(0, false), (1, true)] {
             db.publish_many(100, 1).await;
@@ -275,7 +275,7 @@ async fn a_channel_cannot_reach_what_redis_or_the_relay_own() {
 }
 
 #[tokio::test]
-async fn writes_that_redis_lost_are_made_again_released_letters_included() {
+async fn writes_that_redis_lost_are_repeated_including_redelivered_dead_letters() {
     let (db, redis) = (Db::new().await, Redis::start("enable-debug-command local").await);
     redis.call("SET c:0 taken").await;
     let _relay = db.relay(&format!("[sinks.s]\ntype = 'redis-streams'\nurl = '{}'", redis.url()));

@@ -107,14 +107,14 @@ async fn each_format_carries_the_whole_message(kind: Kind) {
 async fn filters_select_and_headers_are_added(kind: Kind) {
     let db = Db::new().await;
     let broker = Broker::new(kind, &db).await;
-    let publications = [
+    let messages = [
         ("users:1", "OrderPaid", "eu"),
         ("orders:test", "OrderPaid", "eu"),
         ("orders:1", "Ping", "eu"),
         ("orders:1", "OrderPaid", "us"),
         ("orders:1", "OrderPaid", "eu"),
     ];
-    for (n, (channel, kind, tenant)) in publications.iter().enumerate() {
+    for (n, (channel, kind, tenant)) in messages.iter().enumerate() {
         db.exec(&format!("SELECT courier.publish('{channel}', '{n}', type => '{kind}', headers => '{{\"tenant\": \"{tenant}\"}}')")).await;
     }
     let route = "channels = ['orders:*']\nexclude = ['*:test']\ntypes = ['Order*']\nmatch_headers = { tenant = 'eu' }\nadd_headers = { origin = 'shop' }";
@@ -203,7 +203,7 @@ async fn the_default_topic_takes_a_usual_channel(kind: Kind) {
 async fn an_outage_delays_no_other_sink(kind: Kind) {
     let db = Db::new().await;
     let mut broker = Broker::new(kind, &db).await;
-    let (proxy, _turn) = broker.behind_proxy().await;
+    let (proxy, _guard) = broker.behind_proxy().await;
     proxy.set(Fault::Down);
     let relay = db.relay(&format!("{}{}", Mode::Polling.to_stdout(), broker.sink("s")));
     relay.logs("what=\"sink s\"").await;
@@ -220,7 +220,7 @@ async fn an_outage_delays_no_other_sink(kind: Kind) {
 async fn a_lost_reply_loses_nothing(kind: Kind) {
     let db = Db::new().await;
     let mut broker = Broker::new(kind, &db).await;
-    let (proxy, _turn) = broker.behind_proxy().await;
+    let (proxy, _guard) = broker.behind_proxy().await;
     let _relay = db.relay(&broker.sink("s"));
     db.publish_many(10, 1).await;
     db.drained().await;
@@ -249,7 +249,7 @@ async fn a_frozen_leader_stores_nothing_twice(kind: Kind) {
     let db = Db::new().await;
     let mut broker = Broker::new(kind, &db).await;
     let direct = broker.sink("s");
-    let (proxy, _turn) = broker.behind_proxy().await;
+    let (proxy, _guard) = broker.behind_proxy().await;
     let frozen = db.relay(&format!("relay.lease = '3s'\n{}", broker.sink("s")));
     db.publish_many(10, 1).await;
     db.drained().await;

@@ -167,19 +167,19 @@ impl Broker {
     /// Puts a proxy between sinks and the server. Kafka has one such port, so tests take turns.
     pub async fn behind_proxy(&mut self) -> (Proxy, Option<tokio::sync::MutexGuard<'static, ()>>) {
         static KAFKA_PROXY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let (proxy, turn) = if self.kind.is_kafka() {
-            let turn = KAFKA_PROXY.lock().await;
+        let (proxy, guard) = if self.kind.is_kafka() {
+            let guard = KAFKA_PROXY.lock().await;
             let port = port_of("KAFKA_PROXY");
             eventually("the port is free", async || {
                 std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
             })
             .await;
-            (Proxy::between(port, port_of("KAFKA_BEHIND_PROXY")).await, Some(turn))
+            (Proxy::between(port, port_of("KAFKA_BEHIND_PROXY")).await, Some(guard))
         } else {
             (Proxy::to(self.server).await, None)
         };
         self.port = proxy.port;
-        (proxy, turn)
+        (proxy, guard)
     }
 
     /// The table of a sink called `name`; more keys can be appended.
@@ -213,7 +213,7 @@ impl Broker {
             Kind::RedisStreams => {
                 let mut connection = self
                     .redis()
-                    .get_multiplexed_async_connection_with_config(&patient())
+                    .get_multiplexed_async_connection_with_config(&no_timeouts())
                     .await
                     .unwrap();
                 return Self::read_streams(&mut connection, &format!("{}.*", self.prefix)).await;
@@ -283,7 +283,7 @@ impl Broker {
     }
 }
 
-fn patient() -> redis::AsyncConnectionConfig {
+fn no_timeouts() -> redis::AsyncConnectionConfig {
     redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
 }
 

@@ -5,10 +5,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::backlog::Shape;
-use super::floors::stored;
+use super::counts::stored;
 use super::meter::{Cost, Meter};
-use super::rig::{PARTITIONS, Rig, unique};
+use super::shape::Shape;
+use super::testbed::{PARTITIONS, Testbed, unique};
 use crate::process::{Process, sleep};
 use crate::{brokers, peers};
 
@@ -32,46 +32,46 @@ pub struct Debezium {
 
 impl Debezium {
     /// Starts it, and sends enough through for its JVM to have compiled the work.
-    pub async fn warm(rig: &Rig) -> Result<Self> {
+    pub async fn start_warmed_up(testbed: &Testbed) -> Result<Self> {
         let topic = unique();
-        rig.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
-        brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
+        testbed.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
+        brokers::create_topic(testbed.kafka.port, &topic, PARTITIONS).await?;
         let connector = format!(
             "name=outbox\ntopic.prefix=bench\ntable.include.list=public.outbox
              database.port={}\ndatabase.user=app\ndatabase.dbname=postgres
              transforms.outbox.route.topic.replacement={topic}\n{TUNING}",
-            rig.database.port
+            testbed.database.port
         );
         let mut java = peers::debezium(
-            rig.directory.path(),
-            rig.kafka.port,
+            testbed.directory.path(),
+            testbed.kafka.port,
             &["-XX:+UseParallelGC"],
             &[connector],
         )?;
         let debezium = Self {
-            process: Process::spawn(&mut java, &rig.directory.path().join("debezium.log"))?,
+            process: Process::spawn(&mut java, &testbed.directory.path().join("debezium.log"))?,
             topic,
         };
-        rig.until("SELECT active FROM pg_replication_slots WHERE slot_name = 'debezium' AND confirmed_flush_lsn IS NOT NULL").await?;
+        testbed.until("SELECT active FROM pg_replication_slots WHERE slot_name = 'debezium' AND confirmed_flush_lsn IS NOT NULL").await?;
         sleep(2000).await;
         for _ in 0..2 {
-            debezium.drain(rig, Shape::usual(400_000)).await?;
+            debezium.drain(testbed, Shape::usual(400_000)).await?;
         }
         Ok(debezium)
     }
 
     /// What a backlog takes once it is woken.
-    pub async fn drain(&self, rig: &Rig, shape: Shape) -> Result<Cost> {
-        let watcher = brokers::consumer(rig.kafka.port, &self.topic, 0)?;
+    pub async fn drain(&self, testbed: &Testbed, shape: Shape) -> Result<Cost> {
+        let watcher = brokers::consumer(testbed.kafka.port, &self.topic, 0)?;
         let goal = stored(&watcher, &self.topic)? + shape.rows;
         self.process.signal(Signal::SIGSTOP)?;
-        rig.sql("TRUNCATE outbox").await?;
+        testbed.sql("TRUNCATE outbox").await?;
         shape
-            .load(rig, "INSERT INTO outbox (aggregateid, payload) SELECT c, payload FROM @rows")
+            .load(testbed, "INSERT INTO outbox (aggregateid, payload) SELECT c, payload FROM @rows")
             .await?;
-        rig.sql("CHECKPOINT").await?;
-        let (start, earlier) = (Instant::now(), self.process.busy()?);
-        let meter = Meter::start(Some(&rig.kafka.process))?;
+        testbed.sql("CHECKPOINT").await?;
+        let (start, earlier) = (Instant::now(), self.process.cpu_seconds()?);
+        let meter = Meter::start(Some(&testbed.kafka.process))?;
         self.process.signal(Signal::SIGCONT)?;
         while stored(&watcher, &self.topic)? < goal {
             ensure!(start.elapsed().as_secs() < 600, "Debezium does not deliver");
@@ -83,10 +83,11 @@ impl Debezium {
         Ok(cost)
     }
 
-    pub async fn stop(self, rig: &Rig) -> Result<()> {
+    pub async fn stop(self, testbed: &Testbed) -> Result<()> {
         drop(self);
-        rig.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'debezium'")
+        testbed
+            .until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'debezium'")
             .await?;
-        rig.sql("SELECT pg_drop_replication_slot('debezium'); DROP PUBLICATION debezium; DROP TABLE outbox").await
+        testbed.sql("SELECT pg_drop_replication_slot('debezium'); DROP PUBLICATION debezium; DROP TABLE outbox").await
     }
 }

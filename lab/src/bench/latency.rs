@@ -13,7 +13,7 @@ use tokio_postgres::{AsyncMessage, NoTls};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::debezium::Debezium;
-use super::rig::{PARTITIONS, Rig, unique};
+use super::testbed::{PARTITIONS, Testbed, unique};
 use crate::process::sleep;
 use crate::{brokers, postgres};
 
@@ -22,7 +22,7 @@ const WRITERS: usize = 8;
 type Load = (&'static str, u64, usize);
 const LOADS: [Load; 2] = [("idle", 71_000, 151), ("1,000/s", 1000, 6000)];
 /// Until a JVM has compiled its work for small requests, each takes it three times as long.
-const WARMING: [Load; 1] = [("", 1000, 30_000)];
+const WARM_UP: [Load; 1] = [("", 1000, 30_000)];
 
 /// Each has `$n` for a number that its payload carries, as `#123#`.
 const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
@@ -36,16 +36,16 @@ fn number_in(body: &[u8]) -> Result<usize> {
     Ok(str::from_utf8(body)?.split('#').nth(1).context("a message has no number")?.parse()?)
 }
 
-pub async fn run(rig: &Rig) -> Result<()> {
-    rig.reset(8).await?;
-    rig.sql("CREATE TABLE plain (n integer)").await?;
-    let (debezium, topic) = (Debezium::warm(rig).await?, unique());
-    brokers::create_topic(rig.kafka.port, &topic, PARTITIONS).await?;
-    let mut subscriber = brokers::redis_client(rig.redis.port)?.get_async_pubsub().await?;
+pub async fn run(testbed: &Testbed) -> Result<()> {
+    testbed.reset(8).await?;
+    testbed.sql("CREATE TABLE plain (n integer)").await?;
+    let (debezium, topic) = (Debezium::start_warmed_up(testbed).await?, unique());
+    brokers::create_topic(testbed.kafka.port, &topic, PARTITIONS).await?;
+    let mut subscriber = brokers::redis_client(testbed.redis.port)?.get_async_pubsub().await?;
     subscriber.psubscribe("*").await?;
     let consumers = [
-        brokers::consumer(rig.kafka.port, &topic, PARTITIONS)?,
-        brokers::consumer(rig.kafka.port, &debezium.topic, PARTITIONS)?,
+        brokers::consumer(testbed.kafka.port, &topic, PARTITIONS)?,
+        brokers::consumer(testbed.kafka.port, &debezium.topic, PARTITIONS)?,
     ];
     let mut from_redis = subscriber
         .into_on_message()
@@ -58,36 +58,38 @@ pub async fn run(rig: &Rig) -> Result<()> {
             .map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
         numbers.try_filter_map(async |number| Ok(number)).boxed_local()
     });
-    for run in 0..=rig.runs {
+    for run in 0..=testbed.runs {
         let (for_redis, for_kafka) =
-            if run == 0 { (&[][..], &WARMING[..]) } else { (&LOADS[..], &LOADS[..]) };
-        let forwarder = forward(rig).await?;
-        measure(rig, "NOTIFY to Redis", NOTIFY, for_redis, &mut from_redis).await?;
+            if run == 0 { (&[][..], &WARM_UP[..]) } else { (&LOADS[..], &LOADS[..]) };
+        let forwarder = forward(testbed).await?;
+        measure(testbed, "NOTIFY to Redis", NOTIFY, for_redis, &mut from_redis).await?;
         drop(forwarder);
         for mode in ["polling", "logical"] {
             for (kind, broker, loads, arrivals) in [
                 ("redis-pubsub", "Redis", for_redis, &mut from_redis),
                 ("kafka", "Kafka", for_kafka, &mut from_kafka),
             ] {
-                let mut relay = rig
-                    .leading(mode, &format!("{}start = 'latest'", rig.sink(kind, &topic)))
+                let mut relay = testbed
+                    .start_leader(mode, &format!("{}start = 'latest'", testbed.sink(kind, &topic)))
                     .await?;
-                measure(rig, &format!("{mode} to {broker}"), PUBLISH, loads, arrivals).await?;
+                measure(testbed, &format!("{mode} to {broker}"), PUBLISH, loads, arrivals).await?;
                 relay.end(Signal::SIGTERM).await?;
             }
         }
         debezium.process.signal(Signal::SIGCONT)?;
-        measure(rig, "Debezium to Kafka", INSERT, for_kafka, &mut from_debezium).await?;
+        measure(testbed, "Debezium to Kafka", INSERT, for_kafka, &mut from_debezium).await?;
         debezium.process.signal(Signal::SIGSTOP)?;
     }
-    debezium.stop(rig).await
+    debezium.stop(testbed).await
 }
 
 /// The least that a relay could do: LISTEN, and PUBLISH each notification.
-async fn forward(rig: &Rig) -> Result<(tokio_postgres::Client, AbortOnDropHandle<Result<()>>)> {
+async fn forward(
+    testbed: &Testbed,
+) -> Result<(tokio_postgres::Client, AbortOnDropHandle<Result<()>>)> {
     let (client, mut connection) =
-        tokio_postgres::connect(&postgres::url(rig.database.port), NoTls).await?;
-    let mut redis = brokers::redis(rig.redis.port).await?;
+        tokio_postgres::connect(&postgres::url(testbed.database.port), NoTls).await?;
+    let mut redis = brokers::redis(testbed.redis.port).await?;
     let task = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(message) =
             std::future::poll_fn(|context| connection.poll_message(context)).await
@@ -107,13 +109,14 @@ async fn forward(rig: &Rig) -> Result<(tokio_postgres::Client, AbortOnDropHandle
 }
 
 async fn measure(
-    rig: &Rig,
+    testbed: &Testbed,
     route: &str,
     statement: &str,
     loads: &[Load],
     arrivals: &mut Arrivals<'_>,
 ) -> Result<()> {
-    let writers = try_join_all((0..WRITERS).map(|_| postgres::connect(rig.database.port))).await?;
+    let writers =
+        try_join_all((0..WRITERS).map(|_| postgres::connect(testbed.database.port))).await?;
     // The first load only warms connections and caches.
     for (load, pause, count) in [("", 1000, 1000)].into_iter().chain(loads.iter().copied()) {
         let (start, sent) =
@@ -142,7 +145,7 @@ async fn measure(
             tokio::try_join!(try_join_all(writers.iter().enumerate().map(write)), read)?;
         delays.sort_by(f64::total_cmp);
         for percentile in [50, 99].into_iter().filter(|_| !load.is_empty()) {
-            rig.report.add(
+            testbed.report.add(
                 format!("{load}, {route}: p{percentile}"),
                 delays[(count - 1) * percentile / 100],
                 "ms",

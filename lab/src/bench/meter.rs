@@ -24,7 +24,7 @@ pub struct Cost {
     machine: f64,
 }
 
-fn machine_busy() -> Result<f64> {
+fn machine_cpu_seconds() -> Result<f64> {
     let stat = std::fs::read_to_string("/proc/stat")?;
     let ticks = stat.lines().next().context("/proc/stat is empty")?.split_whitespace().skip(1);
     let ticks = ticks.map(str::parse).collect::<Result<Vec<f64>, _>>()?;
@@ -34,7 +34,7 @@ fn machine_busy() -> Result<f64> {
 
 impl<'a> Meter<'a> {
     pub fn start(broker: Option<&'a Process>) -> Result<Self> {
-        let before = (broker.map_or(Ok(0.0), Process::busy)?, machine_busy()?);
+        let before = (broker.map_or(Ok(0.0), Process::cpu_seconds)?, machine_cpu_seconds()?);
         Ok(Self { start: Instant::now(), broker, before })
     }
 
@@ -43,9 +43,9 @@ impl<'a> Meter<'a> {
         Ok(Cost {
             elapsed: self.start.elapsed().as_secs_f64(),
             memory: relay.memory("VmHWM")?,
-            relay: relay.busy()? - earlier,
-            broker: self.broker.map_or(Ok(0.0), Process::busy)? - self.before.0,
-            machine: machine_busy()? - self.before.1,
+            relay: relay.cpu_seconds()? - earlier,
+            broker: self.broker.map_or(Ok(0.0), Process::cpu_seconds)? - self.before.0,
+            machine: machine_cpu_seconds()? - self.before.1,
         })
     }
 }

@@ -1,20 +1,22 @@
 //! The benchmarks: pgcourier, its peers and the floor take turns on the same servers and data.
 
 mod backlog;
+mod broker_alone;
+mod counts;
 mod debezium;
-mod floors;
+mod idle;
 mod latency;
 mod meter;
 mod publishing;
 mod report;
-mod resting;
-mod rig;
+mod shape;
+mod testbed;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use backlog::Shape;
-use rig::Rig;
+use shape::Shape;
+use testbed::Testbed;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
@@ -53,7 +55,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let rig = Rig::start(&options.relay, options.runs).await?;
+    let testbed = Testbed::start(&options.relay, options.runs).await?;
     let wants =
         |part| options.parts.contains(&part) || (options.parts.is_empty() && part != Part::Scale);
     let (rows, only) = (options.rows, Vec::from_iter(options.only.iter().map(String::as_str)));
@@ -70,49 +72,53 @@ pub async fn run(options: Options) -> Result<()> {
                 "kafka-once",
                 "debezium",
             ];
-            backlog::drain(&rig, Shape::usual(rows), if only.is_empty() { &all } else { &only })
-                .await?;
+            backlog::drain(
+                &testbed,
+                Shape::usual(rows),
+                if only.is_empty() { &all } else { &only },
+            )
+            .await?;
         }
         if wants(Part::Shapes) {
             let some =
                 if only.is_empty() { &["copy", "stdout", "kafka", "debezium"][..] } else { &only };
             backlog::drain(
-                &rig,
+                &testbed,
                 Shape { name: "10 KB: ", bytes: 10_000, ..Shape::usual(rows / 50) },
                 some,
             )
             .await?;
             backlog::drain(
-                &rig,
+                &testbed,
                 Shape { name: "hot channel: ", channels: 1, ..Shape::usual(rows / 5) },
                 some,
             )
             .await?;
         }
         if wants(Part::Growth) {
-            backlog::grow(&rig, Shape::usual(rows / 4)).await?;
+            backlog::grow(&testbed, Shape::usual(rows / 4)).await?;
         }
         if wants(Part::Wal) {
-            backlog::from_wal(&rig, Shape::usual(rows.min(1_000_000) / 5)).await?;
+            backlog::from_wal(&testbed, Shape::usual(rows.min(1_000_000) / 5)).await?;
         }
         if wants(Part::Latency) {
-            latency::run(&rig).await?;
+            latency::run(&testbed).await?;
         }
         if wants(Part::Publish) {
-            publishing::run(&rig).await?;
+            publishing::run(&testbed).await?;
         }
         if wants(Part::Rest) {
-            resting::run(&rig).await?;
+            idle::run(&testbed).await?;
         }
         if wants(Part::Scale) {
-            backlog::scale(&rig, rows).await?;
+            backlog::scale(&testbed, rows).await?;
         }
         anyhow::Ok(())
     }
     .await;
-    rig.report.print();
+    testbed.report.print();
     if let Some(path) = options.chart {
-        std::fs::write(path, rig.report.chart())?;
+        std::fs::write(path, testbed.report.chart())?;
     }
     measured
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::backlog::{PUBLISH_BATCH, Shape};
 use super::debezium::OUTBOX;
-use super::rig::Rig;
+use super::shape::{PUBLISH_BATCH, Shape};
+use super::testbed::Testbed;
 use crate::process::{Process, free_port, output, sleep};
 use crate::{peers, postgres};
 
@@ -18,7 +18,7 @@ const PAYLOAD: &str =
 const RELAY: &str = "relay";
 
 /// Its name, what reads it meanwhile, and its statement.
-const WAYS: [(&str, &str, &str); 8] = [
+const METHODS: [(&str, &str, &str); 8] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
     ("its two writes alone", "", "SELECT bare('orders:' || :c, $p)"),
     ("publish, with no relay", "", "SELECT courier.publish('orders:' || :c, $p)"),
@@ -51,32 +51,37 @@ const BARE: &str = "
         VALUES (0, nextval('courier.stream_seq_0'), gen_random_uuid(), name, top, body, 270, false);
     END $$";
 
-async fn centrifugo(rig: &Rig) -> Result<Process> {
-    let broker = json!({"dsn": postgres::url(rig.database.port)});
-    let mut command = peers::centrifugo(rig.directory.path(), free_port(), &broker, &[])?;
-    let server = Process::spawn(&mut command, &rig.directory.path().join("centrifugo.log"))?;
+async fn centrifugo(testbed: &Testbed) -> Result<Process> {
+    let broker = json!({"dsn": postgres::url(testbed.database.port)});
+    let mut command = peers::centrifugo(testbed.directory.path(), free_port(), &broker, &[])?;
+    let server = Process::spawn(&mut command, &testbed.directory.path().join("centrifugo.log"))?;
     sleep(2500).await;
     Ok(server)
 }
 
-pub async fn run(rig: &Rig) -> Result<()> {
-    rig.reset(8).await?;
-    rig.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}; {BARE}"))
+pub async fn run(testbed: &Testbed) -> Result<()> {
+    testbed.reset(8).await?;
+    testbed
+        .sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}; {BARE}"))
         .await?;
-    output(rig.command("capture add captured")).await?;
+    output(testbed.command("capture add captured")).await?;
     // Run 0 makes the channels' rows, and the full-page writes after the checkpoint.
     for (run, (name, read_by, statement)) in
-        (0..=rig.runs).flat_map(|run| WAYS.map(|way| (run, way)))
+        (0..=testbed.runs).flat_map(|run| METHODS.map(|method| (run, method)))
     {
         let mut reader = match read_by {
             RELAY => Some(
-                rig.leading("polling", &format!("{}start = 'latest'", rig.sink("stdout", "out")))
+                testbed
+                    .start_leader(
+                        "polling",
+                        &format!("{}start = 'latest'", testbed.sink("stdout", "out")),
+                    )
                     .await?,
             ),
-            "Centrifugo" => Some(centrifugo(rig).await?),
+            "Centrifugo" => Some(centrifugo(testbed).await?),
             _ => None,
         };
-        let script = rig.file(
+        let script = testbed.file(
             "script.sql",
             &format!(
                 "\\set c random(1, 10000)\n{};",
@@ -88,8 +93,8 @@ pub async fn run(rig: &Rig) -> Result<()> {
             .args("-n -M prepared -c 32 -j 2 -T".split(' '))
             .args([if run == 0 { "3" } else { "8" }, "-f"])
             .arg(script)
-            .arg(postgres::url(rig.database.port));
-        let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await?;
+            .arg(postgres::url(testbed.database.port));
+        let wal = testbed.number("pg_current_wal_insert_lsn() - '0/0'").await?;
         let printed = output(pgbench).await?;
         let figure = |label| {
             printed
@@ -99,9 +104,11 @@ pub async fn run(rig: &Rig) -> Result<()> {
         let (rate, count) = figure("tps = ")
             .zip(figure("actually processed: "))
             .context("pgbench printed no result")?;
-        let wal = rig.number("pg_current_wal_insert_lsn() - '0/0'").await? - wal;
+        let wal = testbed.number("pg_current_wal_insert_lsn() - '0/0'").await? - wal;
         if read_by == RELAY {
-            rig.until(&format!("SELECT sum(delivered) >= {count} FROM courier.cursors")).await?;
+            testbed
+                .until(&format!("SELECT sum(delivered) >= {count} FROM courier.cursors"))
+                .await?;
         }
         ensure!(
             figure("failed transactions: ").is_none_or(|failed| failed == 0.0),
@@ -111,28 +118,28 @@ pub async fn run(rig: &Rig) -> Result<()> {
             reader.end(Signal::SIGKILL).await?;
         }
         if run > 0 {
-            rig.report.add(name, rate, "transactions a second");
-            rig.report.add(format!("{name}: WAL"), wal / count, "bytes each");
+            testbed.report.add(name, rate, "transactions a second");
+            testbed.report.add(format!("{name}: WAL"), wal / count, "bytes each");
         }
     }
-    in_bulk(rig).await
+    in_bulk(testbed).await
 }
 
 /// The time of one session for each row, with a thousand rows in a statement.
-async fn in_bulk(rig: &Rig) -> Result<()> {
+async fn in_bulk(testbed: &Testbed) -> Result<()> {
     let shape = Shape::usual(20_000);
     let insert =
         |table| format!("INSERT INTO {table} (aggregateid, payload) SELECT c, payload FROM @rows");
-    let ways = [
+    let methods = [
         ("plain INSERT", insert("uncaptured")),
         ("INSERT with trigger capture", insert("captured")),
         ("publish_batch", PUBLISH_BATCH.into()),
     ];
-    for (name, statement) in (0..rig.runs).flat_map(|_| &ways) {
+    for (name, statement) in (0..testbed.runs).flat_map(|_| &methods) {
         let start = Instant::now();
-        shape.load(rig, statement).await?;
+        shape.load(testbed, statement).await?;
         let each = start.elapsed().as_secs_f64() * 1e6 / shape.rows as f64;
-        rig.report.add(format!("in bulk, {name}"), each, "µs a row");
+        testbed.report.add(format!("in bulk, {name}"), each, "µs a row");
     }
     Ok(())
 }

@@ -6,40 +6,41 @@
 
 use std::collections::HashMap;
 
-use super::consumers::SINKS;
-use super::ledger::{Delivery, Expect, Fate, Ledger};
+use super::ledger::{Delivery, Expect, Ledger, Outcome};
+use super::sinks::SINKS;
 
 /// Each violation names its sink and channel. Unless the run is `complete`, absences prove nothing.
 pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
-    let mut violations = ledger.complaints.clone();
+    let mut violations = ledger.violations.clone();
     for (number, transaction) in ledger.transactions.iter().enumerate() {
-        let vanished =
-            transaction.fate == Fate::Committed && transaction.durable && !transaction.witnessed;
-        if complete && vanished && !ledger.shortly_before(number, &ledger.setbacks, 1) {
+        let vanished = transaction.outcome == Outcome::Committed
+            && transaction.durable
+            && !transaction.confirmed;
+        if complete && vanished && !ledger.shortly_before(number, &ledger.lossy_failovers, 1) {
             violations.push(format!("the database itself lost transaction {number}"));
         }
     }
     for (index, sink) in SINKS.iter().enumerate() {
-        let mut reading = Reading {
+        let mut sink_check = SinkCheck {
             ledger,
-            once: sink.once,
-            ids: vec![None; ledger.publications.len()],
+            exactly_once: sink.exactly_once,
+            ids: vec![None; ledger.messages.len()],
             last: HashMap::new(),
         };
-        let mut blame = |number: usize, problem: String| {
+        let mut add_violation = |number: usize, problem: String| {
             violations.push(format!(
                 "{}, channel {}: publication {number} {problem}",
-                sink.name, ledger.publications[number].channel
+                sink.name, ledger.messages[number].channel
             ));
         };
         for delivery in &ledger.deliveries[index] {
-            reading
+            sink_check
                 .take(delivery, complete)
-                .unwrap_or_else(|problem| blame(delivery.number, problem));
+                .unwrap_or_else(|problem| add_violation(delivery.number, problem));
         }
-        for (number, publication) in ledger.publications.iter().enumerate() {
-            if complete && reading.ids[number].is_none() && ledger.must_arrive(publication) {
-                blame(number, "is lost".into());
+        for (number, message) in ledger.messages.iter().enumerate() {
+            if complete && sink_check.ids[number].is_none() && ledger.must_arrive(message) {
+                add_violation(number, "is lost".into());
             }
         }
     }
@@ -47,26 +48,25 @@ pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
 }
 
 /// One sink's deliveries so far.
-struct Reading<'a> {
+struct SinkCheck<'a> {
     ledger: &'a Ledger,
-    once: bool,
+    exactly_once: bool,
     ids: Vec<Option<u128>>,
     /// Each channel's latest offset, or its latest number if it is unsequenced.
     last: HashMap<&'a str, i64>,
 }
 
-impl Reading<'_> {
+impl SinkCheck<'_> {
     fn take(&mut self, delivery: &Delivery, complete: bool) -> Result<(), String> {
-        let (ledger, publication) = (self.ledger, &self.ledger.publications[delivery.number]);
-        let (transaction, channel) =
-            (&ledger.transactions[publication.transaction], &*publication.channel);
+        let (ledger, message) = (self.ledger, &self.ledger.messages[delivery.number]);
+        let (transaction, channel) = (&ledger.transactions[message.transaction], &*message.channel);
         let excused =
-            |rounds| ledger.shortly_before(publication.transaction, &ledger.setbacks, rounds);
+            |rounds| ledger.shortly_before(message.transaction, &ledger.lossy_failovers, rounds);
         // A timer that fired only on the old primary fires again, with another offset.
         let refired = channel.starts_with("timer:") && excused(2);
-        if publication.expect == Expect::Nothing || transaction.fate == Fate::RolledBack {
+        if message.expect == Expect::Nothing || transaction.outcome == Outcome::RolledBack {
             return Err("was rolled back or cancelled, but arrived".into());
-        } else if !transaction.witnessed {
+        } else if !transaction.confirmed {
             return if excused(1) || !complete {
                 Ok(())
             } else {
@@ -76,24 +76,24 @@ impl Reading<'_> {
         if let Some(first) = self.ids[delivery.number].replace(delivery.id) {
             return match () {
                 () if first != delivery.id && !refired => Err("arrived under two ids".into()),
-                () if self.once && !excused(2) && !channel.starts_with("replayed:") => {
+                () if self.exactly_once && !excused(2) && !channel.starts_with("replayed:") => {
                     Err("was stored twice".into())
                 }
                 () => Ok(()),
             };
         }
         // Only an acknowledged commit is known to have come before its writer's next.
-        let Some(place) = delivery
+        let Some(position) = delivery
             .offset
-            .or((transaction.fate == Fate::Committed).then_some(delivery.number as i64))
+            .or((transaction.outcome == Outcome::Committed).then_some(delivery.number as i64))
         else {
             return Ok(());
         };
-        let last = self.last.insert(channel, place).unwrap_or(0);
+        let last = self.last.insert(channel, position).unwrap_or(0);
         let may_skip = delivery.offset.is_none() || channel == "poison";
-        match refired || place == last + 1 || (may_skip && place >= last) {
+        match refired || position == last + 1 || (may_skip && position >= last) {
             true => Ok(()),
-            false => Err(format!("is out of order: {place} came after {last}")),
+            false => Err(format!("is out of order: {position} came after {last}")),
         }
     }
 }

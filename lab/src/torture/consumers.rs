@@ -13,28 +13,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use super::ledger::{Book, Delivery};
-use super::world::{KAFKA, LIVE_NATS, LIVE_REDIS, NATS, PARTITIONS, REDIS, World};
+use super::ledger::{Delivery, SharedLedger};
+use super::sinks::{PARTITIONS, SINKS};
+use super::world::World;
 use crate::brokers;
 use crate::process::sleep;
-
-pub struct Sink {
-    pub name: &'static str,
-    pub kind: &'static str,
-    pub broker: usize,
-    pub once: bool,
-}
-
-/// Each sends envelopes to one topic of its name. The two that store nothing have brokers that are
-/// never restarted, since a subscriber could not tell what those had taken.
-pub const SINKS: [Sink; 6] = [
-    Sink { name: "streams", kind: "redis-streams", broker: REDIS, once: true },
-    Sink { name: "jetstream", kind: "jetstream", broker: NATS, once: true },
-    Sink { name: "kafka", kind: "kafka", broker: KAFKA, once: false },
-    Sink { name: "kafka-once", kind: "kafka", broker: KAFKA, once: true },
-    Sink { name: "pubsub", kind: "redis-pubsub", broker: LIVE_REDIS, once: false },
-    Sink { name: "nats", kind: "nats", broker: LIVE_NATS, once: false },
-];
 
 #[derive(Deserialize)]
 struct Envelope {
@@ -50,19 +33,19 @@ struct Envelope {
 }
 
 /// A removal has the number after its key's.
-fn record(book: &Book, sink: usize, body: &[u8]) {
-    let ledger = &mut *book.open();
+fn record(ledger: &SharedLedger, sink: usize, body: &[u8]) {
+    let ledger = &mut *ledger.lock();
     let known = serde_json::from_slice(body).ok().and_then(|envelope: Envelope| {
         let number = envelope.key.parse::<usize>().ok()? + usize::from(envelope.removed);
         let intact = envelope.removed
             || envelope.data == number
             || envelope.data["after"]["n"] == number
             || envelope.data_base64 == Some(BASE64_STANDARD.encode(&envelope.key));
-        let publication = ledger
-            .publications
+        let message = ledger
+            .messages
             .get_mut(number)
             .filter(|found| intact && *found.channel == envelope.channel)?;
-        publication.arrived |= 1 << sink;
+        message.arrived |= 1 << sink;
         Some(Delivery {
             number,
             id: u128::from_str_radix(&envelope.id.replace('-', ""), 16).ok()?,
@@ -71,7 +54,7 @@ fn record(book: &Book, sink: usize, body: &[u8]) {
     });
     match known {
         Some(delivery) => ledger.deliveries[sink].push(delivery),
-        None => ledger.complaints.push(format!(
+        None => ledger.violations.push(format!(
             "{} has what nobody published: {:.300}",
             SINKS[sink].name,
             String::from_utf8_lossy(body)
@@ -79,11 +62,11 @@ fn record(book: &Book, sink: usize, body: &[u8]) {
     }
 }
 
-pub async fn start(world: &World, book: &Arc<Book>) -> Result<JoinSet<()>> {
+pub async fn start(world: &World, ledger: &Arc<SharedLedger>) -> Result<JoinSet<()>> {
     let mut tasks = JoinSet::new();
     for (index, sink) in SINKS.iter().enumerate() {
-        let (book, port) = (book.clone(), world.ports[sink.broker]);
-        let take = move |body: &[u8]| record(&book, index, body);
+        let (ledger, port) = (ledger.clone(), world.ports[sink.broker]);
+        let take = move |body: &[u8]| record(&ledger, index, body);
         match sink.kind {
             "redis-pubsub" => {
                 let mut subscriber = brokers::redis_client(port)?.get_async_pubsub().await?;

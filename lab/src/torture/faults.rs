@@ -4,13 +4,12 @@ use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier};
-use tokio_postgres::Client;
 
-use super::consumers::SINKS;
-use super::ledger::{Expect, Fate};
-use super::world::{DATABASE, KAFKA, NATS, REDIS, World, stream_config};
-use super::writers::{Draft, draft, finish};
-use crate::process::{persist, sleep};
+use super::ledger::Outcome;
+use super::sinks::{DATABASE, KAFKA, NATS, REDIS, SINKS};
+use super::world::{World, stream_config};
+use super::writers::{draft, finish, poison};
+use crate::process::{retry, sleep};
 use crate::proxy::{Fault, Proxy};
 use crate::{brokers, postgres};
 
@@ -52,7 +51,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn draw(random: &mut Rng) -> Self {
+    pub fn random(random: &mut Rng) -> Self {
         let weighted = Vec::from_iter(
             FAULTS.iter().flat_map(|(name, weight)| (0..*weight).map(move |_| *name)),
         );
@@ -67,13 +66,13 @@ impl Plan {
         }
     }
 
-    pub async fn strike(&self, world: &World) -> Result<Option<&'static str>> {
+    pub async fn inject(&self, world: &World) -> Result<Option<&'static str>> {
         sleep(self.delay).await;
         let (relay, pick, sink) =
             (self.choice % 3, self.choice / 3, SINKS[self.choice % SINKS.len()].name);
-        let link = match pick % 9 {
+        let proxy = match pick % 9 {
             8 => &world.writers,
-            link => &*world.links[relay][link.min(DATABASE)],
+            proxy => &*world.proxies[relay][proxy.min(DATABASE)],
         };
         let terminate = |whom| {
             format!(
@@ -87,10 +86,12 @@ impl Plan {
             | "mode changed"
             | "relay outlived by its requests" => self.replace(world, relay).await?,
             "relay frozen" => self.pause(&*world.relays[relay].lock().await).await?,
-            "connections reset" => self.upset(link, Fault::Down).await,
-            "connections black-holed" => self.upset(link, Fault::BlackHole).await,
-            "connections delayed" => self.upset(link, Fault::Delay(10 + pick as u64 % 400)).await,
-            "replies dropped" => self.upset(link, Fault::DropReplies).await,
+            "connections reset" => self.disrupt(proxy, Fault::Down).await,
+            "connections black-holed" => self.disrupt(proxy, Fault::BlackHole).await,
+            "connections delayed" => {
+                self.disrupt(proxy, Fault::Delay(10 + pick as u64 % 400)).await
+            }
+            "replies dropped" => self.disrupt(proxy, Fault::DropReplies).await,
             "backends terminated" => {
                 took_effect =
                     postgres::run(world.database(), &terminate("random() < 0.3")).await.is_ok()
@@ -116,10 +117,10 @@ impl Plan {
             }
             "broker paused" => self.pause(&world.brokers[pick % 5].lock().await.process).await?,
             "broker refusing" => {
-                let _turn = world.brokers[pick % 3].lock().await;
-                persist("refusing", || refuse(world, pick % 3, true)).await?;
+                let _guard = world.brokers[pick % 3].lock().await;
+                retry("refusing", || refuse(world, pick % 3, true)).await?;
                 sleep(self.length).await;
-                persist("accepting", || refuse(world, pick % 3, false)).await?;
+                retry("accepting", || refuse(world, pick % 3, false)).await?;
             }
             "partition rollover and retention" => took_effect = self.roll_over(world).await?,
             "reshard" => {
@@ -138,12 +139,12 @@ impl Plan {
                 let set = |paused| {
                     format!("UPDATE courier.sinks SET paused = {paused} WHERE name = '{sink}'")
                 };
-                let _turn = world.cluster.lock().await;
+                let _guard = world.cluster.lock().await;
                 postgres::run(world.database(), &set(true)).await?;
                 sleep(self.length).await;
                 postgres::run(world.database(), &set(false)).await?;
             }
-            _ => took_effect = self.transact(world).await.is_ok(),
+            _ => took_effect = self.run_transaction(world).await.is_ok(),
         }
         if self.name == "prepared transaction" || self.name.starts_with("failover") {
             world.commit_prepared().await?;
@@ -151,10 +152,10 @@ impl Plan {
         Ok(took_effect.then_some(self.name))
     }
 
-    async fn upset(&self, link: &Proxy, fault: Fault) {
-        link.set(fault);
+    async fn disrupt(&self, proxy: &Proxy, fault: Fault) {
+        proxy.set(fault);
         sleep(self.length).await;
-        link.set(Fault::None);
+        proxy.set(Fault::None);
     }
 
     async fn pause(&self, process: &crate::process::Process) -> Result<()> {
@@ -169,8 +170,9 @@ impl Plan {
         let was_logical =
             std::fs::read_to_string(relay.log.with_extension("toml"))?.contains("'logical'");
         // Its last requests reach the brokers after its successor's.
-        let late = if self.name.contains("outlived") { &world.links[number][..KAFKA] } else { &[] };
-        late.iter().for_each(|link| link.set(Fault::Delay(2500)));
+        let late =
+            if self.name.contains("outlived") { &world.proxies[number][..KAFKA] } else { &[] };
+        late.iter().for_each(|proxy| proxy.set(Fault::Delay(2500)));
         sleep(200).await;
         relay
             .end(if ["relay stopped", "mode changed"].contains(&self.name) {
@@ -180,15 +182,15 @@ impl Plan {
             })
             .await?;
         sleep(if late.is_empty() { self.length } else { 2500 }).await;
-        late.iter().for_each(|link| link.set(Fault::None));
+        late.iter().for_each(|proxy| proxy.set(Fault::None));
         *relay = world.relay(number, was_logical != (self.name == "mode changed"))?;
         Ok(())
     }
 
-    async fn transact(&self, world: &World) -> Result<()> {
+    async fn run_transaction(&self, world: &World) -> Result<()> {
         let (client, own) =
             (postgres::connect(world.database()).await?, format!("held:{}", self.choice));
-        let (transaction, sql) = draft(&world.book, true, |draft| match self.name {
+        let (transaction, sql) = draft(&world.ledger, true, |draft| match self.name {
             "giant transaction" => draft
                 .batch((0..10_000 + self.choice % 20_000).map(|n| format!("giant:{}", n % 500))),
             "poison message" => poison(draft),
@@ -202,11 +204,11 @@ impl Plan {
         }
         sleep(if self.name == "slow transaction" { self.length } else { 0 }).await;
         finish(
-            &world.book,
+            &world.ledger,
             &client,
             transaction,
             "",
-            if self.choice.is_multiple_of(5) { Fate::RolledBack } else { Fate::Committed },
+            if self.choice.is_multiple_of(5) { Outcome::RolledBack } else { Outcome::Committed },
         )
         .await
     }
@@ -214,7 +216,7 @@ impl Plan {
     /// For a while rows are stamped with a day long past, which has a partition or goes to DEFAULT.
     /// Retention takes them as soon as it thinks that no sink is owed them.
     async fn roll_over(&self, world: &World) -> Result<bool> {
-        let _turn = world.cluster.lock().await;
+        let _guard = world.cluster.lock().await;
         let (year, month) = (1000 + self.choice % 1000, 10 + self.choice / 1000 % 3);
         let clock = |time| {
             format!(
@@ -232,19 +234,9 @@ impl Plan {
                 .is_ok();
         sleep(self.length).await;
         let present = clock("clock_timestamp()".into());
-        persist("the clock", || postgres::run(world.database(), &present)).await?;
+        retry("the clock", || postgres::run(world.database(), &present)).await?;
         Ok(began)
     }
-}
-
-fn poison(draft: &mut Draft<'_>) {
-    draft.publish("poison");
-    draft.add(
-        Expect::Rejection,
-        "poison",
-        "SELECT courier.publish('$c', to_jsonb(repeat('x', 1100000)), key => '$n')",
-    );
-    draft.publish("poison");
 }
 
 /// A clean stop lets the standby have everything. Otherwise it misses the last `behind` milliseconds.
@@ -256,14 +248,14 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
         .await?
         .get(0);
     let caught_up = format!("SELECT 1 / (pg_last_wal_replay_lsn() >= '{end}')::integer");
-    persist("the standby", || postgres::run(cluster.standby.port, &caught_up)).await?;
+    retry("the standby", || postgres::run(cluster.standby.port, &caught_up)).await?;
     {
-        let ledger = &mut *world.book.open();
+        let ledger = &mut *world.ledger.lock();
         ledger.failovers.insert(ledger.round);
-        ledger.setbacks.extend(behind.map(|_| ledger.round));
+        ledger.lossy_failovers.extend(behind.map(|_| ledger.round));
     }
     if let Some(milliseconds) = behind {
-        cluster.link.set(Fault::Down);
+        cluster.proxy.set(Fault::Down);
         sleep(milliseconds).await;
     }
     cluster
@@ -273,11 +265,11 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     cluster.standby.ctl("promote").await?;
     std::mem::swap(&mut cluster.primary, &mut cluster.standby);
     world.move_to(cluster);
-    cluster.link.set(Fault::None);
+    cluster.proxy.set(Fault::None);
     world.commit_prepared().await?;
     // Making the slot waits for prepared transactions, which their own faults go on to commit.
-    persist("a new slot", || world.command("capture add by_slot")).await?;
-    cluster.standby = cluster.primary.standby(cluster.link.port).await?;
+    retry("a new slot", || world.command("capture add by_slot")).await?;
+    cluster.standby = cluster.primary.standby(cluster.proxy.port).await?;
     Ok(())
 }
 
@@ -313,72 +305,4 @@ async fn refuse(world: &World, broker: usize, refusing: bool) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A fault that stays while everything else has to be delivered.
-pub enum Lingering {
-    Outage(usize),
-    Transaction(Client, usize),
-    Poison,
-}
-
-impl Lingering {
-    pub async fn begin(world: &World, random: &mut Rng) -> Result<Option<Self>> {
-        let (kind, broker) = (random.u8(..6), random.usize(..DATABASE));
-        let client = persist("connecting", || postgres::connect(world.database())).await?;
-        let lingering = match kind {
-            0 => {
-                world.links.iter().for_each(|links| links[broker].set(Fault::Down));
-                Self::Outage(broker)
-            }
-            1 => {
-                let (transaction, sql) =
-                    draft(&world.book, true, |draft| draft.publish("lingering"));
-                client.batch_execute(&sql).await?;
-                Self::Transaction(client, transaction)
-            }
-            2 => {
-                let (transaction, sql) = draft(&world.book, true, poison);
-                finish(&world.book, &client, transaction, &sql, Fate::Committed).await?;
-                Self::Poison
-            }
-            _ => return Ok(None),
-        };
-        // So that there are commits from after it began.
-        sleep(300).await;
-        Ok(Some(lingering))
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Outage(_) => "lingering outage",
-            Self::Transaction(..) => "lingering transaction",
-            Self::Poison => "lingering poison",
-        }
-    }
-
-    pub fn holds_poison(&self) -> bool {
-        matches!(self, Self::Poison)
-    }
-
-    pub fn concerns(&self, sink: usize, channel: &str) -> bool {
-        match self {
-            Self::Outage(broker) => SINKS[sink].broker == *broker,
-            Self::Transaction(..) => false,
-            Self::Poison => channel == "poison",
-        }
-    }
-
-    pub async fn end(self, world: &World) -> Result<()> {
-        match self {
-            Self::Outage(broker) => {
-                world.links.iter().for_each(|links| links[broker].set(Fault::None))
-            }
-            Self::Transaction(client, transaction) => {
-                finish(&world.book, &client, transaction, "", Fate::Committed).await?
-            }
-            Self::Poison => {}
-        }
-        Ok(())
-    }
 }

@@ -9,12 +9,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
-use super::consumers::SINKS;
+use super::sinks::SINKS;
 use crate::postgres;
-use crate::process::persist;
+use crate::process::retry;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum Outcome {
     Unknown,
     Committed,
     RolledBack,
@@ -22,11 +22,11 @@ pub enum Fate {
 
 pub struct Transaction {
     pub round: u32,
-    pub fate: Fate,
+    pub outcome: Outcome,
     /// With `synchronous_commit` off, a crash may take a commit back.
     pub durable: bool,
-    pub witnessed: bool,
-    publications: Vec<usize>,
+    pub confirmed: bool,
+    messages: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub enum Expect {
 }
 
 /// Its number is its key, and its payload.
-pub struct Publication {
+pub struct Message {
     pub channel: Box<str>,
     pub transaction: usize,
     pub expect: Expect,
@@ -59,47 +59,47 @@ pub struct Delivery {
 pub struct Ledger {
     pub round: u32,
     pub transactions: Vec<Transaction>,
-    pub publications: Vec<Publication>,
+    pub messages: Vec<Message>,
     /// For each sink, in the broker's order.
     pub deliveries: [Vec<Delivery>; SINKS.len()],
     /// Rounds with a failover, and with one to a standby that was behind.
     pub failovers: BTreeSet<u32>,
-    pub setbacks: BTreeSet<u32>,
+    pub lossy_failovers: BTreeSet<u32>,
     /// Violations that were plain at once.
-    pub complaints: Vec<String>,
-    unwitnessed: BTreeSet<usize>,
-    due: Vec<usize>,
+    pub violations: Vec<String>,
+    unconfirmed: BTreeSet<usize>,
+    pending: Vec<usize>,
 }
 
 #[derive(Default)]
-pub struct Book(Mutex<Ledger>);
+pub struct SharedLedger(Mutex<Ledger>);
 
-impl Book {
-    pub fn open(&self) -> MutexGuard<'_, Ledger> {
+impl SharedLedger {
+    pub fn lock(&self) -> MutexGuard<'_, Ledger> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn next_round(&self) -> u32 {
-        let mut ledger = self.open();
+        let mut ledger = self.lock();
         ledger.round += 1;
         ledger.round
     }
 
     /// Makes the publications of the transactions that the database has due.
-    pub async fn consult_witness(&self, port: u16) -> Result<()> {
-        let asked: Vec<i64> = self.open().unwitnessed.iter().map(|number| *number as i64).collect();
+    pub async fn confirm_commits(&self, port: u16) -> Result<()> {
+        let asked: Vec<i64> = self.lock().unconfirmed.iter().map(|number| *number as i64).collect();
         let ask = || async {
             Ok(postgres::connect(port)
                 .await?
-                .query("SELECT id FROM witness WHERE id = ANY ($1)", &[&asked])
+                .query("SELECT id FROM commit_markers WHERE id = ANY ($1)", &[&asked])
                 .await?)
         };
-        let rows = persist("the witness", ask).await?;
-        let ledger = &mut *self.open();
+        let rows = retry("the witness", ask).await?;
+        let ledger = &mut *self.lock();
         for number in rows.iter().map(|row| row.get::<_, i64>(0) as usize) {
-            ledger.unwitnessed.remove(&number);
-            ledger.transactions[number].witnessed = true;
-            ledger.due.extend(std::mem::take(&mut ledger.transactions[number].publications));
+            ledger.unconfirmed.remove(&number);
+            ledger.transactions[number].confirmed = true;
+            ledger.pending.extend(std::mem::take(&mut ledger.transactions[number].messages));
         }
         Ok(())
     }
@@ -107,21 +107,21 @@ impl Book {
 
 impl Ledger {
     pub fn begin(&mut self, durable: bool) -> usize {
-        self.unwitnessed.insert(self.transactions.len());
+        self.unconfirmed.insert(self.transactions.len());
         self.transactions.push(Transaction {
             round: self.round,
-            fate: Fate::Unknown,
+            outcome: Outcome::Unknown,
             durable,
-            witnessed: false,
-            publications: Vec::new(),
+            confirmed: false,
+            messages: Vec::new(),
         });
         self.transactions.len() - 1
     }
 
-    pub fn end(&mut self, transaction: usize, fate: Fate) {
-        self.transactions[transaction].fate = fate;
-        if fate == Fate::RolledBack {
-            self.unwitnessed.remove(&transaction);
+    pub fn end(&mut self, transaction: usize, outcome: Outcome) {
+        self.transactions[transaction].outcome = outcome;
+        if outcome == Outcome::RolledBack {
+            self.unconfirmed.remove(&transaction);
         }
     }
 
@@ -132,14 +132,14 @@ impl Ledger {
         expect: Expect,
         channel: impl Fn(usize) -> String,
     ) -> usize {
-        let number = self.publications.len();
-        self.publications.push(Publication {
+        let number = self.messages.len();
+        self.messages.push(Message {
             channel: channel(number).into(),
             transaction,
             expect,
             arrived: 0,
         });
-        self.transactions[transaction].publications.push(number);
+        self.transactions[transaction].messages.push(number);
         number
     }
 
@@ -149,12 +149,12 @@ impl Ledger {
         events.range(round..=round + rounds).next().is_some()
     }
 
-    pub fn must_arrive(&self, publication: &Publication) -> bool {
-        self.transactions[publication.transaction].witnessed
-            && match publication.expect {
+    pub fn must_arrive(&self, message: &Message) -> bool {
+        self.transactions[message.transaction].confirmed
+            && match message.expect {
                 Expect::Delivery => true,
                 Expect::DeliveryFromSlot => {
-                    !self.shortly_before(publication.transaction, &self.failovers, 1)
+                    !self.shortly_before(message.transaction, &self.failovers, 1)
                 }
                 Expect::Nothing | Expect::Rejection => false,
             }
@@ -163,30 +163,31 @@ impl Ledger {
     /// The sink, channel and number of a due publication that has not arrived, and is not `spared`.
     pub fn first_overdue(
         &mut self,
-        spared: impl Fn(usize, &str) -> bool,
+        exempt: impl Fn(usize, &str) -> bool,
     ) -> Option<(usize, Box<str>, usize)> {
-        let mut due = std::mem::take(&mut self.due);
-        due.retain(|number| {
-            let publication = &self.publications[*number];
-            self.must_arrive(publication) && publication.arrived.count_ones() < SINKS.len() as u32
+        let mut pending = std::mem::take(&mut self.pending);
+        pending.retain(|number| {
+            let message = &self.messages[*number];
+            self.must_arrive(message) && message.arrived.count_ones() < SINKS.len() as u32
         });
-        self.due = due;
-        self.due.iter().find_map(|number| {
-            let Publication { channel, arrived, .. } = &self.publications[*number];
+        self.pending = pending;
+        self.pending.iter().find_map(|number| {
+            let Message { channel, arrived, .. } = &self.messages[*number];
             let sink = (0..SINKS.len())
-                .find(|sink| arrived >> sink & 1 == 0 && !spared(*sink, channel))?;
+                .find(|sink| arrived >> sink & 1 == 0 && !exempt(*sink, channel))?;
             Some((sink, channel.clone(), *number))
         })
     }
 
     pub fn summary(&self) -> String {
-        let [committed, rolled_back, unknown] = [Fate::Committed, Fate::RolledBack, Fate::Unknown]
-            .map(|fate| self.transactions.iter().filter(|found| found.fate == fate).count());
-        let owed =
-            self.publications.iter().filter(|publication| self.must_arrive(publication)).count();
+        let [committed, rolled_back, unknown] =
+            [Outcome::Committed, Outcome::RolledBack, Outcome::Unknown].map(|outcome| {
+                self.transactions.iter().filter(|found| found.outcome == outcome).count()
+            });
+        let expected = self.messages.iter().filter(|message| self.must_arrive(message)).count();
         let deliveries: usize = self.deliveries.iter().map(Vec::len).sum();
         format!(
-            "{owed} publications committed, {deliveries} deliveries to {} sinks; transactions: {committed} committed, \
+            "{expected} publications committed, {deliveries} deliveries to {} sinks; transactions: {committed} committed, \
              {rolled_back} rolled back, {unknown} unknown to their writer",
             SINKS.len()
         )

@@ -9,6 +9,9 @@ mod checker;
 mod consumers;
 mod faults;
 mod ledger;
+mod lingering;
+mod progress;
+mod sinks;
 mod soak;
 mod world;
 mod writers;
@@ -19,18 +22,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use consumers::SINKS;
-use faults::{Lingering, Plan};
+use faults::Plan;
 use futures_util::future::try_join_all;
-use ledger::Book;
+use ledger::SharedLedger;
+use lingering::Lingering;
+use progress::wait_for_delivery;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use world::World;
 
 use crate::process::{scratch, sleep};
-
-/// After its faults are healed, a round's commits must have arrived within this.
-const IN_TIME: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -52,22 +53,22 @@ pub struct Options {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Statistics {
     faults: BTreeMap<&'static str, usize>,
     recoveries: Vec<Duration>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (mut directory, book) = (scratch()?, Arc::new(Book::default()));
-    let world = World::start(directory.path(), &options.relay, book.clone()).await?;
-    let _consumers = consumers::start(&world, &book).await?;
-    let (stop, mut writers, mut tally) =
-        (CancellationToken::new(), JoinSet::new(), Tally::default());
+    let (mut directory, ledger) = (scratch()?, Arc::new(SharedLedger::default()));
+    let world = World::start(directory.path(), &options.relay, ledger.clone()).await?;
+    let _consumers = consumers::start(&world, &ledger).await?;
+    let (stop, mut writers, mut statistics) =
+        (CancellationToken::new(), JoinSet::new(), Statistics::default());
     for number in 0..writers::WRITERS {
         let random = fastrand::Rng::with_seed(options.seed << 8 | number);
         writers.spawn(writers::write(
             world.writers.port,
-            book.clone(),
+            ledger.clone(),
             number,
             random,
             options.rate,
@@ -83,20 +84,20 @@ pub async fn run(options: Options) -> Result<()> {
             soak::run(&world, end).await?;
         }
         while Instant::now() < end {
-            round(&world, &mut random, &mut tally).await?;
+            round(&world, &mut random, &mut statistics).await?;
         }
         stop.cancel();
         writers.join_all().await;
         world.end_transactions().await?;
-        settle(&world, None).await?;
+        wait_for_delivery(&world, None).await?;
         // Repeats and inventions that are on their way.
         sleep(2000).await;
         anyhow::Ok(())
     }
     .await;
-    book.consult_witness(world.database()).await?;
-    let violations = checker::check(&book.open(), outcome.is_ok());
-    report(&book, &mut tally);
+    ledger.confirm_commits(world.database()).await?;
+    let violations = checker::check(&ledger.lock(), outcome.is_ok());
+    report(&ledger, &mut statistics);
     if let Some(first) = violations
         .first()
         .cloned()
@@ -111,77 +112,50 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn round(world: &World, random: &mut fastrand::Rng, tally: &mut Tally) -> Result<()> {
-    let number = world.book.next_round();
-    let plans: Vec<_> = (0..random.usize(10..50)).map(|_| Plan::draw(random)).collect();
-    let mut struck: Vec<_> = try_join_all(plans.iter().map(|plan| plan.strike(world)))
+async fn round(
+    world: &World,
+    random: &mut fastrand::Rng,
+    statistics: &mut Statistics,
+) -> Result<()> {
+    let number = world.ledger.next_round();
+    let plans: Vec<_> = (0..random.usize(10..50)).map(|_| Plan::random(random)).collect();
+    let mut injected: Vec<_> = try_join_all(plans.iter().map(|plan| plan.inject(world)))
         .await?
         .into_iter()
         .flatten()
         .collect();
     let (healed, mut last) = (Instant::now(), None);
     if let Some(lingering) = Lingering::begin(world, random).await? {
-        struck.push(lingering.name());
-        last = settle(world, Some(&lingering)).await?;
+        injected.push(lingering.name());
+        last = wait_for_delivery(world, Some(&lingering)).await?;
         lingering.end(world).await?;
     }
-    let last = settle(world, None).await?.or(last).unwrap_or("any");
+    let last = wait_for_delivery(world, None).await?.or(last).unwrap_or("any");
     eprintln!(
         "round {number}: delivered in {:.1?}, last to {last}, after {}",
         healed.elapsed(),
-        struck.join(", ")
+        injected.join(", ")
     );
-    struck.into_iter().for_each(|name| *tally.faults.entry(name).or_default() += 1);
-    tally.recoveries.push(healed.elapsed());
+    injected.into_iter().for_each(|name| *statistics.faults.entry(name).or_default() += 1);
+    statistics.recoveries.push(healed.elapsed());
     Ok(())
 }
 
-/// Waits until all that has committed by now is in every sink, but for what a lingering fault concerns.
-/// Returns the sink that it last had to wait for.
-async fn settle(world: &World, lingering: Option<&Lingering>) -> Result<Option<&'static str>> {
-    let (start, mut tended, mut last) = (Instant::now(), None::<Instant>, None);
-    world.book.consult_witness(world.database()).await?;
-    loop {
-        world.require_relays().await?;
-        if tended.is_none_or(|at| at.elapsed() > Duration::from_millis(700)) {
-            world.tend_letters(lingering.is_some_and(Lingering::holds_poison)).await?;
-            tended = Some(Instant::now());
-        }
-        let spared =
-            |sink, channel: &str| lingering.is_some_and(|fault| fault.concerns(sink, channel));
-        let Some((sink, channel, number)) = world.book.open().first_overdue(spared) else {
-            return Ok(last);
-        };
-        last = Some(SINKS[sink].name);
-        if start.elapsed() > IN_TIME {
-            let beside =
-                lingering.map(|fault| format!(", beside {}", fault.name())).unwrap_or_default();
-            let status = world.command("status").await.unwrap_or_default();
-            eprintln!("{status}");
-            bail!(
-                "{}, channel {channel}: publication {number} is lost, or {IN_TIME:?} late{beside}",
-                SINKS[sink].name
-            );
-        }
-        sleep(50).await;
-    }
-}
-
-fn report(book: &Book, tally: &mut Tally) {
-    println!("{}", book.open().summary());
+fn report(ledger: &SharedLedger, statistics: &mut Statistics) {
+    println!("{}", ledger.lock().summary());
     let kinds: Vec<_> =
-        tally.faults.iter().map(|(name, count)| format!("{count} {name}")).collect();
+        statistics.faults.iter().map(|(name, count)| format!("{count} {name}")).collect();
     println!(
         "{} faults in {} rounds: {}",
-        tally.faults.values().sum::<usize>(),
-        tally.recoveries.len(),
+        statistics.faults.values().sum::<usize>(),
+        statistics.recoveries.len(),
         kinds.join(", ")
     );
-    tally.recoveries.sort();
-    if let Some(longest) = tally.recoveries.last() {
+    statistics.recoveries.sort();
+    if let Some(longest) = statistics.recoveries.last() {
         println!(
             "all was delivered {:.1?} after a round's faults, and {longest:.1?} at most",
-            tally.recoveries[tally.recoveries.len() / 2]
+            statistics.recoveries[statistics.recoveries.len() / 2]
         );
     }
 }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
+use super::progress::wait_for_delivery;
 use super::world::World;
 use crate::postgres;
 use crate::process::sleep;
@@ -14,8 +15,8 @@ pub async fn run(world: &World, end: Instant) -> Result<()> {
     let (client, mut samples) = (postgres::connect(world.database()).await?, Vec::new());
     while Instant::now() < end {
         sleep(5000).await;
-        world.book.next_round();
-        super::settle(world, None).await?;
+        world.ledger.next_round();
+        wait_for_delivery(world, None).await?;
         let sql =
             "SELECT count(*)::float8 FROM pg_stat_activity WHERE application_name = 'pgcourier'";
         let mut sample = [0.0, 0.0, client.query_one(sql, &[]).await?.get(0)];

@@ -10,34 +10,25 @@ use async_nats::jetstream::stream::Config as StreamConfig;
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
 
-use super::consumers::{SINKS, Sink};
-use super::ledger::Book;
+use super::ledger::SharedLedger;
+use super::sinks::{DATABASE, KAFKA, PARTITIONS, PUBSUB_REDIS, REDIS, SINKS, Sink};
 use super::writers::TABLES;
 use crate::brokers::{self, Broker};
 use crate::postgres::{self, Postgres};
-use crate::process::{Process, free_port, output, persist};
+use crate::process::{Process, free_port, output, retry};
 use crate::proxy::Proxy;
-
-/// Indexes of the brokers, and then of a relay's link to the database.
-pub const REDIS: usize = 0;
-pub const NATS: usize = 1;
-pub const KAFKA: usize = 2;
-pub const LIVE_REDIS: usize = 3;
-pub const LIVE_NATS: usize = 4;
-pub const DATABASE: usize = 5;
-pub const PARTITIONS: i32 = 3;
 
 const SETTINGS: &str = "fsync = off\nshared_buffers = 256MB\nmax_prepared_transactions = 50\nmax_wal_senders = 20
     max_replication_slots = 20\nwal_keep_size = 512MB\nwal_retrieve_retry_interval = 100ms\ncheckpoint_timeout = 30s";
 
 pub struct World {
-    pub book: Arc<Book>,
+    pub ledger: Arc<SharedLedger>,
     pub cluster: Mutex<Cluster>,
     pub brokers: Vec<Mutex<Broker>>,
     pub ports: Vec<u16>,
     pub relays: Vec<Mutex<Process>>,
     /// Each relay's, by the indexes above. Kafka advertises one address, so they share that proxy.
-    pub links: Vec<Vec<Arc<Proxy>>>,
+    pub proxies: Vec<Vec<Arc<Proxy>>>,
     pub writers: Proxy,
     primary: AtomicU16,
     binary: PathBuf,
@@ -47,7 +38,7 @@ pub struct World {
 pub struct Cluster {
     pub primary: Postgres,
     pub standby: Postgres,
-    pub link: Proxy,
+    pub proxy: Proxy,
 }
 
 pub fn stream_config(max_message_size: i32) -> StreamConfig {
@@ -62,7 +53,7 @@ pub fn stream_config(max_message_size: i32) -> StreamConfig {
 }
 
 impl World {
-    pub async fn start(directory: &Path, binary: &Path, book: Arc<Book>) -> Result<Self> {
+    pub async fn start(directory: &Path, binary: &Path, ledger: Arc<SharedLedger>) -> Result<Self> {
         let advertised = free_port();
         let ((kafka, proxied), primary, redis, nats, live_redis, live_nats) = tokio::try_join!(
             Broker::kafka(directory, advertised, &["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]),
@@ -78,32 +69,32 @@ impl World {
         async_nats::jetstream::new(brokers::nats(nats.port).await?)
             .create_stream(stream_config(-1))
             .await?;
-        let (brokers, link) =
+        let (brokers, proxy) =
             ([redis, nats, kafka, live_redis, live_nats], Proxy::to(primary.port).await);
         let (ports, to_kafka) = (
             Vec::from_iter(brokers.iter().map(|broker| broker.port)),
             Arc::new(Proxy::between(advertised, proxied).await),
         );
-        let mut links = Vec::new();
+        let mut proxies = Vec::new();
         for _ in 0..3 {
             let own =
                 join_all(ports.iter().chain([&primary.port]).map(|port| Proxy::to(*port))).await;
-            links.push(Vec::from_iter(own.into_iter().map(Arc::new)));
+            proxies.push(Vec::from_iter(own.into_iter().map(Arc::new)));
         }
-        links.iter_mut().for_each(|own| own[KAFKA] = to_kafka.clone());
+        proxies.iter_mut().for_each(|own| own[KAFKA] = to_kafka.clone());
         let mut world = Self {
-            book,
+            ledger,
             primary: primary.port.into(),
             writers: Proxy::to(primary.port).await,
             cluster: Mutex::new(Cluster {
-                standby: primary.standby(link.port).await?,
+                standby: primary.standby(proxy.port).await?,
                 primary,
-                link,
+                proxy,
             }),
             brokers: brokers.map(Mutex::new).into(),
             ports,
             relays: Vec::new(),
-            links,
+            proxies,
             binary: binary.into(),
             directory: directory.into(),
         };
@@ -125,24 +116,27 @@ impl World {
     /// Points every proxy at a new primary.
     pub fn move_to(&self, cluster: &Cluster) {
         self.primary.store(cluster.primary.port, Ordering::Relaxed);
-        let proxies =
-            self.links.iter().map(|links| &*links[DATABASE]).chain([&self.writers, &cluster.link]);
+        let proxies = self
+            .proxies
+            .iter()
+            .map(|proxies| &*proxies[DATABASE])
+            .chain([&self.writers, &cluster.proxy]);
         proxies.for_each(|proxy| proxy.redirect(cluster.primary.port));
     }
 
     pub fn relay(&self, number: usize, logical: bool) -> Result<Process> {
-        let links = &self.links[number];
+        let proxies = &self.proxies[number];
         // Maintenance runs as often as the shortest retention.
         let mut config = format!(
             "database.url = '{}'\nsource.mode = '{}'\nrelay = {{ lease = '2s', drain_timeout = '2s' }}\nretention.dead_letters = '3s'\n",
-            postgres::url(links[DATABASE].port),
+            postgres::url(proxies[DATABASE].port),
             if logical { "logical" } else { "polling" }
         );
-        for Sink { name, kind, broker, once } in SINKS {
-            let port = links[broker].port;
+        for Sink { name, kind, broker, exactly_once } in SINKS {
+            let port = proxies[broker].port;
             let address = match broker {
-                KAFKA => format!("brokers = '127.0.0.1:{port}'\nexactly_once = {once}"),
-                REDIS | LIVE_REDIS => format!("url = 'redis://127.0.0.1:{port}'"),
+                KAFKA => format!("brokers = '127.0.0.1:{port}'\nexactly_once = {exactly_once}"),
+                REDIS | PUBSUB_REDIS => format!("url = 'redis://127.0.0.1:{port}'"),
                 _ => format!("url = 'nats://127.0.0.1:{port}'"),
             };
             config += &format!(
@@ -166,7 +160,7 @@ impl World {
         output(command).await
     }
 
-    pub async fn require_relays(&self) -> Result<()> {
+    pub async fn ensure_relays_run(&self) -> Result<()> {
         for (number, relay) in self.relays.iter().enumerate() {
             ensure!(relay.lock().await.is_running(), "relay {number} ended by itself");
         }
@@ -174,17 +168,20 @@ impl World {
     }
 
     /// Does as an operator would: discards poison, unless that is to be kept, and retries the rest.
-    pub async fn tend_letters(&self, keep_poison: bool) -> Result<()> {
+    pub async fn handle_dead_letters(&self, keep_poison: bool) -> Result<()> {
         let sql =
             "SELECT sink, channel, min(letter), bool_or(size > 1000000) FROM courier.dead_letters
                    WHERE error IS NOT NULL AND NOT discarded AND retry_at IS NULL GROUP BY 1, 2";
-        let letters = postgres::connect(self.database()).await?.query(sql, &[]).await?;
-        for letter in letters.iter().filter(|letter| letter.get(3) && !keep_poison) {
+        let dead_letters = postgres::connect(self.database()).await?.query(sql, &[]).await?;
+        for dead_letter in
+            dead_letters.iter().filter(|dead_letter| dead_letter.get(3) && !keep_poison)
+        {
             // The leader may have been quicker.
-            let _ =
-                self.command(&format!("dead-letters discard {}", letter.get::<_, i64>(2))).await;
+            let _ = self
+                .command(&format!("dead-letters discard {}", dead_letter.get::<_, i64>(2)))
+                .await;
         }
-        if letters.iter().any(|letter| !letter.get::<_, bool>(3)) {
+        if dead_letters.iter().any(|dead_letter| !dead_letter.get::<_, bool>(3)) {
             self.command("dead-letters retry --all").await?;
         }
         Ok(())
@@ -200,7 +197,7 @@ impl World {
             }
             Ok(())
         };
-        persist("prepared transactions", commit).await
+        retry("prepared transactions", commit).await
     }
 
     /// Leaves no transaction whose fate could still change.

@@ -9,7 +9,7 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_util::sync::CancellationToken;
 
-use super::ledger::{Book, Expect, Fate, Ledger};
+use super::ledger::{Expect, Ledger, Outcome, SharedLedger};
 use crate::postgres;
 use crate::process::sleep;
 
@@ -18,7 +18,7 @@ pub const WRITERS: u64 = 5;
 const MEAN_SIZE: u64 = 10;
 
 pub const TABLES: &str = "
-    CREATE TABLE witness (id bigint PRIMARY KEY);
+    CREATE TABLE commit_markers (id bigint PRIMARY KEY);
     CREATE TABLE by_trigger (n bigint PRIMARY KEY);
     CREATE TABLE by_slot (n bigint PRIMARY KEY);
     CREATE TABLE outbox (id uuid DEFAULT gen_random_uuid(), aggregatetype text, aggregateid text, payload jsonb)";
@@ -53,7 +53,7 @@ impl Draft<'_> {
     }
 
     /// One kind of work, on channels that are locked in sorted order.
-    fn anything(&mut self, writer: u64, random: &mut Rng) {
+    fn add_random_work(&mut self, writer: u64, random: &mut Rng) {
         let (shared, timer) =
             (format!("shared:{}", random.u8(..40)), format!("timer:{}", self.ledger.round));
         match random.u8(..14) {
@@ -127,15 +127,30 @@ impl Draft<'_> {
     }
 }
 
+/// Publishes a message that is too large for every broker, between two normal ones.
+pub fn poison(draft: &mut Draft<'_>) {
+    draft.publish("poison");
+    draft.add(
+        Expect::Rejection,
+        "poison",
+        "SELECT courier.publish('$c', to_jsonb(repeat('x', 1100000)), key => '$n')",
+    );
+    draft.publish("poison");
+}
+
 /// Returns the transaction's number, and its statements up to its ending.
-pub fn draft(book: &Book, durable: bool, fill: impl FnOnce(&mut Draft<'_>)) -> (usize, String) {
-    let ledger = &mut *book.open();
+pub fn draft(
+    ledger: &SharedLedger,
+    durable: bool,
+    fill: impl FnOnce(&mut Draft<'_>),
+) -> (usize, String) {
+    let ledger = &mut *ledger.lock();
     let transaction = ledger.begin(durable);
     let setting = if durable { "" } else { "SET LOCAL synchronous_commit = off;" };
     let mut draft = Draft {
         ledger,
         transaction,
-        sql: format!("BEGIN; {setting} INSERT INTO witness VALUES ({transaction});"),
+        sql: format!("BEGIN; {setting} INSERT INTO commit_markers VALUES ({transaction});"),
     };
     fill(&mut draft);
     (transaction, draft.sql)
@@ -143,20 +158,20 @@ pub fn draft(book: &Book, durable: bool, fill: impl FnOnce(&mut Draft<'_>)) -> (
 
 /// Runs the rest of a transaction. After an error the connection must not be used again.
 pub async fn finish(
-    book: &Book,
+    ledger: &SharedLedger,
     client: &Client,
     transaction: usize,
     sql: &str,
-    fate: Fate,
+    outcome: Outcome,
 ) -> Result<()> {
-    let ending = if fate == Fate::Committed { "COMMIT" } else { "ROLLBACK" };
+    let ending = if outcome == Outcome::Committed { "COMMIT" } else { "ROLLBACK" };
     let result = tokio::time::timeout(
         Duration::from_secs(30),
         client.batch_execute(&format!("{sql} {ending}")),
     )
     .await;
-    if matches!(result, Ok(Ok(()))) || fate == Fate::RolledBack {
-        book.open().end(transaction, fate);
+    if matches!(result, Ok(Ok(()))) || outcome == Outcome::RolledBack {
+        ledger.lock().end(transaction, outcome);
     }
     Ok(result??)
 }
@@ -164,7 +179,7 @@ pub async fn finish(
 /// The first writer shares its channel with nobody, so it must never wait long for a lock.
 pub async fn write(
     port: u16,
-    book: Arc<Book>,
+    ledger: Arc<SharedLedger>,
     writer: u64,
     mut random: Rng,
     rate: u64,
@@ -180,14 +195,15 @@ pub async fn write(
         };
         while !stop.is_cancelled() {
             pace.tick().await;
-            let (transaction, sql) = draft(&book, random.u8(..6) > 0, |draft| {
+            let (transaction, sql) = draft(&ledger, random.u8(..6) > 0, |draft| {
                 match writer {
                 0 => draft.add(Expect::Delivery, "alone", "SET LOCAL lock_timeout = '2s'; SELECT courier.publish('$c', '$n', key => '$n')"),
-                _ => draft.anything(writer, &mut random),
+                _ => draft.add_random_work(writer, &mut random),
             }
             });
-            let fate = if random.u8(..8) == 0 { Fate::RolledBack } else { Fate::Committed };
-            let Err(error) = finish(&book, &client, transaction, &sql, fate).await else {
+            let outcome =
+                if random.u8(..8) == 0 { Outcome::RolledBack } else { Outcome::Committed };
+            let Err(error) = finish(&ledger, &client, transaction, &sql, outcome).await else {
                 continue;
             };
             let refusal = error.downcast_ref().and_then(tokio_postgres::Error::as_db_error);
@@ -200,8 +216,9 @@ pub async fn write(
                 } else {
                     "failed"
                 };
-                book.open()
-                    .complaints
+                ledger
+                    .lock()
+                    .violations
                     .push(format!("a publish of writer {writer} {what}: {}", refusal.message()));
             }
             break;

@@ -20,7 +20,7 @@ const SETTINGS: &str =
 
 pub const PARTITIONS: i32 = 8;
 
-pub struct Rig {
+pub struct Testbed {
     pub runs: usize,
     pub report: Report,
     pub client: Client,
@@ -32,7 +32,7 @@ pub struct Rig {
     pub directory: TempDir,
 }
 
-impl Rig {
+impl Testbed {
     pub async fn start(binary: &Path, runs: usize) -> Result<Self> {
         let directory = scratch()?;
         let path = directory.path();
@@ -66,9 +66,9 @@ impl Rig {
 
     /// Each look is a transaction of its own: a long one would keep the cursors' old versions alive.
     pub async fn until(&self, condition: &str) -> Result<()> {
-        let look = self.client.prepare(&format!("SELECT ({condition}) IS true")).await?;
+        let check = self.client.prepare(&format!("SELECT ({condition}) IS true")).await?;
         let start = Instant::now();
-        while !self.client.query_one(&look, &[]).await?.get::<_, bool>(0) {
+        while !self.client.query_one(&check, &[]).await?.get::<_, bool>(0) {
             ensure!(start.elapsed().as_secs() < 1800, "gave up waiting until {condition}");
             tokio::time::sleep((start.elapsed() / 500).max(Duration::from_millis(10))).await;
         }
@@ -114,7 +114,7 @@ impl Rig {
     }
 
     /// Starts a relay whose sinks are new, and waits until it leads them all in `mode`.
-    pub async fn leading(&self, mode: &str, config: &str) -> Result<Process> {
+    pub async fn start_leader(&self, mode: &str, config: &str) -> Result<Process> {
         self.sql("DELETE FROM courier.sinks").await?;
         let relay = self.relay(&format!("source.mode = '{mode}'\n{config}"))?;
         let sinks = config.matches("[sinks.").count();
