@@ -1,4 +1,4 @@
-//! Redis, NATS and Kafka, each of which refuses a message of 1 MiB or more.
+//! Starting Redis, NATS and Kafka, and connecting to them. Each refuses a message of 1 MiB or more.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,16 +13,16 @@ use crate::process::{Process, free_port, output, retry, setting};
 
 pub struct Broker {
     pub port: u16,
-    /// Where NATS serves its counters.
+    /// The port of NATS's monitoring endpoint. 0 for the other brokers.
     pub monitor: u16,
     pub process: Process,
     command: Command,
-    /// What it logs once it serves.
+    /// The text that it logs when it is ready for clients.
     ready_line: &'static str,
 }
 
 impl Broker {
-    /// `durable` keeps what was acknowledged through a kill.
+    /// With `durable`, acknowledged writes survive a kill of the server.
     pub async fn redis(directory: &Path, durable: bool) -> Result<Self> {
         let (port, mut command) = (free_port(), Command::new("redis-server"));
         command.args([
@@ -57,7 +57,8 @@ impl Broker {
         Ok(Self { monitor, ..Self::start(command, directory, port, "Server is ready").await? })
     }
 
-    /// Also returns the port of a second listener, which advertises the port `proxy`.
+    /// Also returns the port of a second listener, for a proxy to forward to. That listener
+    /// advertises the port `proxy`, so its clients keep going through the proxy.
     pub async fn kafka(directory: &Path, proxy: u16, java_options: &[&str]) -> Result<(Self, u16)> {
         let ([port, proxied, controller], file) =
             ([(); 3].map(|()| free_port()), directory.join("kafka.properties"));
@@ -159,7 +160,7 @@ pub async fn create_topic(port: u16, name: &str, partitions: i32) -> Result<()> 
     created.map(drop).map_err(|(name, code)| anyhow!("cannot create {name}: {code}"))
 }
 
-/// Reads what is committed on a topic, from its beginning.
+/// A `read_committed` consumer of a topic's first `partitions` partitions, from their beginning.
 pub fn consumer(
     port: u16,
     topic: &str,

@@ -1,7 +1,8 @@
-//! Experiments on the `pgcourier` binary, from outside. Each starts its own servers on loopback.
+//! The fault campaign and the benchmarks. Both drive the `pgcourier` binary from outside, and start
+//! their own servers on loopback.
 //!
-//! `scripts/torture` runs [`torture`], and `scripts/bench` runs [`bench`]. The integration
-//! tests borrow its processes, proxy and peers.
+//! `scripts/torture` runs [`torture`], and `scripts/bench` runs [`mod@bench`]. The integration
+//! tests also use the modules for processes, PostgreSQL, the proxy and the peers.
 
 pub mod bench;
 mod brokers;

@@ -1,4 +1,5 @@
-//! The command lines of Debezium and Centrifugo, as the benchmarks and the tests run them.
+//! The commands that run Debezium and Centrifugo, which benchmarks and tests compare pgcourier
+//! with.
 
 use std::path::Path;
 use std::process::Command;
@@ -19,8 +20,8 @@ const OUTBOX_CONNECTOR: &str = "connector.class=io.debezium.connector.postgresql
     transforms=outbox
     transforms.outbox.type=io.debezium.transforms.outbox.EventRouter";
 
-/// A standalone Kafka Connect, with an outbox connector for each of `connectors`, which are
-/// their own properties.
+/// A standalone Kafka Connect worker with one outbox connector for each item of `connectors`. Each
+/// item holds the properties that are specific to that connector.
 pub fn debezium(
     directory: &Path,
     kafka: u16,

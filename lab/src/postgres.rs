@@ -76,8 +76,8 @@ impl Postgres {
         Ok(cluster)
     }
 
-    /// A standby of this one, which streams from `link`.
-    pub async fn standby(&self, link: u16) -> Result<Self> {
+    /// Starts a standby of this cluster. It replicates through the port `proxy`.
+    pub async fn standby(&self, proxy: u16) -> Result<Self> {
         let standby = Self::without_data(self.directory.parent().unwrap_or(&self.directory))?;
         output(standby.command(
             "pg_basebackup",
@@ -86,7 +86,7 @@ impl Postgres {
         .await?;
         std::fs::write(
             standby.directory.join("data/postgresql.auto.conf"),
-            format!("primary_conninfo = '{}'", url(link)),
+            format!("primary_conninfo = '{}'", url(proxy)),
         )?;
         standby.ctl("start").await?;
         Ok(standby)

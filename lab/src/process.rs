@@ -1,4 +1,4 @@
-//! Child processes that end with the experiment, and the place where they keep their files.
+//! Child processes that are killed when the experiment ends, and the directory for their files.
 
 use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
@@ -18,21 +18,22 @@ pub fn scratch() -> Result<TempDir> {
     Ok(directory)
 }
 
-/// Below the ports of `scripts/with-servers` and those that the kernel hands to clients, so it stays
-/// free for a restart.
+/// A free port. It is lower than the ports that `scripts/with-servers` uses and those that the
+/// kernel gives to clients, so nothing takes it while its server restarts.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let base = 10_000 + (std::process::id() % 28) as u16 * 500;
     loop {
         let port = base + TAKEN.fetch_add(1, Ordering::Relaxed);
-        // A trial listener could be inherited by a child that is being spawned, and pass for the server.
+        // Probe by connecting, not by binding. A child that is being spawned could inherit a
+        // probing listener, and would then be mistaken for the server.
         if std::net::TcpStream::connect(("127.0.0.1", port)).is_err() {
             return port;
         }
     }
 }
 
-/// A variable that the scripts set.
+/// An environment variable that the scripts set.
 pub fn setting(name: &str) -> Result<String> {
     std::env::var(name).with_context(|| {
         format!("{name} is not set; use scripts/test, scripts/torture or scripts/bench")
@@ -43,7 +44,7 @@ pub async fn sleep(milliseconds: u64) {
     tokio::time::sleep(Duration::from_millis(milliseconds)).await;
 }
 
-/// Tries `step` until it works, for at most two minutes.
+/// Retries `step` until it succeeds, for at most two minutes.
 pub async fn retry<T, F: Future<Output = Result<T>>>(
     what: &str,
     mut step: impl FnMut() -> F,
@@ -57,7 +58,7 @@ pub async fn retry<T, F: Future<Output = Result<T>>>(
     }
 }
 
-/// Runs `command` to its end, and returns what it printed.
+/// Runs `command` until it exits, and returns its standard output.
 pub async fn output(command: Command) -> Result<String> {
     let mut command = tokio::process::Command::from(command);
     let done = command.stdin(Stdio::null()).kill_on_drop(true).output().await?;
@@ -77,7 +78,7 @@ impl Process {
         Self::spawn_with_output(command, log)
     }
 
-    /// Leaves standard output as `command` has it.
+    /// Like [`spawn`](Self::spawn), but standard output goes wherever `command` already sends it.
     pub fn spawn_with_output(command: &mut Command, log: &Path) -> Result<Self> {
         command.stdin(Stdio::null()).stderr(File::options().create(true).append(true).open(log)?);
         Ok(Self {
@@ -94,7 +95,7 @@ impl Process {
         Ok(kill(Pid::from_raw(self.id() as i32), signal)?)
     }
 
-    /// Waits for the end. There is no code if a signal ended it.
+    /// Waits for the process to exit. Returns `None` if a signal killed it.
     pub fn exit_code(&mut self) -> Result<Option<i32>> {
         Ok(self.child.wait()?.code())
     }
@@ -103,7 +104,7 @@ impl Process {
         matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Sends `signal`, and waits for the end.
+    /// Sends `signal`, and waits for the process to exit.
     pub async fn end(&mut self, signal: Signal) -> Result<()> {
         let start = Instant::now();
         if self.is_running() {
@@ -120,7 +121,8 @@ impl Process {
         Ok(())
     }
 
-    /// A figure of `/proc/PID/status` in MB: `VmRSS` now, or `VmHWM` at its peak.
+    /// A memory field of `/proc/PID/status`, in MB: `VmRSS` for the current use, or `VmHWM` for the
+    /// peak.
     pub fn memory(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
         let figure = status

@@ -1,4 +1,4 @@
-//! A TCP proxy on loopback that misbehaves on request.
+//! A TCP proxy on loopback that injects network faults on request.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
@@ -15,11 +15,12 @@ pub enum Fault {
     None,
     /// Closes every connection, and each new one.
     Down,
-    /// Passes requests on and swallows the replies.
+    /// Forwards requests and discards the replies.
     DropReplies,
-    /// Swallows everything, and tells neither side when the other hangs up.
+    /// Discards everything, and does not tell either side when the other disconnects.
     BlackHole,
-    /// Holds each piece back for this many milliseconds, even past its sender's end.
+    /// Delays each chunk by this many milliseconds, and delivers it even if its sender has exited
+    /// by then.
     Delay(u64),
 }
 
@@ -119,7 +120,8 @@ async fn forward(
         if let Fault::Delay(milliseconds) = now {
             crate::process::sleep(milliseconds).await;
         }
-        // A connection that has lost bytes must carry no later ones, however soon the fault ends.
+        // Once a connection has lost bytes, it must never forward later ones, even if the fault
+        // ends at once. TCP does not deliver a stream with a gap in it.
         lost |= lossy.contains(&now);
         if (lost && !lossy.contains(&now))
             || (!lost && to.write_all(&buffer[..length]).await.is_err())

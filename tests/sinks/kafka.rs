@@ -1,4 +1,4 @@
-//! What is particular to Kafka.
+//! Tests that are specific to Kafka.
 
 use crate::support::{Broker, Db, Kind, assert_in_order, on_sinks, port_of, tls_file};
 
@@ -33,7 +33,7 @@ async fn tls_scram_and_compression_work_and_a_wrong_password_parks_nothing(kind:
     assert_in_order(&broker.sees(100).await);
 }
 
-/// The program asks Kafka's own Java client.
+/// The expected partitions come from a small Java program that calls Kafka's own partitioner.
 #[tokio::test]
 async fn keys_are_partitioned_as_java_does() {
     let db = Db::new().await;
@@ -97,12 +97,13 @@ on_sinks!(the_brokers_cursor_is_used_only_when_it_can_be_trusted: redis_streams,
 async fn the_brokers_cursor_is_used_only_when_it_can_be_trusted(kind: Kind) {
     let db = Db::new().await;
     let broker = Broker::new(kind, &db).await;
-    // Far more holes than fit into the metadata of a Kafka offset.
+    // Create far more gaps than would fit in the metadata of a Kafka offset.
     db.exec("SELECT courier.publish('a', '1'), nextval(courier.sequence_of(courier.shard_of('a'))) FROM generate_series(1, 1000)").await;
     let _keeps_gaps_open =
         db.begin("SELECT nextval(courier.sequence_of(courier.shard_of('a')))").await;
     let forget = "UPDATE courier.cursors SET highest = 0, highest_id = NULL, holes = '{}'";
-    // What happened to the database meanwhile, and how many records there are after one more.
+    // Each case is a change to the database while no relay runs, and the number of records expected
+    // after publishing one more message.
     let cases = [("", 1001), (forget, 1002), (&format!("{forget}, generation = 1"), 2005)];
     for (change, records) in cases {
         db.exec(change).await;
@@ -122,7 +123,8 @@ async fn the_brokers_cursor_is_used_only_when_it_can_be_trusted(kind: Kind) {
 
 on_sinks!(records_behind_a_refused_one_do_not_wait_for_their_timeout: kafka, kafka_once);
 
-/// They are refused for their sequence numbers, and the client queues them again but never sends them.
+/// The broker refuses the later records because of their sequence numbers. librdkafka then queues
+/// them again, but never sends them.
 async fn records_behind_a_refused_one_do_not_wait_for_their_timeout(kind: Kind) {
     let db = Db::with_one_shard().await;
     let broker = Broker::on(kind, &db, port_of("KAFKA"));

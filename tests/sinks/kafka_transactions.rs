@@ -8,7 +8,8 @@ fn in_tens(broker: &Broker) -> String {
     format!("source.batch_size = 10\n{}", broker.sink("s"))
 }
 
-/// The last batch is full, so only the empty read after it tells that the backlog has ended.
+/// The last batch is full, so the relay only learns from the empty read after it that the backlog
+/// has ended.
 #[tokio::test]
 async fn a_backlog_takes_fewer_transactions_than_batches() {
     let db = Db::with_one_shard().await;
@@ -23,7 +24,8 @@ async fn a_backlog_takes_fewer_transactions_than_batches() {
     assert!(transactions < 100, "{transactions} transactions");
 }
 
-/// The first is refused by the broker, which aborts the transaction, and the second before sending.
+/// The first poison message is too large: the broker refuses it, which aborts the transaction. The
+/// second has no key for the record key's template, so the sink rejects it before sending.
 #[tokio::test]
 async fn a_rejection_loses_nothing_that_was_staged_before_it() {
     for poison in ["to_jsonb(repeat('x', 6000)), key => 'k'", "'0'"] {
@@ -44,8 +46,9 @@ async fn a_rejection_loses_nothing_that_was_staged_before_it() {
     }
 }
 
-/// It leaves a gap in the producer's sequence numbers, so a second try fails for that instead. One
-/// request at a time makes sure that it does so before the broker has seen the rejected record again.
+/// The rejected record leaves a gap in the producer's sequence numbers. A retry would then fail
+/// because of the gap, and never report the rejection again. Allowing only one request in flight
+/// makes sure that such a retry fails before the broker sees the rejected record a second time.
 #[tokio::test]
 async fn a_rejection_that_ends_a_backlogs_first_batch_is_parked() {
     let db = Db::with_one_shard().await;

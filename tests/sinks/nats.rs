@@ -1,4 +1,4 @@
-//! NATS as it is really deployed.
+//! NATS as it is deployed in practice: with TLS, authentication, permissions and clustering.
 
 use std::process::Command;
 
@@ -32,7 +32,8 @@ impl Nats {
         self.process.signal(Signal::SIGHUP);
     }
 
-    /// Runs a relay with `keys` in its sink, and sees its message with a client made of `options`.
+    /// Runs a relay whose sink has the extra `keys`, and asserts that a client with `options`
+    /// receives its message.
     async fn carries(&self, db: &Db, login: &str, keys: &str, options: async_nats::ConnectOptions) {
         let client = options.connect(format!("localhost:{}", self.port)).await.unwrap();
         let mut subscriber = client.subscribe("a").await.unwrap();

@@ -1,4 +1,4 @@
-//! Redis as it is really deployed.
+//! Redis as it is deployed in practice: several versions, with TLS, ACLs, Sentinel and Cluster.
 
 use std::process::Command;
 
@@ -171,7 +171,8 @@ async fn tls_and_acl_users_work_and_a_wrong_password_parks_nothing() {
     }
 }
 
-/// The old master takes writes until Sentinel demotes it, and those are lost with it.
+/// The old master accepts writes until Sentinel demotes it. Those writes are lost, and the relay
+/// must send them again.
 #[tokio::test]
 async fn a_sentinel_failover_loses_and_repeats_nothing() {
     let (db, master) = (Db::new().await, Redis::start("repl-diskless-sync-delay 0").await);

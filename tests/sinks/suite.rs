@@ -244,7 +244,8 @@ async fn a_lost_reply_loses_nothing(kind: Kind) {
     }
 }
 
-/// The old leader is frozen with a batch in its hands that the broker has not seen.
+/// The old leader is frozen while sending a batch that the broker has not received. It wakes up
+/// after another relay has delivered that batch.
 async fn a_frozen_leader_stores_nothing_twice(kind: Kind) {
     let db = Db::new().await;
     let mut broker = Broker::new(kind, &db).await;

@@ -49,7 +49,7 @@ impl Kind {
 
 type Inbox = Arc<Mutex<Vec<Seen>>>;
 
-/// Kafka's topic is `prefix`; the others' topics are `prefix.{channel}`.
+/// A broker and a consumer of it. On Kafka the topic is `prefix`, and elsewhere `prefix.{channel}`.
 pub struct Broker {
     pub kind: Kind,
     pub prefix: String,
@@ -63,7 +63,8 @@ pub struct Broker {
 impl Broker {
     pub const PARTITIONS: i32 = 3;
 
-    /// On the shared server. Each of those refuses a message of 1 MiB or more.
+    /// Creates a topic on the shared server and starts consuming. Every shared server refuses a
+    /// message of 1 MiB or more.
     pub async fn new(kind: Kind, db: &Db) -> Self {
         let server = match kind {
             Kind::Stdout | Kind::RedisPubSub | Kind::RedisStreams => "REDIS",
@@ -76,7 +77,7 @@ impl Broker {
         broker
     }
 
-    /// With no topic yet, and not listening.
+    /// Uses the server on `port`, without creating a topic or starting to consume.
     pub fn on(kind: Kind, db: &Db, port: u16) -> Self {
         Self {
             kind,
@@ -113,7 +114,7 @@ impl Broker {
         self.end_offsets("read_uncommitted")
     }
 
-    /// Whether a `read_committed` consumer is kept from the Kafka topic's end.
+    /// Whether an open transaction keeps `read_committed` consumers from reaching the topic's end.
     pub fn has_open_transaction(&self) -> bool {
         self.offsets_used() > self.end_offsets("read_committed")
     }
@@ -127,7 +128,8 @@ impl Broker {
         (0..Self::PARTITIONS).map(end).sum()
     }
 
-    /// Subscribes, where the broker pushes.
+    /// Starts consuming, for brokers that push messages. The others are read on each call of
+    /// `seen`.
     pub async fn listen(&self) {
         let (inbox, prefix) = (self.inbox.clone(), &self.prefix);
         match self.kind {
@@ -164,7 +166,8 @@ impl Broker {
         }
     }
 
-    /// Puts a proxy between sinks and the server. Kafka has one such port, so tests take turns.
+    /// Puts a proxy between the sinks and the server. Kafka advertises only one proxy port, so its
+    /// tests take turns: keep the returned guard until the test ends.
     pub async fn behind_proxy(&mut self) -> (Proxy, Option<tokio::sync::MutexGuard<'static, ()>>) {
         static KAFKA_PROXY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (proxy, guard) = if self.kind.is_kafka() {
@@ -182,7 +185,7 @@ impl Broker {
         (proxy, guard)
     }
 
-    /// The table of a sink called `name`; more keys can be appended.
+    /// The TOML table for a sink called `name`. More keys can be appended.
     pub fn sink(&self, name: &str) -> String {
         let Self { port, prefix, .. } = self;
         let by_url = |kind, scheme| {
@@ -206,7 +209,7 @@ impl Broker {
         format!("[sinks.{name}]\n{keys}\n")
     }
 
-    /// All that has arrived so far, repeats included.
+    /// Every message that has arrived so far, including duplicates.
     pub async fn seen(&self) -> Vec<Seen> {
         match self.kind {
             Kind::Stdout => return Seen::in_file(&self.stdout),
@@ -224,7 +227,7 @@ impl Broker {
         self.inbox.lock().unwrap().clone()
     }
 
-    /// Waits until `count` different publications have arrived, and returns all that has.
+    /// Waits until `count` distinct messages have arrived, and returns all deliveries so far.
     pub async fn sees(&self, count: usize) -> Vec<Seen> {
         let what = format!("{count} have arrived in {:?}", self.kind);
         eventually(&what, async || first_deliveries(&self.seen().await).len() >= count).await;
@@ -298,7 +301,7 @@ fn kafka(port: u16) -> ClientConfig {
     config
 }
 
-/// Reads what is committed, until the [`Broker`] is dropped.
+/// Reads committed records into `inbox`, until the [`Broker`] is dropped.
 fn consume(port: u16, topic: &str, inbox: Inbox) {
     let mut config = kafka(port);
     config

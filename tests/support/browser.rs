@@ -26,7 +26,7 @@ impl Browser {
             port,
         )
         .await;
-        // Only loopback resolves, so the browser itself calls nobody.
+        // Only loopback names resolve, so the browser cannot contact any other host.
         let arguments = [
             "--headless",
             "--no-sandbox",
@@ -94,7 +94,7 @@ impl Browser {
     }
 }
 
-/// The driver leads a process group, which the browser is in.
+/// Kills the driver's process group, which includes the browser.
 impl Drop for Browser {
     fn drop(&mut self) {
         let _ = killpg(Pid::from_raw(self.driver.id() as i32), Signal::SIGKILL);

@@ -35,7 +35,8 @@ impl Cluster {
         cluster
     }
 
-    /// A directory and a port, for `initdb` or `pg_basebackup` to fill `data` in.
+    /// A cluster with only a directory and a port. Run `initdb` or `pg_basebackup` to create
+    /// `data`.
     pub fn without_data() -> Self {
         let directory = scratch();
         give_to_server(directory.path()).unwrap();

@@ -33,7 +33,7 @@ pub fn pgcourier() -> Command {
     command
 }
 
-/// Owned by `app`, which is no superuser.
+/// A test's database. It is owned by `app`, which is not a superuser.
 pub struct Db {
     pub name: String,
     pub port: u16,
@@ -55,8 +55,9 @@ impl Db {
         Self::create(port_of("POSTGRES"), None).await
     }
 
-    /// On a cluster of its own, with the schema installed. A replication slot waits for, and
-    /// decodes, every transaction of its cluster, so logical mode needs one.
+    /// On a cluster of its own, with the schema installed. Logical mode needs this, because a
+    /// replication slot waits for and decodes every transaction in its cluster, other tests'
+    /// included.
     pub async fn alone(settings: &str) -> Self {
         let cluster = Cluster::start(settings);
         Self::create(cluster.port, Some(cluster)).await.migrated().await
@@ -151,7 +152,7 @@ impl Db {
         Process::spawn(pgcourier().args(arguments).env("DATABASE_URL", &self.url))
     }
 
-    /// Runs a command, given as words between spaces, that must work. Returns what it printed.
+    /// Runs a command, given as space-separated words, and returns its output. It must succeed.
     pub async fn run(&self, command: &str) -> String {
         self.command(&Vec::from_iter(command.split(' '))).ends_with(0).await.output()
     }
@@ -224,9 +225,9 @@ impl Db {
         self.until(
             "SELECT bool_and(s.seq IS NULL)
              FROM courier.cursors c
-             CROSS JOIN unnest(c.holes + int8multirange(int8range(c.highest + 1, 9223372036854775807))) AS owed
+             CROSS JOIN unnest(c.holes + int8multirange(int8range(c.highest + 1, 9223372036854775807))) AS pending
              LEFT JOIN LATERAL (SELECT seq FROM courier.stream
-                                WHERE shard = c.shard AND seq >= lower(owed) AND seq < upper(owed)
+                                WHERE shard = c.shard AND seq >= lower(pending) AND seq < upper(pending)
                                 ORDER BY seq LIMIT 1) AS s ON true",
         )
         .await;
@@ -241,7 +242,8 @@ impl Db {
         Seen::in_file(&self.stdout_path())
     }
 
-    /// Waits until `count` different publications are on standard output, and returns all of it.
+    /// Waits until `count` distinct messages are on standard output, and returns all deliveries so
+    /// far.
     pub async fn sees(&self, count: usize) -> Vec<Seen> {
         eventually(&format!("{count} have arrived"), async || {
             first_deliveries(&self.seen()).len() >= count

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// A variable that `scripts/with-servers` sets, without its prefix.
+/// An environment variable that `scripts/with-servers` sets. `name` omits `PGCOURIER_TEST_`.
 pub fn setting(name: &str) -> String {
     pgcourier_lab::process::setting(&format!("PGCOURIER_TEST_{name}")).unwrap()
 }
@@ -17,12 +17,13 @@ pub fn port_of(server: &str) -> u16 {
     setting(server).parse().unwrap()
 }
 
-/// A file of the private authority: `ca`, `other-ca`, `server` or `client`, `.crt` or `.key`.
+/// The path of a test certificate or key: `ca`, `other-ca`, `server` or `client`, with `.crt` or
+/// `.key`.
 pub fn tls_file(name: &str) -> String {
     format!("{}/tls/{name}", setting("DIR"))
 }
 
-/// A file in `config/`.
+/// The contents of a file in `config/`.
 pub fn example(name: &str) -> String {
     std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }

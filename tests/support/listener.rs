@@ -1,4 +1,4 @@
-//! A relay with `[http]`, and a client of it.
+//! A relay with its HTTP server turned on, and a client for it.
 
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::Value;

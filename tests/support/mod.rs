@@ -1,4 +1,4 @@
-//! What the tests are built from. Servers are real; a test whose server is missing fails.
+//! The building blocks of the tests. Servers are real, and a test fails if its server is missing.
 
 mod broker;
 mod browser;

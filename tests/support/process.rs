@@ -65,31 +65,31 @@ impl Process {
         self.child.is_running()
     }
 
-    /// Waits for the end, and returns the exit status, if not ended by a signal.
+    /// Waits for the process to exit. Returns its exit status, or `None` if a signal killed it.
     pub async fn exit_code(&mut self) -> Option<i32> {
         eventually("the process ends", async || !self.is_running()).await;
         self.child.exit_code().unwrap()
     }
 
-    /// Waits for the end, and checks the exit status.
+    /// Waits for the process to exit, and asserts that its exit status is `code`.
     pub async fn ends_with(mut self, code: i32) -> Self {
         assert_eq!(self.exit_code().await, Some(code));
         self
     }
 
-    /// Sends SIGTERM and expects a clean end.
+    /// Sends SIGTERM and expects exit status 0.
     pub async fn stop(self) -> Self {
         self.signal(Signal::SIGTERM);
         self.ends_with(0).await
     }
 
-    /// The most memory that it has had resident, in MB.
+    /// Its peak resident memory, in MB.
     pub fn peak_memory(&self) -> u64 {
         self.child.memory("VmHWM").unwrap() as u64
     }
 }
 
-/// It is then killed with SIGKILL.
+/// Prints the end of the log if the test is failing. Dropping `child` then kills the process.
 impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {

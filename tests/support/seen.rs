@@ -1,4 +1,4 @@
-//! A message as a consumer sees it, and the checks on a run of them.
+//! A message as a consumer sees it, and checks on a sequence of them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
@@ -13,7 +13,7 @@ pub struct Seen {
     pub epoch: Option<String>,
     /// The payload, or null if it is not JSON.
     pub data: Value,
-    /// The publication's headers, from the envelope or the transport.
+    /// The message's headers, from the envelope or from the broker's own headers.
     pub headers: BTreeMap<String, String>,
     /// The broker's channel, key, subject or topic.
     pub topic: String,
@@ -47,7 +47,8 @@ impl Seen {
         }
     }
 
-    /// The whole lines of a file of envelopes. A killed relay may have left half of one.
+    /// The complete envelopes in a file. A killed relay may have left half a line, which is
+    /// skipped.
     pub fn in_file(path: &Path) -> Vec<Self> {
         let text = std::fs::read_to_string(path).unwrap_or_default();
         let lines = text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
@@ -72,7 +73,7 @@ pub fn first_deliveries(seen: &[Seen]) -> Vec<&Seen> {
     seen.iter().filter(|message| ids.insert(&message.id)).collect()
 }
 
-/// On each channel, first deliveries have the offsets 1, 2, 3 and so on.
+/// Asserts that on each channel, ignoring duplicates, the offsets are 1, 2, 3 and so on.
 pub fn assert_in_order(seen: &[Seen]) {
     let mut last = HashMap::new();
     for message in first_deliveries(seen).into_iter().filter(|message| message.offset.is_some()) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Far longer than anything takes; it only turns a hang into a failure.
+/// Far longer than anything should take. It is only there to turn a hang into a failure.
 pub const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Waits until `condition` holds.

@@ -1,4 +1,4 @@
-//! Draining backlogs. Each run is checked against what its destination counted.
+//! How fast backlogs are drained. Each run is checked against the count at its destination.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -17,7 +17,7 @@ use crate::{brokers, postgres};
 
 const RATE: &str = "a second";
 
-/// Counts lines, as a reader of standard output.
+/// Starts `wc -l`, to consume a process's standard output and count its lines.
 fn line_counter() -> Result<(std::process::Child, Stdio)> {
     let mut counter =
         Command::new("wc").arg("-l").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
@@ -29,7 +29,8 @@ fn lines(counter: std::process::Child) -> Result<u64> {
     Ok(String::from_utf8(counter.wait_with_output()?.stdout)?.trim().parse()?)
 }
 
-/// From starting `count` relays until their checkpoints cover `deliveries`. Only the first is metered.
+/// Measures from starting `count` relays until their checkpoints cover `deliveries`. Memory and CPU
+/// time are those of the first relay only.
 async fn time_relays(
     testbed: &Testbed,
     config: &str,
@@ -60,7 +61,8 @@ pub async fn drain(testbed: &Testbed, shape: Shape, kinds: &[&str]) -> Result<()
         true => Some(Debezium::start_warmed_up(testbed).await?),
         false => None,
     };
-    // The broker's JVM still spends a tenth of the machine on compiling in its fourth drain.
+    // Warm up Kafka with six drains. In the fourth, its JVM still uses a tenth of the machine for
+    // JIT compilation.
     for kind in (0..6).flat_map(|_| kinds).filter(|kind| kind.starts_with("kafka")) {
         drain_to(testbed, kind, shape.rows).await?;
     }
@@ -115,7 +117,7 @@ async fn drain_to(testbed: &Testbed, kind: &str, rows: u64) -> Result<Cost> {
         time_relays(testbed, &testbed.sink(kind, &name), 1, rows, input, testbed.broker_of(kind))
             .await?;
     let arrived = lines(counter)? + counts::received(testbed, kind, Some(&name)).await? - before;
-    // Core NATS counts the relay's round trips too.
+    // Core NATS also counts the empty messages that the relay sends to confirm a batch.
     ensure!(
         arrived == rows || (kind == "nats" && arrived > rows),
         "{arrived} of {rows} arrived in {kind}"
@@ -139,8 +141,9 @@ pub async fn grow(testbed: &Testbed, shape: Shape) -> Result<()> {
     Ok(())
 }
 
-/// The relay and its walsender are frozen while the rows are published. It never looks at the table, or it would find
-/// that it is behind and go back to polling, which is faster.
+/// Measures delivery from the WAL. The relay and its walsender are frozen while the rows are
+/// published. Polling and NOTIFY are turned off, or the relay would notice that it is behind and
+/// switch to polling, which is faster.
 pub async fn from_wal(testbed: &Testbed, shape: Shape) -> Result<()> {
     let config = format!(
         "source.poll_interval = '1h'\nsource.notify = false\nrelay.lease = '10m'\n{}",
@@ -193,7 +196,8 @@ pub async fn from_wal(testbed: &Testbed, shape: Shape) -> Result<()> {
     Ok(())
 }
 
-/// The rows are put straight into the table, which is quicker than publishing ten million.
+/// Measures the usual size and ten times that. The rows are inserted straight into the table,
+/// because publishing ten million would take much longer.
 pub async fn scale(testbed: &Testbed, rows: u64) -> Result<()> {
     for (times, shards) in [(1, 8), (10, 64)] {
         let shape = Shape { channels: times * rows / 10, ..Shape::usual(times * rows) };

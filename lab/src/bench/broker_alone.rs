@@ -13,11 +13,12 @@ use super::testbed::{Testbed, unique};
 use crate::brokers;
 use crate::process::output;
 
-/// What an envelope, or the headers of a raw message, add to a payload.
+/// Roughly how many bytes an envelope, or a raw message's headers, add to a payload.
 const OVERHEAD_BYTES: usize = 150;
 const PIPELINE: usize = 1000;
 
-/// Messages a second, pipelined, of the relay's size and to as many keys or subjects.
+/// Messages a second from a pipelining client, with the same message size and number of keys or
+/// subjects as the relay. `None` if there is no such measurement for this `kind` of sink.
 pub async fn rate(testbed: &Testbed, kind: &str, shape: Shape) -> Result<Option<f64>> {
     let (body, count, name) = ("x".repeat(shape.bytes + OVERHEAD_BYTES), shape.rows / 4, unique());
     let subjects = (0..count).map(|n| format!("{name}.orders:{}", n % shape.channels));

@@ -1,4 +1,4 @@
-//! What a broker takes from a client that does nothing else, and what it has counted.
+//! Asking a broker how many messages it has received, and deleting them after a run.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::testbed::{PARTITIONS, Testbed};
 use crate::brokers;
 
-/// How many messages the broker has counted in all, or has stored under `name`.
+/// For Redis and core NATS, how many messages the server has received since it started. For
+/// JetStream and Kafka, how many are in the stream or topic `name`.
 pub async fn received(testbed: &Testbed, kind: &str, name: Option<&str>) -> Result<u64> {
     let number_after = |text: &str, label: &str| {
         let digits = text
@@ -66,7 +67,8 @@ pub async fn received(testbed: &Testbed, kind: &str, name: Option<&str>) -> Resu
     }
 }
 
-/// The records of a topic that was written without transactions.
+/// How many records a topic has. Only right for one written without transactions, whose markers
+/// take up offsets too.
 pub fn stored(consumer: &StreamConsumer, topic: &str) -> Result<u64> {
     let ends = (0..PARTITIONS).map(|partition| {
         Ok(consumer.fetch_watermarks(topic, partition, Duration::from_secs(20))?.1 as u64)

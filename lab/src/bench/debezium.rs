@@ -12,7 +12,7 @@ use super::testbed::{PARTITIONS, Testbed, unique};
 use crate::process::{Process, sleep};
 use crate::{brokers, peers};
 
-/// Its defaults wait up to 500 ms between polls, and send small batches.
+/// With its default settings, Debezium waits up to 500 ms between polls and sends small batches.
 const TUNING: &str = "max.batch.size=8192
     max.queue.size=32768
     max.queue.size.in.bytes=67108864
@@ -24,14 +24,14 @@ const TUNING: &str = "max.batch.size=8192
 pub const OUTBOX: &str = "(id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype text NOT NULL DEFAULT 'orders',
                            aggregateid text NOT NULL, type text NOT NULL DEFAULT 'OrderPaid', payload jsonb)";
 
-/// Frozen between its turns, so that it takes no time from the others.
+/// The process is kept stopped between its runs, so that it takes no CPU time from the others.
 pub struct Debezium {
     pub process: Process,
     pub topic: String,
 }
 
 impl Debezium {
-    /// Starts it, and sends enough through for its JVM to have compiled the work.
+    /// Starts Debezium, and sends it enough rows for its JVM to finish JIT compilation.
     pub async fn start_warmed_up(testbed: &Testbed) -> Result<Self> {
         let topic = unique();
         testbed.sql(&format!("CREATE TABLE outbox {OUTBOX}; CREATE PUBLICATION debezium FOR TABLE outbox WITH (publish = 'insert')")).await?;
@@ -60,7 +60,7 @@ impl Debezium {
         Ok(debezium)
     }
 
-    /// What a backlog takes once it is woken.
+    /// Loads a backlog while Debezium is stopped, then resumes it and measures the drain.
     pub async fn drain(&self, testbed: &Testbed, shape: Shape) -> Result<Cost> {
         let watcher = brokers::consumer(testbed.kafka.port, &self.topic, 0)?;
         let goal = stored(&watcher, &self.topic)? + shape.rows;

@@ -1,4 +1,4 @@
-//! What a relay costs while little happens, and how soon it starts and is replaced.
+//! What an idle relay costs, how quickly one starts, and how quickly a failed one is replaced.
 
 use std::time::Instant;
 
@@ -86,7 +86,8 @@ async fn timers(testbed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-/// With one shared read this is 1, plus the watcher's look at each shard's newest row.
+/// Measures how many rows are read for each message when three sinks are caught up. If they share
+/// one read the result is 1, plus a little for the relay's check of each shard's newest row.
 async fn shared_reads(testbed: &Testbed, three: &str) -> Result<()> {
     const FETCHED: &str = "SELECT coalesce(sum(idx_tup_fetch), 0) FROM pg_stat_user_tables WHERE relname LIKE 'stream\\_2%'";
     let mut relay = testbed.start_leader("polling", three).await?;
@@ -101,7 +102,7 @@ async fn shared_reads(testbed: &Testbed, three: &str) -> Result<()> {
     testbed.report.add(
         "3 sinks that are caught up",
         testbed.number(FETCHED).await? / 10_000.0,
-        "rows read for each publication",
+        "rows read for each message",
     );
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! From sending COMMIT until a subscriber has the message.
+//! Latency, from sending COMMIT until a subscriber has the message.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -18,13 +18,13 @@ use crate::process::sleep;
 use crate::{brokers, postgres};
 
 const WRITERS: usize = 8;
-/// Its name, the microseconds between commits, and how many.
+/// A load's name, the microseconds between its commits, and the number of commits.
 type Load = (&'static str, u64, usize);
 const LOADS: [Load; 2] = [("idle", 71_000, 151), ("1,000/s", 1000, 6000)];
-/// Until a JVM has compiled its work for small requests, each takes it three times as long.
+/// Until a JVM has JIT-compiled its code for small requests, each takes three times as long.
 const WARM_UP: [Load; 1] = [("", 1000, 30_000)];
 
-/// Each has `$n` for a number that its payload carries, as `#123#`.
+/// In these statements `$n` stands for the message's number, which the payload carries as `#123#`.
 const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
 const NOTIFY: &str = "INSERT INTO plain VALUES ($n); SELECT pg_notify('floor', '#' || $n || '#' || repeat('x', 240))";
 const INSERT: &str = "INSERT INTO outbox (aggregateid, payload) VALUES ($n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
@@ -51,7 +51,7 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
         .into_on_message()
         .map(|message| number_in(message.get_payload_bytes()))
         .boxed_local();
-    // Debezium's topic begins with what warmed it.
+    // Skip records without a number: Debezium's topic starts with those from its warm-up.
     let [mut from_kafka, mut from_debezium] = consumers.each_ref().map(|consumer| {
         let numbers = consumer
             .stream()
@@ -83,7 +83,7 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
     debezium.stop(testbed).await
 }
 
-/// The least that a relay could do: LISTEN, and PUBLISH each notification.
+/// The simplest possible relay, for comparison: LISTEN, and PUBLISH each notification to Redis.
 async fn forward(
     testbed: &Testbed,
 ) -> Result<(tokio_postgres::Client, AbortOnDropHandle<Result<()>>)> {

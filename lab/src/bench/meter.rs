@@ -1,4 +1,4 @@
-//! Where the time of a drain goes.
+//! Measuring a drain: elapsed time, peak memory, and which process used the CPU.
 
 use std::time::Instant;
 
@@ -10,11 +10,11 @@ use crate::process::Process;
 pub struct Meter<'a> {
     start: Instant,
     broker: Option<&'a Process>,
-    /// The processor seconds so far of the broker and of the whole machine.
+    /// The CPU seconds that the broker and the whole machine had used at the start.
     before: (f64, f64),
 }
 
-/// Seconds, but for the memory.
+/// What a drain cost. Every field except `memory` is in seconds.
 pub struct Cost {
     pub elapsed: f64,
     /// The relay's peak, in MB.
@@ -28,7 +28,7 @@ fn machine_cpu_seconds() -> Result<f64> {
     let stat = std::fs::read_to_string("/proc/stat")?;
     let ticks = stat.lines().next().context("/proc/stat is empty")?.split_whitespace().skip(1);
     let ticks = ticks.map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    // User, nice and system; and after idle and waiting, the two kinds of interrupt.
+    // The columns user, nice, system, irq and softirq. Columns 3 and 4 are idle and iowait.
     Ok([0, 1, 2, 5, 6].map(|at| ticks[at]).iter().sum::<f64>() / 100.0)
 }
 
@@ -38,7 +38,7 @@ impl<'a> Meter<'a> {
         Ok(Self { start: Instant::now(), broker, before })
     }
 
-    /// The relay had used `earlier` processor seconds at the start.
+    /// `earlier` is the CPU seconds that the relay had already used at the start.
     pub fn stop(self, relay: &Process, earlier: f64) -> Result<Cost> {
         Ok(Cost {
             elapsed: self.start.elapsed().as_secs_f64(),

@@ -1,4 +1,5 @@
-//! The benchmarks: pgcourier, its peers and the floor take turns on the same servers and data.
+//! The benchmarks. pgcourier, the tools that it is compared with, and the bare database or broker
+//! take turns on the same servers and data.
 
 mod backlog;
 mod broker_alone;
@@ -38,12 +39,12 @@ enum Part {
 pub struct Options {
     /// What to measure [default: all but scale]
     parts: Vec<Part>,
-    /// The size of a backlog
+    /// How many messages a backlog has
     #[arg(long, default_value_t = 1_000_000)]
     rows: u64,
     #[arg(long, default_value_t = 5)]
     runs: usize,
-    /// In a backlog, only these of copy, debezium and the sinks
+    /// Measure only these backlog rows: copy, debezium, or a sink such as stdout or kafka-once
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Draw the backlog's figures into this SVG file

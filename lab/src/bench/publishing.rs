@@ -1,4 +1,4 @@
-//! What publishing costs the application, by pgbench with 32 clients.
+//! What publishing costs the application, measured by pgbench with 32 clients.
 
 use std::time::Instant;
 
@@ -17,7 +17,7 @@ const PAYLOAD: &str =
 
 const RELAY: &str = "relay";
 
-/// Its name, what reads it meanwhile, and its statement.
+/// Each method's name, the process that reads its messages during the run, and its statement.
 const METHODS: [(&str, &str, &str); 8] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
     ("its two writes alone", "", "SELECT bare('orders:' || :c, $p)"),
@@ -41,7 +41,8 @@ const METHODS: [(&str, &str, &str); 8] = [
     ("cf_map_publish", "Centrifugo", "SELECT cf_map_publish('orders:' || :c, 'key', $p)"),
 ];
 
-/// The least that gives a channel dense offsets: no check, epoch, shard or ring, and no relay.
+/// The least work that gives a channel consecutive offsets: no validation, epoch, shard choice or
+/// NOTIFY. It is measured with no relay running.
 const BARE: &str = "
     CREATE FUNCTION bare(name text, body jsonb, OUT top bigint) LANGUAGE plpgsql AS $$
     BEGIN
@@ -65,7 +66,8 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
         .sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}; {BARE}"))
         .await?;
     output(testbed.command("capture add captured")).await?;
-    // Run 0 makes the channels' rows, and the full-page writes after the checkpoint.
+    // Run 0 is a warm-up. It creates the channels' rows and takes the full-page writes that follow
+    // the checkpoint.
     for (run, (name, read_by, statement)) in
         (0..=testbed.runs).flat_map(|run| METHODS.map(|method| (run, method)))
     {
@@ -125,7 +127,7 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
     in_bulk(testbed).await
 }
 
-/// The time of one session for each row, with a thousand rows in a statement.
+/// The time per row when one session writes a thousand rows in each statement.
 async fn in_bulk(testbed: &Testbed) -> Result<()> {
     let shape = Shape::usual(20_000);
     let insert =

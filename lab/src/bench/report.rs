@@ -1,9 +1,10 @@
-//! Medians, spreads, ratios and the chart.
+//! The results: medians, ranges, ratios and the chart.
 
 use std::cell::RefCell;
 use std::fmt::Write;
 
-/// A figure, what it is held against (the least of several), and the goal for their ratio.
+/// A measurement, the measurements to compare it with (the lowest counts), and the goal for the
+/// ratio.
 const GOALS: [(&str, &[&str], &str); 20] = [
     ("kafka", &["debezium"], "5 or more"),
     ("kafka-once", &["kafka"], "0.7 or more"),
@@ -67,7 +68,7 @@ impl Report {
             .map(|figure| figure.values[figure.values.len() / 2])
     }
 
-    /// As Markdown tables.
+    /// Prints the results as Markdown tables.
     pub fn print(&self) {
         println!("| what | median | range | unit |\n|---|---|---|---|");
         for Figure { name, unit, values } in self.0.borrow().iter() {
@@ -105,7 +106,7 @@ impl Report {
         let mut svg = format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"720\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"13\">\n\
              <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n\
-             <text x=\"150\" y=\"22\" font-weight=\"bold\">Draining a backlog, publications a second</text>\n"
+             <text x=\"150\" y=\"22\" font-weight=\"bold\">Draining a backlog, messages a second</text>\n"
         );
         for (row, (name, value)) in bars.into_iter().enumerate() {
             let (label, colour) = match name {

@@ -9,7 +9,7 @@ pub const PUBLISH_BATCH: &str = "PERFORM courier.publish_batch((
 
 #[derive(Clone, Copy)]
 pub struct Shape {
-    /// Comes before the names of its figures.
+    /// The prefix of this backlog's rows in the report.
     pub name: &'static str,
     pub rows: u64,
     pub channels: u64,
@@ -21,8 +21,9 @@ impl Shape {
         Self { name: "", rows, channels: 10_000, bytes: 250 }
     }
 
-    /// Runs `statement` for each thousand rows, in a transaction each. In it, `@rows` is a table of
-    /// `n`, the channel's number `c` and `payload`.
+    /// Runs `statement` once for each thousand rows, each time in its own transaction. In the
+    /// statement, `@rows` stands for a table with the columns `n` (the row's number), `c` (its
+    /// channel's number) and `payload`.
     pub async fn load(&self, testbed: &Testbed, statement: &str) -> Result<()> {
         let Self { rows, channels, bytes, .. } = *self;
         // Large payloads get text that does not compress.

@@ -1,4 +1,4 @@
-//! The servers that the benchmarks share, and relays on them.
+//! The servers that the benchmarks share, and starting relays against them.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,7 +13,7 @@ use crate::brokers::Broker;
 use crate::postgres::{self, Postgres};
 use crate::process::{Process, free_port, output, scratch};
 
-/// Commits are durable. Checkpoints and autovacuum would strike at random, so they wait.
+/// Commits are durable. Checkpoints and autovacuum are held off, since they would slow random runs.
 const SETTINGS: &str =
     "shared_buffers = 2GB\nmax_wal_size = 20GB\ncheckpoint_timeout = 1h\nautovacuum = off
     wal_sender_timeout = 0\njit = off";
@@ -64,7 +64,8 @@ impl Testbed {
         Ok(self.client.query_one(&format!("SELECT ({query})::float8"), &[]).await?.get(0))
     }
 
-    /// Each look is a transaction of its own: a long one would keep the cursors' old versions alive.
+    /// Waits until the SQL `condition` holds. Each check is its own transaction, because one long
+    /// transaction would keep old versions of the cursors' rows from being pruned.
     pub async fn until(&self, condition: &str) -> Result<()> {
         let check = self.client.prepare(&format!("SELECT ({condition}) IS true")).await?;
         let start = Instant::now();
@@ -90,7 +91,7 @@ impl Testbed {
         command
     }
 
-    /// Installs the schema anew.
+    /// Drops the schema and installs it again.
     pub async fn reset(&self, shards: u16) -> Result<()> {
         self.sql(
             "SET client_min_messages = warning; DROP SCHEMA IF EXISTS courier CASCADE; CHECKPOINT",
@@ -131,7 +132,8 @@ impl Testbed {
         }
     }
 
-    /// The table of a sink of this `kind`. JetStream's stream and Kafka's topic have its `name`.
+    /// The TOML table for a sink of this `kind`. `name` also names its JetStream stream or Kafka
+    /// topic.
     pub fn sink(&self, kind: &str, name: &str) -> String {
         let [redis, nats, kafka] = [&self.redis, &self.nats, &self.kafka]
             .map(|broker| format!("127.0.0.1:{}", broker.port));

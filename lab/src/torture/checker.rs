@@ -1,15 +1,19 @@
-//! The promises, held against the ledger. That delivery resumes, and that a fault delays only what it
-//! concerns, is checked in every round; that publishing never waits, by the writers.
+//! The final check of what was delivered against the ledger.
 //!
-//! A failover to a standby that was behind excuses two things, for transactions shortly before it:
-//! what only the old primary had may have been delivered, and a once-only sink may repeat.
+//! Other guarantees are checked elsewhere. Each round checks that delivery resumes, and that a
+//! fault delays only what it affects. The writers check that publishing never waits.
+//!
+//! After a failover to a standby that was behind, two things are allowed for transactions that ran
+//! shortly before it. A message that only the old primary had may have been delivered, and an
+//! exactly-once sink may store a message twice.
 
 use std::collections::HashMap;
 
 use super::ledger::{Delivery, Expect, Ledger, Outcome};
 use super::sinks::SINKS;
 
-/// Each violation names its sink and channel. Unless the run is `complete`, absences prove nothing.
+/// Returns the violations, each naming its sink and channel. If the run is not `complete`, a
+/// missing message may still be on its way, and is not reported.
 pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
     let mut violations = ledger.violations.clone();
     for (number, transaction) in ledger.transactions.iter().enumerate() {
@@ -29,7 +33,7 @@ pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
         };
         let mut add_violation = |number: usize, problem: String| {
             violations.push(format!(
-                "{}, channel {}: publication {number} {problem}",
+                "{}, channel {}: message {number} {problem}",
                 sink.name, ledger.messages[number].channel
             ));
         };
@@ -47,7 +51,7 @@ pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
     violations
 }
 
-/// One sink's deliveries so far.
+/// Checks one sink's deliveries, one at a time in the broker's order.
 struct SinkCheck<'a> {
     ledger: &'a Ledger,
     exactly_once: bool,
@@ -82,7 +86,8 @@ impl SinkCheck<'_> {
                 () => Ok(()),
             };
         }
-        // Only an acknowledged commit is known to have come before its writer's next.
+        // An unsequenced message is ordered by its number, but only if its commit was acknowledged.
+        // Otherwise it may have committed after its writer's next one.
         let Some(position) = delivery
             .offset
             .or((transaction.outcome == Outcome::Committed).then_some(delivery.number as i64))

@@ -1,4 +1,4 @@
-//! Reading what each broker has, directly and not through a proxy.
+//! Consumers that record what each broker has. They connect directly, not through a proxy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ struct Envelope {
     data_base64: Option<String>,
 }
 
-/// A removal has the number after its key's.
+/// Records one delivery. A message's key is its number in the ledger. A removal has the key of the
+/// `put` before it, so its number is the key plus one.
 fn record(ledger: &SharedLedger, sink: usize, body: &[u8]) {
     let ledger = &mut *ledger.lock();
     let known = serde_json::from_slice(body).ok().and_then(|envelope: Envelope| {
@@ -55,7 +56,7 @@ fn record(ledger: &SharedLedger, sink: usize, body: &[u8]) {
     match known {
         Some(delivery) => ledger.deliveries[sink].push(delivery),
         None => ledger.violations.push(format!(
-            "{} has what nobody published: {:.300}",
+            "{} has a message that nobody published: {:.300}",
             SINKS[sink].name,
             String::from_utf8_lossy(body)
         )),

@@ -1,4 +1,4 @@
-//! The faults. Each heals itself, and counts only if it took effect.
+//! The faults of a round. Each undoes itself, and is counted only if it took effect.
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
@@ -13,7 +13,7 @@ use crate::process::{retry, sleep};
 use crate::proxy::{Fault, Proxy};
 use crate::{brokers, postgres};
 
-/// Each fault, and how likely it is.
+/// Each fault's name, and its weight in the random choice.
 const FAULTS: [(&str, u32); 25] = [
     ("relay killed", 16),
     ("relay frozen", 14),
@@ -44,7 +44,7 @@ const FAULTS: [(&str, u32); 25] = [
 
 pub struct Plan {
     name: &'static str,
-    /// Milliseconds.
+    /// How long to wait before the fault, in milliseconds. `length` is how long it then lasts.
     delay: u64,
     length: u64,
     choice: usize,
@@ -55,7 +55,7 @@ impl Plan {
         let weighted = Vec::from_iter(
             FAULTS.iter().flat_map(|(name, weight)| (0..*weight).map(move |_| *name)),
         );
-        // Some outlast the lease of 2 s.
+        // A quarter of the faults last longer than the relays' lease of 2 s.
         let length =
             if random.u8(..4) == 0 { random.u64(2500..4000) } else { random.u64(50..1500) };
         Self {
@@ -169,7 +169,8 @@ impl Plan {
         ensure!(relay.is_running(), "relay {number} ended by itself");
         let was_logical =
             std::fs::read_to_string(relay.log.with_extension("toml"))?.contains("'logical'");
-        // Its last requests reach the brokers after its successor's.
+        // Delay the relay's last requests, so that they reach the brokers after those of the relay
+        // that takes over.
         let late =
             if self.name.contains("outlived") { &world.proxies[number][..KAFKA] } else { &[] };
         late.iter().for_each(|proxy| proxy.set(Fault::Delay(2500)));
@@ -213,8 +214,10 @@ impl Plan {
         .await
     }
 
-    /// For a while rows are stamped with a day long past, which has a partition or goes to DEFAULT.
-    /// Retention takes them as soon as it thinks that no sink is owed them.
+    /// For a while, stamps new rows with a date far in the past. They go to a partition for that
+    /// day if it could be created, and otherwise to the DEFAULT partition. Retention then deletes
+    /// them as soon as it believes that every sink has them, so a mistake in that belief loses
+    /// messages.
     async fn roll_over(&self, world: &World) -> Result<bool> {
         let _guard = world.cluster.lock().await;
         let (year, month) = (1000 + self.choice % 1000, 10 + self.choice / 1000 % 3);
@@ -239,7 +242,8 @@ impl Plan {
     }
 }
 
-/// A clean stop lets the standby have everything. Otherwise it misses the last `behind` milliseconds.
+/// Promotes the standby. With `behind`, it misses that many milliseconds of the primary's last
+/// writes. Without, the primary stops cleanly and the standby has everything.
 async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     let cluster = &mut *world.cluster.lock().await;
     let end: String = postgres::connect(cluster.primary.port)
@@ -267,13 +271,16 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     world.move_to(cluster);
     cluster.proxy.set(Fault::None);
     world.commit_prepared().await?;
-    // Making the slot waits for prepared transactions, which their own faults go on to commit.
+    // Creating the slot waits for any prepared transaction. The fault that prepared one also
+    // commits it.
     retry("a new slot", || world.command("capture add by_slot")).await?;
     cluster.standby = cluster.primary.standby(cluster.proxy.port).await?;
     Ok(())
 }
 
-/// Redis is full, and the others take nothing as large as a message. Kafka's markers must still fit.
+/// Makes a broker refuse every message, or accept them again. Redis is made to run out of memory.
+/// The others get a size limit below any message's size, though Kafka's transaction markers must
+/// still fit.
 async fn refuse(world: &World, broker: usize, refusing: bool) -> Result<()> {
     let port = world.ports[broker];
     match broker {

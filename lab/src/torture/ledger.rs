@@ -1,8 +1,9 @@
-//! What the writers did, and what the brokers were found to have.
+//! The record of what the writers did, and of what the brokers turned out to have.
 //!
-//! A writer notes whether its transaction committed, rolled back or ended unknown. Each transaction
-//! also writes a row to a table of the writers' own, the *witness*, which settles the unknown ones
-//! and shows which commits a crash or a failover took back.
+//! A writer records whether its transaction committed, rolled back, or ended with no answer. Each
+//! transaction also inserts its number into the table `commit_markers`. A transaction is
+//! *confirmed* once its marker has been found there. That decides the ones with no answer, and
+//! shows which commits were lost in a crash or a failover.
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -23,7 +24,7 @@ pub enum Outcome {
 pub struct Transaction {
     pub round: u32,
     pub outcome: Outcome,
-    /// With `synchronous_commit` off, a crash may take a commit back.
+    /// False if `synchronous_commit` was off, in which case a crash may lose the commit.
     pub durable: bool,
     pub confirmed: bool,
     messages: Vec<usize>,
@@ -36,16 +37,17 @@ pub enum Expect {
     Nothing,
     /// Too large for any broker, and discarded by the operator.
     Rejection,
-    /// Unless a failover loses the slot first.
+    /// Captured through a replication slot. It must arrive, unless a failover loses the slot first.
     DeliveryFromSlot,
 }
 
-/// Its number is its key, and its payload.
+/// A message that a writer published. Its index in the ledger is its *number*, which is also its
+/// key and its payload.
 pub struct Message {
     pub channel: Box<str>,
     pub transaction: usize,
     pub expect: Expect,
-    /// A bit for each sink.
+    /// One bit for each sink, set once the message has arrived there.
     pub arrived: u8,
 }
 
@@ -62,10 +64,11 @@ pub struct Ledger {
     pub messages: Vec<Message>,
     /// For each sink, in the broker's order.
     pub deliveries: [Vec<Delivery>; SINKS.len()],
-    /// Rounds with a failover, and with one to a standby that was behind.
+    /// The rounds that had a failover. Those in `lossy_failovers` promoted a standby that was
+    /// behind.
     pub failovers: BTreeSet<u32>,
     pub lossy_failovers: BTreeSet<u32>,
-    /// Violations that were plain at once.
+    /// Violations that were found during the run, before the final check.
     pub violations: Vec<String>,
     unconfirmed: BTreeSet<usize>,
     pending: Vec<usize>,
@@ -85,16 +88,18 @@ impl SharedLedger {
         ledger.round
     }
 
-    /// Makes the publications of the transactions that the database has due.
+    /// Looks for the markers of unconfirmed transactions. The messages of those that are found
+    /// become pending: they must now arrive.
     pub async fn confirm_commits(&self, port: u16) -> Result<()> {
-        let asked: Vec<i64> = self.lock().unconfirmed.iter().map(|number| *number as i64).collect();
+        let numbers: Vec<i64> =
+            self.lock().unconfirmed.iter().map(|number| *number as i64).collect();
         let ask = || async {
             Ok(postgres::connect(port)
                 .await?
-                .query("SELECT id FROM commit_markers WHERE id = ANY ($1)", &[&asked])
+                .query("SELECT id FROM commit_markers WHERE id = ANY ($1)", &[&numbers])
                 .await?)
         };
-        let rows = retry("the witness", ask).await?;
+        let rows = retry("reading the commit markers", ask).await?;
         let ledger = &mut *self.lock();
         for number in rows.iter().map(|row| row.get::<_, i64>(0) as usize) {
             ledger.unconfirmed.remove(&number);
@@ -125,7 +130,8 @@ impl Ledger {
         }
     }
 
-    /// Returns the new publication's number. `channel` may use it.
+    /// Records a message and returns its number. `channel` is given that number and returns the
+    /// channel.
     pub fn add(
         &mut self,
         transaction: usize,
@@ -160,7 +166,8 @@ impl Ledger {
             }
     }
 
-    /// The sink, channel and number of a due publication that has not arrived, and is not `spared`.
+    /// The sink, channel and number of the first pending message that has not arrived and is not
+    /// `exempt`.
     pub fn first_overdue(
         &mut self,
         exempt: impl Fn(usize, &str) -> bool,
@@ -187,7 +194,7 @@ impl Ledger {
         let expected = self.messages.iter().filter(|message| self.must_arrive(message)).count();
         let deliveries: usize = self.deliveries.iter().map(Vec::len).sum();
         format!(
-            "{expected} publications committed, {deliveries} deliveries to {} sinks; transactions: {committed} committed, \
+            "{expected} messages committed, {deliveries} deliveries to {} sinks; transactions: {committed} committed, \
              {rolled_back} rolled back, {unknown} unknown to their writer",
             SINKS.len()
         )

@@ -12,7 +12,7 @@ use crate::postgres;
 use crate::process::{retry, sleep};
 use crate::proxy::Fault;
 
-/// A fault that stays while everything else has to be delivered.
+/// A broker that is down, a transaction that stays open, or a message that every broker refuses.
 pub enum Lingering {
     Outage(usize),
     Transaction(Client, usize),
@@ -41,7 +41,7 @@ impl Lingering {
             }
             _ => return Ok(None),
         };
-        // So that there are commits from after it began.
+        // Let the writers commit some messages while the fault is in place.
         sleep(300).await;
         Ok(Some(lingering))
     }

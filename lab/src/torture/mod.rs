@@ -1,9 +1,13 @@
 //! The fault campaign.
 //!
-//! Writers publish all the time, and keep a ledger. Each *round* sets off some dozens of seeded faults
-//! that overlap, and heals them. One more may linger, while everything that it does not concern has
-//! to arrive; then all that has committed must reach every sink in time. At the end the checker
-//! holds what the brokers have against the ledger.
+//! Writers publish throughout, and record what they did in a ledger. Each *round* has three steps:
+//!
+//! 1. It injects a few dozen overlapping faults, chosen by the seed, and each is undone again.
+//! 2. It may leave one more fault in place. Every message that this fault does not affect must
+//!    arrive.
+//! 3. With no fault left, every committed message must reach every sink within a time limit.
+//!
+//! At the end, the checker compares what the brokers have with the ledger.
 
 mod checker;
 mod consumers;
@@ -38,10 +42,10 @@ pub struct Options {
     /// Chooses the faults and the writes; timing still varies
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// How long to begin new rounds for
+    /// How long to keep starting new rounds
     #[arg(long, default_value_t = 1.0)]
     minutes: f64,
-    /// About how many publications a second the writers make
+    /// About how many messages a second the writers publish
     #[arg(long, default_value_t = 800)]
     rate: u64,
     /// No faults; check instead that memory, descriptors and connections stay flat
@@ -90,7 +94,7 @@ pub async fn run(options: Options) -> Result<()> {
         writers.join_all().await;
         world.end_transactions().await?;
         wait_for_delivery(&world, None).await?;
-        // Repeats and inventions that are on their way.
+        // Give duplicates, and messages that should not exist, time to arrive.
         sleep(2000).await;
         anyhow::Ok(())
     }
@@ -130,9 +134,9 @@ async fn round(
         last = wait_for_delivery(world, Some(&lingering)).await?;
         lingering.end(world).await?;
     }
-    let last = wait_for_delivery(world, None).await?.or(last).unwrap_or("any");
+    let last = wait_for_delivery(world, None).await?.or(last).unwrap_or("none");
     eprintln!(
-        "round {number}: delivered in {:.1?}, last to {last}, after {}",
+        "round {number}: delivered in {:.1?}, slowest sink: {last}, faults: {}",
         healed.elapsed(),
         injected.join(", ")
     );
@@ -154,7 +158,7 @@ fn report(ledger: &SharedLedger, statistics: &mut Statistics) {
     statistics.recoveries.sort();
     if let Some(longest) = statistics.recoveries.last() {
         println!(
-            "all was delivered {:.1?} after a round's faults, and {longest:.1?} at most",
+            "time from the end of a round's faults until everything was delivered: median {:.1?}, longest {longest:.1?}",
             statistics.recoveries[statistics.recoveries.len() / 2]
         );
     }

@@ -9,11 +9,11 @@ use super::sinks::SINKS;
 use super::world::World;
 use crate::process::sleep;
 
-/// After its faults are healed, a round's commits must have arrived within this.
+/// Once a round's faults have ended, its committed messages must arrive within this time.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Waits until all that has committed by now is in every sink, but for what a lingering fault concerns.
-/// Returns the sink that it last had to wait for.
+/// Waits until every message committed so far is in every sink, except those that the `lingering`
+/// fault affects. Returns the last sink that it had to wait for.
 pub async fn wait_for_delivery(
     world: &World,
     lingering: Option<&Lingering>,
@@ -33,12 +33,12 @@ pub async fn wait_for_delivery(
         };
         last = Some(SINKS[sink].name);
         if start.elapsed() > DELIVERY_TIMEOUT {
-            let beside =
-                lingering.map(|fault| format!(", beside {}", fault.name())).unwrap_or_default();
+            let during =
+                lingering.map(|fault| format!(", during a {}", fault.name())).unwrap_or_default();
             let status = world.command("status").await.unwrap_or_default();
             eprintln!("{status}");
             bail!(
-                "{}, channel {channel}: publication {number} is lost, or {DELIVERY_TIMEOUT:?} late{beside}",
+                "{}, channel {channel}: message {number} has not arrived after {DELIVERY_TIMEOUT:?}{during}",
                 SINKS[sink].name
             );
         }

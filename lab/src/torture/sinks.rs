@@ -1,6 +1,6 @@
 //! The sinks that every relay runs, and the brokers that they write to.
 
-/// Indexes of the brokers, and then of a relay's link to the database.
+/// Indexes into the list of brokers, and into each relay's proxies, where the database comes last.
 pub const REDIS: usize = 0;
 pub const NATS: usize = 1;
 pub const KAFKA: usize = 2;
@@ -16,8 +16,9 @@ pub struct Sink {
     pub exactly_once: bool,
 }
 
-/// Each sends envelopes to one topic of its name. The two that store nothing have brokers that are
-/// never restarted, since a subscriber could not tell what those had taken.
+/// Each sink sends envelopes to one topic, named after the sink. Redis pub/sub and core NATS store
+/// nothing, so they have brokers of their own that are never restarted. After a restart, a
+/// subscriber could not tell which messages the broker had accepted.
 pub const SINKS: [Sink; 6] = [
     Sink { name: "streams", kind: "redis-streams", broker: REDIS, exactly_once: true },
     Sink { name: "jetstream", kind: "jetstream", broker: NATS, exactly_once: true },

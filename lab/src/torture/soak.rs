@@ -1,4 +1,5 @@
-//! Steady load with no faults, under which nothing that the relays hold may grow.
+//! The soak test: steady load with no faults. The relays' memory, file descriptors and database
+//! connections must not grow.
 
 use std::time::Instant;
 

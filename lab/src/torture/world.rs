@@ -27,7 +27,8 @@ pub struct World {
     pub brokers: Vec<Mutex<Broker>>,
     pub ports: Vec<u16>,
     pub relays: Vec<Mutex<Process>>,
-    /// Each relay's, by the indexes above. Kafka advertises one address, so they share that proxy.
+    /// Each relay's proxies, indexed by the constants in [`super::sinks`]. Kafka advertises only
+    /// one address, so the relays share its proxy.
     pub proxies: Vec<Vec<Arc<Proxy>>>,
     pub writers: Proxy,
     primary: AtomicU16,
@@ -126,7 +127,8 @@ impl World {
 
     pub fn relay(&self, number: usize, logical: bool) -> Result<Process> {
         let proxies = &self.proxies[number];
-        // Maintenance runs as often as the shortest retention.
+        // The short retention is there to make maintenance run often: it runs once per shortest
+        // retention.
         let mut config = format!(
             "database.url = '{}'\nsource.mode = '{}'\nrelay = {{ lease = '2s', drain_timeout = '2s' }}\nretention.dead_letters = '3s'\n",
             postgres::url(proxies[DATABASE].port),
@@ -167,7 +169,8 @@ impl World {
         Ok(())
     }
 
-    /// Does as an operator would: discards poison, unless that is to be kept, and retries the rest.
+    /// Does what an operator would: discards the oversized dead letters, unless `keep_poison` is
+    /// set, and retries the others.
     pub async fn handle_dead_letters(&self, keep_poison: bool) -> Result<()> {
         let sql =
             "SELECT sink, channel, min(letter), bool_or(size > 1000000) FROM courier.dead_letters
@@ -176,7 +179,7 @@ impl World {
         for dead_letter in
             dead_letters.iter().filter(|dead_letter| dead_letter.get(3) && !keep_poison)
         {
-            // The leader may have been quicker.
+            // This fails if the leader has already dealt with it.
             let _ = self
                 .command(&format!("dead-letters discard {}", dead_letter.get::<_, i64>(2)))
                 .await;
@@ -200,7 +203,7 @@ impl World {
         retry("prepared transactions", commit).await
     }
 
-    /// Leaves no transaction whose fate could still change.
+    /// Ends every open or prepared transaction of the writers, so that no outcome can still change.
     pub async fn end_transactions(&self) -> Result<()> {
         let sql = "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
                    WHERE backend_type = 'client backend' AND application_name = '' AND pid <> pg_backend_pid()";

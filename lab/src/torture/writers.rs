@@ -1,4 +1,5 @@
-//! The application: every way of publishing, each noted in the ledger before it is tried.
+//! The writers, which play the application. They use every way of publishing, and record each
+//! message in the ledger before they try to publish it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::postgres;
 use crate::process::sleep;
 
 pub const WRITERS: u64 = 5;
-/// About how many publications a transaction makes.
+/// About how many messages a transaction publishes.
 const MEAN_SIZE: u64 = 10;
 
 pub const TABLES: &str = "
@@ -23,7 +24,7 @@ pub const TABLES: &str = "
     CREATE TABLE by_slot (n bigint PRIMARY KEY);
     CREATE TABLE outbox (id uuid DEFAULT gen_random_uuid(), aggregatetype text, aggregateid text, payload jsonb)";
 
-/// A transaction being put together.
+/// A transaction whose SQL is being built.
 pub struct Draft<'a> {
     ledger: &'a mut Ledger,
     transaction: usize,
@@ -31,7 +32,8 @@ pub struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// `call` has `$c` for the channel and `$n` for the number, and `channel` may have `$n`.
+    /// Adds one message, published by the SQL in `call`. There, `$c` stands for the channel and
+    /// `$n` for the message's number. `channel` may contain `$n` too.
     pub fn add(&mut self, expect: Expect, channel: &str, call: &str) {
         let number = self
             .ledger
@@ -52,7 +54,8 @@ impl Draft<'_> {
         self.sql += &format!("SELECT count(*) FROM courier.publish_batch('[{items}]');");
     }
 
-    /// One kind of work, on channels that are locked in sorted order.
+    /// Adds one randomly chosen kind of work. Channels are locked in sorted order, so writers
+    /// cannot deadlock.
     fn add_random_work(&mut self, writer: u64, random: &mut Rng) {
         let (shared, timer) =
             (format!("shared:{}", random.u8(..40)), format!("timer:{}", self.ledger.round));
@@ -138,7 +141,7 @@ pub fn poison(draft: &mut Draft<'_>) {
     draft.publish("poison");
 }
 
-/// Returns the transaction's number, and its statements up to its ending.
+/// Builds a transaction. Returns its number, and its SQL without the final COMMIT or ROLLBACK.
 pub fn draft(
     ledger: &SharedLedger,
     durable: bool,
@@ -176,7 +179,8 @@ pub async fn finish(
     Ok(result??)
 }
 
-/// The first writer shares its channel with nobody, so it must never wait long for a lock.
+/// Publishes until `stop` is cancelled. Writer 0 has a channel to itself, so it is a violation if
+/// it ever waits long for a lock.
 pub async fn write(
     port: u16,
     ledger: Arc<SharedLedger>,
@@ -207,7 +211,8 @@ pub async fn write(
                 continue;
             };
             let refusal = error.downcast_ref().and_then(tokio_postgres::Error::as_db_error);
-            // Classes 57 and 25 are a server that is stopping, or is still a standby.
+            // SQLSTATE classes 57 and 25 are expected: the server is stopping, or is still a
+            // standby.
             if let Some(refusal) =
                 refusal.filter(|refusal| !["57", "25"].contains(&&refusal.code().code()[..2]))
             {
