@@ -1,5 +1,6 @@
 //! How fast backlogs are drained. Each run is checked against the count at its destination.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use nix::unistd::Pid;
 
 use super::debezium::Debezium;
 use super::meter::{Cost, Meter};
+use super::report::BASELINE;
 use super::shape::Shape;
 use super::testbed::{PARTITIONS, Testbed, unique};
 use super::{broker_alone, counts};
@@ -33,6 +35,7 @@ fn lines(counter: std::process::Child) -> Result<u64> {
 /// time are those of the first relay only.
 async fn time_relays(
     testbed: &Testbed,
+    binary: &Path,
     config: &str,
     count: usize,
     deliveries: u64,
@@ -41,8 +44,12 @@ async fn time_relays(
 ) -> Result<Cost> {
     testbed.sql("DELETE FROM courier.sinks").await?;
     let meter = Meter::start(broker)?;
-    let mut relays = vec![testbed.relay_into(config, output)?];
-    relays.extend((1..count).map(|_| testbed.relay(config)).collect::<Result<Vec<Process>>>()?);
+    let mut relays = vec![testbed.relay_into(binary, config, output)?];
+    relays.extend(
+        (1..count)
+            .map(|_| testbed.relay_into(binary, config, Stdio::null()))
+            .collect::<Result<Vec<Process>>>()?,
+    );
     testbed.until(&format!("SELECT sum(highest) >= {deliveries} FROM courier.cursors")).await?;
     let measured = meter.stop(&relays[0], 0.0)?;
     for relay in &mut relays {
@@ -55,7 +62,14 @@ async fn time_relays(
     Ok(measured)
 }
 
-pub async fn drain(testbed: &Testbed, shape: Shape, kinds: &[&str]) -> Result<()> {
+/// Drains one backlog with each of `kinds`, several times. With a `baseline`, every sink is measured
+/// with that binary too.
+pub async fn drain(
+    testbed: &Testbed,
+    shape: Shape,
+    kinds: &[&str],
+    baseline: Option<&Path>,
+) -> Result<()> {
     shape.prepare(testbed).await?;
     let debezium = match kinds.contains(&"debezium") {
         true => Some(Debezium::start_warmed_up(testbed).await?),
@@ -64,9 +78,9 @@ pub async fn drain(testbed: &Testbed, shape: Shape, kinds: &[&str]) -> Result<()
     // Warm up Kafka with six drains. In the fourth, its JVM still uses a tenth of the machine for
     // JIT compilation.
     for kind in (0..6).flat_map(|_| kinds).filter(|kind| kind.starts_with("kafka")) {
-        drain_to(testbed, kind, shape.rows).await?;
+        drain_to(testbed, &testbed.binary, kind, shape.rows).await?;
     }
-    for kind in (0..testbed.runs).flat_map(|_| kinds) {
+    for (run, kind) in (0..testbed.runs).flat_map(|run| kinds.iter().map(move |kind| (run, kind))) {
         let name = format!("{}{kind}", shape.name);
         match (*kind, &debezium) {
             ("debezium", Some(debezium)) => {
@@ -75,11 +89,18 @@ pub async fn drain(testbed: &Testbed, shape: Shape, kinds: &[&str]) -> Result<()
             ("copy", _) => {
                 testbed.report.add(name, shape.rows as f64 / copy(testbed, shape.rows).await?, RATE)
             }
-            _ => drain_to(testbed, kind, shape.rows).await?.report(
-                &testbed.report,
-                &name,
-                shape.rows,
-            ),
+            _ => {
+                let mut binaries = vec![(testbed.binary.as_path(), name.clone())];
+                binaries.extend(baseline.map(|path| (path, format!("{BASELINE}{name}"))));
+                // Alternate which goes first, so that neither always finds the caches warm.
+                if run % 2 == 1 {
+                    binaries.reverse();
+                }
+                for (binary, name) in binaries {
+                    let cost = drain_to(testbed, binary, kind, shape.rows).await?;
+                    cost.report(&testbed.report, &name, shape.rows);
+                }
+            }
         }
         if let Some(rate) = broker_alone::rate(testbed, kind, shape).await? {
             testbed.report.add(format!("{}{kind} alone", shape.name), rate, RATE);
@@ -107,15 +128,22 @@ async fn copy(testbed: &Testbed, rows: u64) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64())
 }
 
-async fn drain_to(testbed: &Testbed, kind: &str, rows: u64) -> Result<Cost> {
+async fn drain_to(testbed: &Testbed, binary: &Path, kind: &str, rows: u64) -> Result<Cost> {
     let (name, (counter, input)) = (unique(), line_counter()?);
     if kind.starts_with("kafka") {
         brokers::create_topic(testbed.kafka.port, &name, PARTITIONS).await?;
     }
     let before = counts::received(testbed, kind, None).await?;
-    let measured =
-        time_relays(testbed, &testbed.sink(kind, &name), 1, rows, input, testbed.broker_of(kind))
-            .await?;
+    let measured = time_relays(
+        testbed,
+        binary,
+        &testbed.sink(kind, &name),
+        1,
+        rows,
+        input,
+        testbed.broker_of(kind),
+    )
+    .await?;
     let arrived = lines(counter)? + counts::received(testbed, kind, Some(&name)).await? - before;
     // Core NATS also counts the empty messages that the relay sends to confirm a batch.
     ensure!(
@@ -130,8 +158,16 @@ pub async fn grow(testbed: &Testbed, shape: Shape) -> Result<()> {
     shape.prepare(testbed).await?;
     for (relays, sinks) in (0..testbed.runs).flat_map(|_| [(1, 1), (2, 1), (4, 1), (1, 3)]) {
         let config = String::from_iter((0..sinks).map(|_| testbed.sink("redis-pubsub", &unique())));
-        let Cost { elapsed: seconds, .. } =
-            time_relays(testbed, &config, relays, sinks * shape.rows, Stdio::null(), None).await?;
+        let Cost { elapsed: seconds, .. } = time_relays(
+            testbed,
+            &testbed.binary,
+            &config,
+            relays,
+            sinks * shape.rows,
+            Stdio::null(),
+            None,
+        )
+        .await?;
         testbed.report.add(
             format!("{relays} relay(s), {sinks} sink(s)"),
             (sinks * shape.rows) as f64 / seconds,
@@ -210,8 +246,16 @@ pub async fn scale(testbed: &Testbed, rows: u64) -> Result<()> {
         shape.load(testbed, &insert).await?;
         testbed.sql("SELECT setval(courier.sequence_of(shard), max(seq)) FROM courier.stream GROUP BY shard").await?;
         let config = String::from_iter((0..times).map(|_| testbed.sink("stdout", &unique())));
-        let Cost { elapsed: seconds, memory, .. } =
-            time_relays(testbed, &config, 1, times * shape.rows, Stdio::null(), None).await?;
+        let Cost { elapsed: seconds, memory, .. } = time_relays(
+            testbed,
+            &testbed.binary,
+            &config,
+            1,
+            times * shape.rows,
+            Stdio::null(),
+            None,
+        )
+        .await?;
         let name = format!(
             "{} rows, {} channels, {shards} shards, {times} sink(s)",
             shape.rows, shape.channels

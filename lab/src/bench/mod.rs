@@ -15,7 +15,7 @@ mod testbed;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use shape::Shape;
 use testbed::Testbed;
 
@@ -53,12 +53,27 @@ pub struct Options {
     /// The binary under test
     #[arg(long, env = "PGCOURIER_BINARY")]
     relay: PathBuf,
+    /// Another pgcourier binary to compare with in the backlog part
+    ///
+    /// The two take turns on the same data. It must be able to run on the schema that the binary
+    /// under test installs.
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let testbed = Testbed::start(&options.relay, options.runs).await?;
     let wants =
         |part| options.parts.contains(&part) || (options.parts.is_empty() && part != Part::Scale);
+    let baseline = options.baseline.as_deref();
+    if let Some(path) = baseline {
+        ensure!(
+            path.is_file(),
+            "--baseline {} is not a file; give the path of a pgcourier binary",
+            path.display()
+        );
+        ensure!(wants(Part::Backlog), "--baseline only applies to the backlog part; add `backlog`");
+    }
+    let testbed = Testbed::start(&options.relay, options.runs).await?;
     let (rows, only) = (options.rows, Vec::from_iter(options.only.iter().map(String::as_str)));
     let measured = async {
         if wants(Part::Backlog) {
@@ -77,6 +92,7 @@ pub async fn run(options: Options) -> Result<()> {
                 &testbed,
                 Shape::usual(rows),
                 if only.is_empty() { &all } else { &only },
+                baseline,
             )
             .await?;
         }
@@ -87,12 +103,14 @@ pub async fn run(options: Options) -> Result<()> {
                 &testbed,
                 Shape { name: "10 KB: ", bytes: 10_000, ..Shape::usual(rows / 50) },
                 some,
+                None,
             )
             .await?;
             backlog::drain(
                 &testbed,
                 Shape { name: "hot channel: ", channels: 1, ..Shape::usual(rows / 5) },
                 some,
+                None,
             )
             .await?;
         }

@@ -28,6 +28,9 @@ const GOALS: [(&str, &[&str], &str); 20] = [
     ("kafka: memory", &["debezium: memory"], "0.17 or less"),
 ];
 
+/// The prefix of a measurement's name when it was taken with the baseline binary.
+pub const BASELINE: &str = "baseline ";
+
 struct Figure {
     name: String,
     unit: &'static str,
@@ -47,6 +50,19 @@ fn rounded(value: f64) -> String {
     }
 }
 
+impl Figure {
+    fn median(&self) -> f64 {
+        self.values[self.values.len() / 2]
+    }
+
+    /// The median and the range, as two cells of a table.
+    fn cells(&self) -> String {
+        let [median, least, most] =
+            [self.median(), self.values[0], self.values[self.values.len() - 1]].map(rounded);
+        format!("{median} | {least} to {most}")
+    }
+}
+
 impl Report {
     pub fn add(&self, name: impl Into<String>, value: f64, unit: &'static str) {
         let (name, mut figures) = (name.into(), self.0.borrow_mut());
@@ -61,21 +77,16 @@ impl Report {
     }
 
     fn median(&self, name: &str) -> Option<f64> {
-        self.0
-            .borrow()
-            .iter()
-            .find(|figure| figure.name == name)
-            .map(|figure| figure.values[figure.values.len() / 2])
+        self.0.borrow().iter().find(|figure| figure.name == name).map(Figure::median)
     }
 
     /// Prints the results as Markdown tables.
     pub fn print(&self) {
         println!("| what | median | range | unit |\n|---|---|---|---|");
-        for Figure { name, unit, values } in self.0.borrow().iter() {
-            let [median, least, most] =
-                [values.len() / 2, 0, values.len() - 1].map(|at| rounded(values[at]));
-            println!("| {name} | {median} | {least} to {most} | {unit} |");
+        for figure in self.0.borrow().iter().filter(|figure| !figure.name.starts_with(BASELINE)) {
+            println!("| {} | {} | {} |", figure.name, figure.cells(), figure.unit);
         }
+        self.print_baseline();
         println!("\n| what | against | ratio | goal |\n|---|---|---|---|");
         for (name, others, goal) in GOALS {
             let others = others.iter().filter_map(|other| Some((self.median(other)?, other)));
@@ -84,6 +95,27 @@ impl Report {
             {
                 println!("| {name} | {other} | {:.2} | {goal} |", ours / theirs);
             }
+        }
+    }
+
+    /// Prints each measurement that was taken with both binaries, if there are any.
+    fn print_baseline(&self) {
+        let figures = self.0.borrow();
+        let pairs = Vec::from_iter(figures.iter().filter_map(|ours| {
+            let is_pair = |other: &&Figure| other.name.strip_prefix(BASELINE) == Some(&ours.name);
+            Some((ours, figures.iter().find(is_pair)?))
+        }));
+        if !pairs.is_empty() {
+            println!(
+                "\n| what | median | range | baseline's median | baseline's range | unit | ratio to baseline |"
+            );
+            println!("|---|---|---|---|---|---|---|");
+        }
+        for (ours, baseline) in pairs {
+            let ratio = ours.median() / baseline.median();
+            let ratio = if ratio.is_finite() { format!("{ratio:.2}") } else { "-".into() };
+            let Figure { name, unit, .. } = ours;
+            println!("| {name} | {} | {} | {unit} | {ratio} |", ours.cells(), baseline.cells());
         }
     }
 

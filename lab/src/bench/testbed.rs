@@ -28,7 +28,8 @@ pub struct Testbed {
     pub redis: Broker,
     pub nats: Broker,
     pub kafka: Broker,
-    binary: PathBuf,
+    /// The binary under test.
+    pub binary: PathBuf,
     pub directory: TempDir,
 }
 
@@ -83,7 +84,11 @@ impl Testbed {
     }
 
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(&self.binary);
+        self.command_of(&self.binary, words)
+    }
+
+    fn command_of(&self, binary: &Path, words: &str) -> Command {
+        let mut command = Command::new(binary);
         command
             .env_clear()
             .args(words.split(' '))
@@ -103,13 +108,13 @@ impl Testbed {
     }
 
     pub fn relay(&self, config: &str) -> Result<Process> {
-        self.relay_into(config, Stdio::null())
+        self.relay_into(&self.binary, config, Stdio::null())
     }
 
-    pub fn relay_into(&self, config: &str, output: Stdio) -> Result<Process> {
+    pub fn relay_into(&self, binary: &Path, config: &str, output: Stdio) -> Result<Process> {
         let file = self.file(&format!("relay-{}.toml", fastrand::u32(..)), config)?;
         Process::spawn_with_output(
-            self.command("run --config").arg(&file).stdout(output),
+            self.command_of(binary, "run --config").arg(&file).stdout(output),
             &file.with_extension("log"),
         )
     }
