@@ -130,8 +130,8 @@ pub enum Stage {
     Rejected(Vec<(usize, Rejection)>),
 }
 
-/// What the destination had stored for a [`CheckpointKey`] before it was claimed. For a new key,
-/// return `Stored::default()`.
+/// What the destination had stored for a [`CheckpointKey`] before it was claimed. Start from
+/// `Stored::default()`, which is right for a new key, and set the fields.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Stored {
