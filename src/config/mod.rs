@@ -1,6 +1,8 @@
 //! The configuration: a TOML file, overridden by the command line.
 
 mod brokers;
+#[cfg(test)]
+mod compatibility;
 mod database;
 mod document;
 mod http;
