@@ -1,39 +1,48 @@
-//! pgcourier delivers what an application published in its PostgreSQL transactions to Redis, NATS
-//! and Kafka: nothing lost, each channel in order.
+//! pgcourier delivers the messages that an application publishes in its PostgreSQL transactions to
+//! Redis, NATS and Kafka. None is lost, and each channel's messages arrive in order.
 //!
-//! Most people run the binary. A program can embed the relay with [`Loader`] and [`run`], and give
-//! it a [`sinks::Sink`] of its own; `examples/file_sink.rs` does both. An application can
-//! publish, read and subscribe with [`channels`].
+//! Most people run the binary. This library has three other uses:
 //!
-//! Each module imports only from those below it:
+//! - **Publishing and reading** from an application, with [`channels`]. An application that needs
+//!   nothing else can depend on the smaller `pgcourier-client` crate.
+//! - **Embedding the relay.** Read a [`Config`] from a file with [`Loader`], or [build one in
+//!   code](config), and pass it to [`run`].
+//! - **Adding a type of sink.** Implement [`sinks::Sink`] or [`sinks::OnceSink`], and add it to a
+//!   [`Registry`]. [`cli::main_with`] then gives your binary the whole command line.
+//!
+//! The modules, from the top layer down:
 //!
 //! | module | job |
 //! |---|---|
-//! | `cli` | the commands |
+//! | [`cli`] | the commands |
+//! | `run`, `loader` | the entry points for a program: run the relay; read and check a configuration |
 //! | `relay` | sessions with the database, and each shard's loop: read, deliver, checkpoint |
 //! | `http` | probes, metrics, the API and the console |
-//! | [`channels`] | the SQL functions as typed calls, and subscriptions |
-//! | `delivery` | a batch to a sink: retries, dead letters, once-only sinks |
-//! | `feed`, `leadership` | rows by polling or WAL; locks and terms |
-//! | `maintenance`, `timers`, `capture` | retention; expiry and schedules; tables captured from the WAL |
-//! | `store` | the queries on the stream, Centrifugo's tables, the dead letters and the status |
-//! | `config` | the configuration file |
-//! | `postgres` | connections, TLS, replication, migrations |
-//! | `telemetry` | the export of spans |
-//! | `beat`, `cursor`, `metrics`, `retry` | values, with no I/O |
+//! | [`channels`] | the SQL functions as typed calls, and subscriptions; re-exports `pgcourier-client` |
+//! | `delivery` | sending a batch to a sink: retries, dead letters and exactly-once writes |
+//! | `feed`, `leadership` | reading new messages by polling or from the WAL; choosing each shard's leader |
+//! | `maintenance`, `timers`, `capture` | retention; expiry and scheduled messages; tables captured from the WAL |
+//! | `source` | one trait over pgcourier's stream and Centrifugo's table |
+//! | `store` | the SQL statements of the relay and the commands |
+//! | `registry` | building built-in and custom sinks from their configuration |
+//! | [`config`] | the configuration as plain data, its checks, and the file's syntax |
+//! | `postgres` | connections, replication and migrations |
+//! | `telemetry` | exporting spans |
+//! | `tasks` | supervising spawned tasks, so that a panic or an early end is noticed |
+//! | `cursor`, `metrics`, `retry`, `tick` | small building blocks that do no I/O |
 
 #![forbid(unsafe_code)]
 
 mod capture;
 pub mod channels;
-#[doc(hidden)]
 pub mod cli;
-mod config;
+pub mod config;
 mod cursor;
 mod delivery;
 mod feed;
 mod http;
 mod leadership;
+mod loader;
 mod maintenance;
 mod metrics;
 mod postgres;
@@ -48,7 +57,9 @@ mod telemetry;
 mod tick;
 mod timers;
 
-pub use config::{Config, ConfigError, Loader, Table};
+pub use config::{Config, ConfigError, Table};
+pub use loader::Loader;
 pub use pgcourier_sinks as sinks;
 pub use postgres::Schema;
-pub use run::{RunError, run};
+pub use registry::Registry;
+pub use run::{RunError, run, run_with};

@@ -2,28 +2,50 @@
 
 use crate::config::{Config, ConfigError};
 use crate::postgres::explain;
+use crate::registry::{BuiltSink, Registry};
 
-/// Why the relay could not go on. An outage of the database or a broker is never such a reason.
+/// Why the relay had to stop. It never stops for an outage of the database or a broker.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RunError {
-    /// The configuration names no database or no sink.
+    /// The configuration has a mistake, or names no database or no sink.
     #[error(transparent)]
     Config(#[from] ConfigError),
-    /// Someone has to act first, as when the schema is too new. The text says how.
+    /// An operator has to act first, as when the schema is too new. The text says what to do.
     #[error("{0}")]
     Failed(String),
 }
 
-/// Runs the relay until `stop` completes, then drains, checkpoints and unlocks.
+/// Checks `config`, builds its sinks, and runs the relay until `stop` completes. Then it finishes
+/// the batches in flight, saves its cursors and gives up its shards.
 ///
 /// It needs a Tokio runtime, and logs through `tracing`.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), RunError> {
+    run_with(config, &Registry::new(), stop).await
+}
+
+/// Like [`run`], with the custom types of sink in `registry`.
+pub async fn run_with(
+    config: Config,
+    registry: &Registry,
+    stop: impl Future<Output = ()>,
+) -> Result<(), RunError> {
+    let mut known = Registry { custom_types: config.custom_types.clone() };
+    known.custom_types.extend(&registry.custom_types);
+    run_built(&config, &known.build(&config)?, stop).await
+}
+
+/// Runs a configuration that is already checked, with the sinks that were built from it.
+pub(crate) async fn run_built(
+    config: &Config,
+    sinks: &[BuiltSink],
+    stop: impl Future<Output = ()>,
+) -> Result<(), RunError> {
     config.database.target()?;
-    if config.sinks.is_empty() {
+    if sinks.is_empty() {
         let hint = "pass --sink stdout, or add a [sinks.NAME] table to the file";
         return Err(ConfigError::new("no sink is configured", hint).into());
     }
-    let served = crate::relay::serve(&config, &config.sinks, stop).await;
+    let served = crate::relay::serve(config, sinks, stop).await;
     served.map_err(|error| RunError::Failed(explain(&error)))
 }

@@ -59,14 +59,15 @@ impl Findings {
 }
 
 pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
-    let (config, mut found) =
-        (options.sink.into_iter().fold(loader, Loader::sink_url).load()?, Findings::default());
-    let (checked, sinks) = tokio::join!(
+    let (config, sinks) =
+        options.sink.into_iter().fold(loader, Loader::sink_url).load_with_sinks()?;
+    let mut found = Findings::default();
+    let (checked, reached) = tokio::join!(
         database(&config, &mut found),
-        futures_util::future::join_all(config.sinks.iter().map(reach))
+        futures_util::future::join_all(sinks.iter().map(reach))
     );
     checked?;
-    for (sink, result) in config.sinks.iter().zip(sinks) {
+    for (sink, result) in sinks.iter().zip(reached) {
         found.add(
             &format!("sink {}", sink.name),
             result,

@@ -1,4 +1,4 @@
-//! The command line. Data goes to standard output and everything else to standard error.
+//! The command line. Results go to standard output, and logs and errors to standard error.
 
 mod backfill;
 mod capture;
@@ -22,12 +22,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+use crate::config::file::Needs;
 use crate::postgres::{Client, Connector, explain};
-use crate::{Config, ConfigError, Loader, RunError};
+use crate::{Config, ConfigError, Loader, Registry, RunError};
 
 /// Delivers what you publish in PostgreSQL transactions to Redis, NATS and Kafka.
 #[derive(Parser)]
@@ -36,18 +37,18 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    origin: Origin,
+    global: GlobalOptions,
 }
 
 #[derive(Args)]
-struct Origin {
+struct GlobalOptions {
     /// The configuration file
     #[arg(long, global = true, env = "PGCOURIER_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The database, as psql takes it [default: the file's, then DATABASE_URL, then PG* variables]
+    /// The database, in any form that psql takes [default: the file's, then DATABASE_URL, then PG* variables]
     #[arg(long, global = true, value_name = "URL")]
     database: Option<String>,
-    /// How to write logs
+    /// The format of logs
     #[arg(
         long,
         global = true,
@@ -71,7 +72,7 @@ enum Command {
         after_help = "Example:\n  pgcourier run --database postgres://localhost/shop --sink redis://localhost"
     )]
     Run(run::Options),
-    /// Watch a small shop's orders arrive, on a throwaway PostgreSQL
+    /// Watch a sample shop's orders being delivered, on a temporary PostgreSQL
     #[command(after_help = "Example:\n  pgcourier demo --stay")]
     Demo(demo::Options),
     /// Install or upgrade the schema
@@ -79,10 +80,10 @@ enum Command {
         after_help = "Examples:\n  pgcourier migrate\n  pgcourier migrate --print > V7__pgcourier.sql"
     )]
     Migrate(migrate::Options),
-    /// Check the database, the schema and every sink, and say how to mend what fails
+    /// Check the database, the schema and every sink, and say how to fix what fails
     #[command(after_help = "Example:\n  pgcourier doctor --config pgcourier.toml")]
     Doctor(doctor::Options),
-    /// Show what is late, why, and what to type
+    /// Show each sink's backlog and any problems, with how to fix them
     #[command(
         after_help = "Examples:\n  pgcourier status\n  pgcourier status --json | jq .problems"
     )]
@@ -92,15 +93,15 @@ enum Command {
         after_help = "Examples:\n  pgcourier publish orders:42 '{\"status\": \"paid\"}'\n  pgcourier publish images:7 --bytes - < 7.png"
     )]
     Publish(publish::Options),
-    /// Print publications as they commit, keeping no cursor
+    /// Print messages as they are committed, without storing a cursor
     #[command(after_help = "Example:\n  pgcourier tail 'orders:*'")]
     Tail(tail::Options),
-    /// See, retry and discard the messages that sinks rejected
+    /// List, retry and discard the messages that sinks rejected
     #[command(
         after_help = "Examples:\n  pgcourier dead-letters list\n  pgcourier dead-letters retry --all --sink analytics"
     )]
     DeadLetters(dead_letters::Options),
-    /// Send a sink what it has had already
+    /// Send past messages to a sink again
     #[command(
         after_help = "Examples:\n  pgcourier replay analytics --from earliest\n  pgcourier replay live --from 2026-01-05T10:00:00Z --channel 'orders:*'"
     )]
@@ -117,7 +118,7 @@ enum Command {
         after_help = "Examples:\n  pgcourier capture add orders --backfill\n  pgcourier capture add outbox --outbox --via logical"
     )]
     Capture(capture::Action),
-    /// Change the number of shards, while relays and writers run
+    /// Change the number of shards, while relays and publishers keep running
     #[command(after_help = "Example:\n  pgcourier reshard 16")]
     Reshard(reshard::Options),
     /// Give every channel a new epoch, as a failover does
@@ -125,17 +126,42 @@ enum Command {
         after_help = "Example:\n  pgcourier rotate-epoch --database postgres://localhost/shop"
     )]
     RotateEpoch,
-    /// Print a script that completes pgcourier's commands
+    /// Print a shell completion script
     #[command(
         after_help = "Example:\n  pgcourier completions bash > /etc/bash_completion.d/pgcourier"
     )]
     Completions { shell: clap_complete::Shell },
 }
 
-/// Runs the command that the process's arguments name.
+/// Runs the command that the process's arguments name, and returns its exit status: 0 for success,
+/// 1 for a failure, or 2 for bad usage or configuration.
+///
+/// It sets up logging and starts a Tokio runtime, so call it from a plain `fn main`.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    execute("pgcourier", Registry::new())
+}
+
+/// Like [`main`], for a binary with the custom types of sink in `registry`.
+///
+/// ```no_run
+/// # use pgcourier::sinks::{Format, stdout::Stdout};
+/// fn main() -> std::process::ExitCode {
+///     let registry = pgcourier::Registry::new().sink_type("raw", |_| Ok(Stdout::new(Format::Raw)));
+///     pgcourier::cli::main_with(registry)
+/// }
+/// ```
+pub fn main_with(registry: Registry) -> ExitCode {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    execute(path.file_name().and_then(|name| name.to_str()).unwrap_or("pgcourier"), registry)
+}
+
+/// `program` is the name that shell completions are generated for.
+fn execute(program: &str, registry: Registry) -> ExitCode {
+    let parsed = Cli::command()
+        .try_get_matches()
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, needs(&matches))));
+    let (cli, needs) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => return usage_error(&error),
     };
     let usual =
@@ -146,9 +172,9 @@ pub fn main() -> ExitCode {
         let _ = writeln!(std::io::stderr(), "error: PGCOURIER_LOG is not a level\n{hint}");
         return ExitCode::from(2);
     };
-    let format = cli.origin.log_format;
+    let format = cli.global.log_format;
     let logs = tracing_subscriber::fmt()
-        // Libraries are silent: at their own levels they log what they send, payloads included.
+        // Libraries' logs are turned off, because they can include payloads.
         .with_env_filter(EnvFilter::new(format!("off,pgcourier={level}")))
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
@@ -158,8 +184,9 @@ pub fn main() -> ExitCode {
         LogFormat::Json => logs.json().flatten_event(true).with_ansi(false).init(),
     }
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(dispatch(cli));
-        // A write to a full pipe, or a call into librdkafka, may never return.
+        let result = runtime.block_on(dispatch(cli, needs, program, &registry));
+        // Do not wait for blocking tasks: a write to a full pipe or a call into librdkafka may never
+        // return.
         runtime.shutdown_background();
         result
     });
@@ -173,7 +200,17 @@ pub fn main() -> ExitCode {
     ExitCode::from(if misconfigured { 2 } else { 1 })
 }
 
-/// clap quotes the argument that it stumbled on, which may be a URL with its password.
+/// Which secrets a command needs. Someone who runs `status` should not need the brokers' passwords.
+fn needs(matches: &ArgMatches) -> Needs {
+    match matches.subcommand() {
+        Some(("run" | "doctor", _)) => Needs::Everything,
+        Some(("migrate", options)) if options.get_flag("print") => Needs::NoSecrets,
+        _ => Needs::Primary,
+    }
+}
+
+/// Prints clap's error with secrets hidden. clap quotes the argument that it could not parse, which
+/// may be a URL with a password.
 fn usage_error(error: &clap::Error) -> ExitCode {
     if !error.use_stderr() {
         error.exit();
@@ -187,44 +224,49 @@ fn usage_error(error: &clap::Error) -> ExitCode {
     ExitCode::from(2)
 }
 
-async fn dispatch(Cli { command, origin }: Cli) -> Result<()> {
-    let mut loader = Loader::new();
-    if let Some(path) = origin.config {
+async fn dispatch(
+    Cli { command, global }: Cli,
+    needs: Needs,
+    program: &str,
+    registry: &Registry,
+) -> Result<()> {
+    let mut loader = Loader::new().registry(registry);
+    if let Some(path) = global.config {
         loader = loader.file(path);
     }
-    if let Some(url) = origin.database {
+    if let Some(url) = global.database {
         loader = loader.database(url);
     }
     match command {
         Command::Run(options) => run::run(loader, options).await,
         Command::Demo(options) => demo::run(options).await,
-        Command::Migrate(options) => migrate::run(&loader.load()?, options).await,
+        Command::Migrate(options) => migrate::run(&loader.load_only(needs)?, options).await,
         Command::Doctor(options) => doctor::run(loader, options).await,
-        Command::Tail(options) => tail::run(&loader.load()?, options).await,
-        Command::Publish(options) => publish::run(&loader.load()?, options).await,
+        Command::Tail(options) => tail::run(&loader.load_only(needs)?, options).await,
+        Command::Publish(options) => publish::run(&loader.load_only(needs)?, options).await,
         Command::Status(form) => status::run(&connect(loader).await?, form).await,
         Command::DeadLetters(options) => dead_letters::run(&connect(loader).await?, options).await,
         Command::Replay(options) => replay::run(&connect(loader).await?, options).await,
         Command::Sinks(action) => sinks::run(&connect(loader).await?, action).await,
-        Command::Capture(action) => capture::run(&loader.load()?, action).await,
+        Command::Capture(action) => capture::run(&loader.load_only(needs)?, action).await,
         Command::Reshard(options) => reshard::run(&connect(loader).await?, options).await,
         Command::RotateEpoch => rotate_epoch::run(&connect(loader).await?).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "pgcourier", &mut script);
+            clap_complete::generate(shell, &mut Cli::command(), program, &mut script);
             output::print(String::from_utf8_lossy(&script))
         }
     }
 }
 
-/// Commands use unnamed statements, so a pooler's connection will do.
+/// Connects to the primary. Commands use only unnamed statements, so they work through a pooler.
 async fn primary(config: &Config) -> Result<Client> {
     Ok(Connector::find_primary(&config.database.target()?, &config.database.schema).await?.1)
 }
 
-/// A connection to an installed schema.
+/// Connects to the primary, and checks that the schema is installed and has a usable version.
 async fn connect(loader: Loader) -> Result<Client> {
-    let client = primary(&loader.load()?).await?;
+    let client = primary(&loader.load_only(Needs::Primary)?).await?;
     crate::postgres::migrate::check(&client).await?;
     Ok(client)
 }

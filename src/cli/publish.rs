@@ -60,7 +60,7 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
                 "quote a string as '\"text\"', or pass --bytes",
             )
         };
-        let text = crate::config::decode_text(payload).map_err(problem)?;
+        let text = crate::config::decode_text(&payload).map_err(problem)?;
         serde_json::from_str::<IgnoredAny>(&text).map_err(|error| problem(error.to_string()))?;
         payload = text.into_bytes();
         "publish($1, convert_from($2, 'UTF8')::jsonb"

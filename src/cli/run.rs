@@ -8,7 +8,7 @@ use crate::Loader;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// A sink beside the file's: stdout, redis://…, nats://… or kafka://host:port/topic
+    /// A sink in addition to the file's: stdout, redis://…, nats://… or kafka://host:port/topic
     #[arg(long, value_name = "URL")]
     sink: Vec<String>,
 }
@@ -31,7 +31,8 @@ impl Signals {
 
 pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
     let mut signals = Signals::new()?;
-    let config = options.sink.into_iter().fold(loader, Loader::sink_url).load()?;
+    let (config, sinks) =
+        options.sink.into_iter().fold(loader, Loader::sink_url).load_with_sinks()?;
     let stop = CancellationToken::new();
     let two_signals = async {
         signals.next().await;
@@ -39,7 +40,7 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
         signals.next().await;
     };
     tokio::select! {
-        result = crate::run(config, stop.cancelled()) => Ok(result?),
-        () = two_signals => bail!("stopped by a second signal; what was in flight will be sent again"),
+        result = crate::run::run_built(&config, &sinks, stop.cancelled()) => Ok(result?),
+        () = two_signals => bail!("stopped by a second signal; the messages in flight will be sent again"),
     }
 }

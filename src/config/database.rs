@@ -1,82 +1,131 @@
 //! `[database]`.
 
-use super::{ConfigError, Table, env, value};
+use super::error::ConfigError;
+use super::range::{check_number, out_of_range};
+use super::secret::Secret;
 use crate::postgres::{Schema, Target};
 
 /// The most that `max_payload` can be.
 pub(crate) const LARGEST_PAYLOAD: u64 = 256 << 20;
 
-pub(crate) struct Database {
-    /// `direct_url` if set, or else `url`; absent if neither they nor `PG*` variables are.
-    target: Option<Target>,
-    replicas: Vec<Target>,
-    pub(crate) schema: Schema,
-    pub(crate) shards: u16,
-    pub(crate) migrate: bool,
-    pub(crate) max_connections: usize,
-    pub(crate) max_payload: Option<i32>,
-    pub(crate) rotate_epoch_on_failover: Option<bool>,
+const ADDRESS_HINT: &str =
+    "write postgres://user:password@host:port/database, or what works in psql";
+
+/// `[database]`: where PostgreSQL is, and how pgcourier is installed in it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Database {
+    /// Any connection string that psql takes. If neither this nor `direct_url` is set,
+    /// `DATABASE_URL` is used, or else the `PG*` variables.
+    pub url: Option<Secret>,
+    /// Used in place of `url`. Set it if `url` points at a transaction pooler.
+    pub direct_url: Option<Secret>,
+    /// Standbys, for reads by the HTTP API and by [`channels`](crate::channels).
+    pub replicas: Vec<Secret>,
+    /// The schema that pgcourier is installed in. The default is `courier`.
+    pub schema: Schema,
+    /// How many shards a new installation gets: 1 to 256, by default 8.
+    pub shards: u16,
+    /// Whether the relay installs and upgrades the schema when it starts. By default it does.
+    pub migrate: bool,
+    /// The most connections that the relay opens for delivery: 4 to 100, by default 6.
+    pub max_connections: usize,
+    /// The largest payload in bytes, up to 256 MiB. It is stored in the database, and `None` keeps
+    /// the stored value.
+    pub max_payload: Option<i32>,
+    /// Whether a failover gives every channel a new epoch. It is stored in the database, and `None`
+    /// keeps the stored value.
+    pub rotate_epoch_on_failover: Option<bool>,
+}
+
+impl Default for Database {
+    fn default() -> Self {
+        Self {
+            url: None,
+            direct_url: None,
+            replicas: Vec::new(),
+            schema: Schema::default(),
+            shards: 8,
+            migrate: true,
+            max_connections: 6,
+            max_payload: None,
+            rotate_epoch_on_failover: None,
+        }
+    }
 }
 
 impl Database {
-    pub(crate) fn replica_targets(&self) -> Result<Vec<Target>, ConfigError> {
-        Ok(self.replicas.clone())
-    }
-
+    /// The primary to connect to.
     pub(crate) fn target(&self) -> Result<Target, ConfigError> {
-        self.target.clone().ok_or_else(|| {
+        let target = match (&self.direct_url, &self.url) {
+            (Some(url), _) => parse("direct_url", url).map(Some),
+            (None, Some(url)) => parse("url", url).map(Some),
+            (None, None) => Ok(from_environment()?),
+        };
+        target.map_err(|error| error.under("database"))?.ok_or_else(|| {
             let hint = "pass --database URL, set DATABASE_URL, or set url under [database]";
             ConfigError::new("no database is given", hint)
         })
     }
+
+    pub(crate) fn replica_targets(&self) -> Result<Vec<Target>, ConfigError> {
+        self.parse_replicas().map_err(|error| error.under("database"))
+    }
+
+    /// Uses `url` in place of the addresses that are set.
+    pub(crate) fn override_url(&mut self, url: &str) -> Result<(), ConfigError> {
+        parse_outside_file(url)?;
+        (self.url, self.direct_url) = (Some(url.into()), None);
+        Ok(())
+    }
+
+    /// Fails if the address is left to the environment, and the one there is malformed.
+    pub(crate) fn check_environment(&self) -> Result<(), ConfigError> {
+        match (&self.direct_url, &self.url) {
+            (None, None) => from_environment().map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        for (key, url) in [("url", &self.url), ("direct_url", &self.direct_url)] {
+            url.as_ref().map(|url| parse(key, url)).transpose()?;
+        }
+        self.parse_replicas()?;
+        let is_allowed = |bytes| matches!(u64::try_from(bytes), Ok(1..=LARGEST_PAYLOAD));
+        if !self.max_payload.is_none_or(is_allowed) {
+            return Err(out_of_range("max_payload", "1 B", format!("{LARGEST_PAYLOAD} B")));
+        }
+        check_number("shards", Some(self.shards), 1..=256)?;
+        check_number("max_connections", Some(self.max_connections), 4..=100)
+    }
+
+    fn parse_replicas(&self) -> Result<Vec<Target>, ConfigError> {
+        let targets: Result<_, _> =
+            self.replicas.iter().map(|url| Target::parse_replica(url.expose(), &env)).collect();
+        targets.map_err(|problem| ConfigError::at("replicas", problem, ADDRESS_HINT))
+    }
 }
 
-pub(super) fn read(table: &mut Table<'_>, flag: Option<&str>) -> Result<Database, ConfigError> {
-    const HINT: &str = "write postgres://user:password@host:port/database, or what works in psql";
-    let (mut target, mut overridden) = (None, false);
-    for key in ["url", "direct_url"] {
-        if flag.is_some() {
-            overridden |= table.keys().contains(&key);
-            table.ignore(key);
-        } else if let Some(url) = table.text(key)?.filter(|url| !url.is_empty()) {
-            target =
-                Some(Target::parse(&url, &env).map_err(|problem| table.error(key, problem, HINT))?);
-        }
-    }
-    if target.is_none() {
-        let from_libpq = ["PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"];
-        let from_libpq = from_libpq.iter().any(|name| env(name).is_some()).then(String::new);
-        let url =
-            flag.map(String::from).or_else(|| env("DATABASE_URL").filter(|url| !url.is_empty()));
-        let parsed = url.or(from_libpq).map(|url| Target::parse(&url, &env)).transpose();
-        target = parsed.map_err(|problem| {
-            ConfigError::new(format!("bad database address: {problem}"), HINT)
-        })?;
-    }
-    let schema = match table.text("schema")? {
-        Some(name) => Schema::new(&name)
-            .ok_or_else(|| table.error("schema", "not a usable name", Schema::RULE))?,
-        None => Schema::default(),
-    };
-    let max_payload = table.within("max_payload", value::Size(1)..=value::Size(LARGEST_PAYLOAD))?;
-    let replicas = match overridden {
-        // They are those of the file's database.
-        true => {
-            table.ignore("replicas");
-            Vec::new()
-        }
-        false => table.optional::<Vec<String>>("replicas")?.unwrap_or_default(),
-    };
-    let replicas: Result<_, _> =
-        replicas.iter().map(|url| Target::parse_replica(url, &env)).collect();
-    Ok(Database {
-        target,
-        replicas: replicas.map_err(|problem| table.error("replicas", problem, HINT))?,
-        schema,
-        shards: table.within("shards", 1..=256u64)?.unwrap_or(8) as u16,
-        migrate: table.optional("migrate")?.unwrap_or(true),
-        max_connections: table.within("max_connections", 4..=100u64)?.unwrap_or(6) as usize,
-        max_payload: max_payload.map(|size| size.0 as i32),
-        rotate_epoch_on_failover: table.optional("rotate_epoch_on_failover")?,
+fn parse(key: &str, url: &Secret) -> Result<Target, ConfigError> {
+    Target::parse(url.expose(), &env).map_err(|problem| ConfigError::at(key, problem, ADDRESS_HINT))
+}
+
+fn parse_outside_file(url: &str) -> Result<Target, ConfigError> {
+    Target::parse(url, &env).map_err(|problem| {
+        ConfigError::new(format!("bad database address: {problem}"), ADDRESS_HINT)
     })
+}
+
+/// `DATABASE_URL`, or else the `PG*` variables if any of them names a server.
+fn from_environment() -> Result<Option<Target>, ConfigError> {
+    let libpq = ["PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"];
+    // An empty connection string leaves every parameter to those variables.
+    let empty = || libpq.iter().any(|name| env(name).is_some()).then(String::new);
+    let url = env("DATABASE_URL").filter(|url| !url.is_empty()).or_else(empty);
+    url.as_deref().map(parse_outside_file).transpose()
+}
+
+fn env(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }

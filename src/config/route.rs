@@ -1,36 +1,33 @@
-//! Which messages a sink takes, and the headers that it adds.
+//! A sink's filters, compiled once, and the headers that it adds.
 
 use std::collections::BTreeMap;
 
 use pgcourier_sinks::Message;
 
-use super::{ConfigError, Pattern, Table};
+use super::Pattern;
+use super::secret::Secret;
+use super::sinks::sink::SinkConfig;
 
+/// The default selects every message and adds no header.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Route {
     channels: Option<Vec<Pattern>>,
     exclude: Vec<Pattern>,
     types: Option<Vec<Pattern>>,
-    match_headers: BTreeMap<String, String>,
-    add_headers: BTreeMap<String, String>,
+    match_headers: BTreeMap<String, Secret>,
+    add_headers: BTreeMap<String, Secret>,
 }
 
 impl Route {
-    pub(super) fn read(table: &mut Table<'_>) -> Result<Self, ConfigError> {
-        let compile = |texts: Vec<String>| texts.iter().map(|text| Pattern::new(text)).collect();
-        let mut selection = |key| match table.optional::<Vec<String>>(key)? {
-            Some(patterns) if patterns.iter().all(String::is_empty) => {
-                Err(table.error(key, "selects nothing", "remove it to select everything"))
-            }
-            patterns => Ok(patterns.map(compile)),
-        };
-        Ok(Self {
-            channels: selection("channels")?,
-            types: selection("types")?,
-            exclude: table.optional("exclude")?.map(compile).unwrap_or_default(),
-            match_headers: table.optional("match_headers")?.unwrap_or_default(),
-            add_headers: table.optional("add_headers")?.unwrap_or_default(),
-        })
+    pub(crate) fn new(sink: &SinkConfig) -> Self {
+        let compile = |texts: &[String]| texts.iter().map(|text| Pattern::new(text)).collect();
+        Self {
+            channels: sink.channels.as_deref().map(compile),
+            exclude: compile(&sink.exclude),
+            types: sink.types.as_deref().map(compile),
+            match_headers: sink.match_headers.clone(),
+            add_headers: sink.add_headers.clone(),
+        }
     }
 
     pub(crate) fn selects(&self, message: &Message) -> bool {
@@ -41,16 +38,14 @@ impl Route {
             && self.types.as_ref().is_none_or(|patterns| {
                 message.kind.as_ref().is_some_and(|kind| any(patterns, kind))
             })
-            && self
-                .match_headers
-                .iter()
-                .all(|(name, value)| message.headers.get(name) == Some(value))
+            && self.match_headers.iter().all(|(name, wanted)| {
+                message.headers.get(name).is_some_and(|value| value == wanted.expose())
+            })
     }
 
-    /// The operator's headers replace a publisher's of the same name.
+    /// Adds the sink's headers. They replace a publisher's headers of the same name.
     pub(crate) fn decorate(&self, message: &mut Message) {
-        message
-            .headers
-            .extend(self.add_headers.iter().map(|(name, value)| (name.clone(), value.clone())));
+        let added = self.add_headers.iter();
+        message.headers.extend(added.map(|(name, value)| (name.clone(), value.expose().into())));
     }
 }

@@ -1,43 +1,23 @@
-//! Values: environment variables filled in, then read as the type that a key wants.
+//! Reading one value: environment variables are filled in, and the text is parsed as the key's type.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use pgcourier_sinks::{Template, TemplateError};
 use toml::de::DeValue;
+
+use crate::config::secret::Secret;
 
 /// What is wrong with a value, and what to write instead. Neither quotes a secret.
 pub(super) struct Problem(pub(super) String, pub(super) String);
 
-pub(super) fn problem(what: impl Into<String>, hint: impl Into<String>) -> Problem {
+fn problem(what: impl Into<String>, hint: impl Into<String>) -> Problem {
     Problem(what.into(), hint.into())
 }
 
 /// A type that a key can have.
 pub(super) trait Setting: Sized {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem>;
-}
-
-/// A setting with a range.
-pub(super) trait Quantity: Setting + PartialOrd {
-    fn show(&self) -> String;
-}
-
-/// "did you mean" for a near miss, and otherwise the whole list.
-pub(super) fn suggest(found: &str, known: &[&str]) -> String {
-    match closest(found, known) {
-        Some(near) => format!("did you mean {near}?"),
-        None => format!("use one of: {}", known.join(", ")),
-    }
-}
-
-pub(super) fn closest<'a>(found: &str, known: &[&'a str]) -> Option<&'a str> {
-    let found = found.to_lowercase();
-    let distances = known.iter().map(|name| (strsim::damerau_levenshtein(&found, name), *name));
-    distances
-        .min()
-        .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
-        .map(|(_, name)| name)
 }
 
 /// Replaces `${VAR}` and `${VAR:-default}`; `$${` is a literal `${`.
@@ -74,11 +54,11 @@ fn interpolate(mut rest: &str, env: impl Fn(&str) -> Option<String>) -> Result<S
     Ok(out + rest)
 }
 
-/// Every scalar is text first, so that `"${SHARDS}"` works where a number is wanted.
+/// Every single value is read as text first, so that `"${SHARDS}"` works where a number is wanted.
 impl Setting for String {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
         match value {
-            DeValue::String(text) => interpolate(text, super::env),
+            DeValue::String(text) => interpolate(text, |name| std::env::var(name).ok()),
             DeValue::Integer(number) => {
                 let parsed = i64::from_str_radix(number.as_str(), number.radix());
                 Ok(parsed.map_or_else(|_| number.to_string(), |number| number.to_string()))
@@ -94,19 +74,31 @@ impl Setting for String {
     }
 }
 
-impl Setting for Vec<String> {
+impl Setting for Secret {
+    fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
+        String::read(value).map(Into::into)
+    }
+}
+
+impl Setting for PathBuf {
+    fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
+        String::read(value).map(Into::into)
+    }
+}
+
+/// A single value counts as a list of one.
+impl<T: Setting> Setting for Vec<T> {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
         match value {
-            DeValue::Array(items) => {
-                items.iter().map(|item| String::read(item.get_ref())).collect()
-            }
-            single => Ok(vec![String::read(single)?]),
+            DeValue::Array(items) => items.iter().map(|item| T::read(item.get_ref())).collect(),
+            single => Ok(vec![T::read(single)?]),
         }
     }
 }
 
-/// TOML reads an unquoted `compression.type` as a table in a table; here it is one name again.
-impl Setting for BTreeMap<String, String> {
+/// TOML reads an unquoted `compression.type` as a table within a table. This joins the parts into
+/// one name again.
+impl Setting for BTreeMap<String, Secret> {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
         let table =
             value.as_table().ok_or_else(|| problem("not a table", "write { name = \"value\" }"))?;
@@ -119,7 +111,7 @@ impl Setting for BTreeMap<String, String> {
                         .map(|(inner, text)| (format!("{name}.{inner}"), text)),
                 );
             } else {
-                pairs.insert(name.to_string(), String::read(value)?);
+                pairs.insert(name.to_string(), Secret::read(value)?);
             }
         }
         Ok(pairs)
@@ -144,12 +136,6 @@ impl Setting for u64 {
     }
 }
 
-impl Quantity for u64 {
-    fn show(&self) -> String {
-        self.to_string()
-    }
-}
-
 impl Setting for Duration {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
         let parsed = humantime::parse_duration(String::read(value)?.trim());
@@ -162,53 +148,14 @@ impl Setting for Duration {
     }
 }
 
-impl Quantity for Duration {
-    fn show(&self) -> String {
-        humantime::format_duration(*self).to_string()
-    }
-}
-
 /// A number of bytes.
-#[derive(PartialEq, PartialOrd)]
 pub(super) struct Size(pub(super) u64);
 
 impl Setting for Size {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
-        let text = String::read(value)?.trim().to_lowercase();
-        let (number, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let units = [
-            ("", 1),
-            ("b", 1),
-            ("kb", 1_000),
-            ("kib", 1 << 10),
-            ("mb", 1_000_000),
-            ("mib", 1 << 20),
-        ];
-        let factor = units.iter().find(|(name, _)| *name == unit.trim()).map(|(_, factor)| *factor);
-        let size = factor.and_then(|factor| number.parse::<u64>().ok()?.checked_mul(factor));
-        size.map(Self).ok_or_else(|| {
+        let text = String::read(value)?.replace(char::is_whitespace, "");
+        parse_size::parse_size(text).map(Self).map_err(|_| {
             problem("not a size", "write bytes, or one such as \"512KiB\" or \"16MiB\"")
-        })
-    }
-}
-
-impl Quantity for Size {
-    fn show(&self) -> String {
-        format!("{} B", self.0)
-    }
-}
-
-impl Setting for Template {
-    fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
-        String::read(value)?.parse().map_err(|error| {
-            let hint = match &error {
-                TemplateError::UnknownPlaceholder(name) => suggest(name, Template::PLACEHOLDERS),
-                _ => {
-                    "write one such as \"events.{namespace}\"; {{ and }} are literal braces".into()
-                }
-            };
-            problem(error.to_string(), hint)
         })
     }
 }

@@ -4,7 +4,8 @@
 use pgcourier_sinks::Format;
 use pgcourier_sinks::stdout::Stdout;
 
-use crate::registry::BuiltSink;
+use crate::config::{Kafka, SinkConfig, SinkKind};
+use crate::registry::{BuiltSink, Registry};
 use crate::{Config, ConfigError, Loader};
 
 /// The digest of a setting that is left out.
@@ -24,7 +25,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
 }
 
 fn only_sink(config: &Config) -> BuiltSink {
-    config.sinks[0].clone()
+    Registry { custom_types: config.custom_types.clone() }.build(config).unwrap().remove(0)
 }
 
 fn from_file(keys: &str) -> BuiltSink {
@@ -257,4 +258,15 @@ fn a_file_is_utf_8_or_else_utf_16_with_a_byte_order_mark() {
     let refusal = |bytes: &[u8]| load(bytes).err().unwrap().to_string();
     assert!(refusal(b"\n# caf\xe9").contains("line 2 is not UTF-8"));
     assert!(refusal(b"\xff\xfe\x00\xd8\n\x00").contains("UTF-16"));
+}
+
+#[test]
+fn a_sink_built_in_code_has_the_digests_of_the_same_file() {
+    let mut kafka = Kafka::new(["a:1", "b:2"]);
+    kafka.exactly_once = Some(true);
+    let sinks = vec![SinkConfig::new("a", SinkKind::Kafka(kafka))];
+    assert_eq!(
+        only_sink(&Config { sinks, ..Config::default() }).digests,
+        from_file("type = 'kafka'\nbrokers = ['b:2', 'a:1']\nexactly_once = true").digests
+    );
 }

@@ -1,0 +1,59 @@
+//! The types of sink.
+
+use pgcourier_sinks::Format;
+
+use super::brokers::{JetStream, Kafka, Nats, Redis, RedisStreams, Stdout};
+use super::custom::Custom;
+use crate::config::error::ConfigError;
+
+/// The values of `format`.
+pub(crate) const FORMATS: &[(&str, Format)] =
+    &[("envelope", Format::Envelope), ("raw", Format::Raw), ("cloudevents", Format::CloudEvents)];
+
+/// A sink's `type`, with the settings that only this type has.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum SinkKind {
+    /// `stdout`.
+    Stdout(Stdout),
+    /// `redis-pubsub`.
+    RedisPubSub(Redis),
+    /// `redis-streams`.
+    RedisStreams(RedisStreams),
+    /// `nats`.
+    Nats(Nats),
+    /// `jetstream`.
+    JetStream(JetStream),
+    /// `kafka`.
+    Kafka(Kafka),
+    /// A type that the program adds to a [`Registry`](crate::Registry).
+    Custom(Custom),
+}
+
+impl SinkKind {
+    pub(crate) const BUILT_IN: [&str; 6] =
+        ["stdout", "redis-pubsub", "redis-streams", "nats", "jetstream", "kafka"];
+
+    /// The value of `type` in the file.
+    pub fn type_name(&self) -> &str {
+        match self {
+            Self::Stdout(_) => "stdout",
+            Self::RedisPubSub(_) => "redis-pubsub",
+            Self::RedisStreams(_) => "redis-streams",
+            Self::Nats(_) => "nats",
+            Self::JetStream(_) => "jetstream",
+            Self::Kafka(_) => "kafka",
+            Self::Custom(custom) => &custom.type_name,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        match self {
+            Self::RedisPubSub(redis) => redis.check(),
+            Self::RedisStreams(streams) => streams.check(),
+            Self::JetStream(jetstream) => jetstream.check(),
+            Self::Custom(custom) => custom.check(),
+            Self::Stdout(_) | Self::Nats(_) | Self::Kafka(_) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A hash of each setting that decides what a sink sends and where. Relays that share a sink store
+//! these in the database and warn if they differ. Credentials are left out.
+//!
+//! Relays of different versions compare digests with each other, so the keys and the text that is
+//! hashed must never change. Tests pin them.
+
+use std::collections::BTreeMap;
+
+use pgcourier_sinks::Format;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::config::{
+    FORMATS, JetStream, Nats, OnReject, Redis, RedisStreams, Secret, SinkConfig, SinkKind, name_of,
+};
+
+/// Of the keys that depend on the type of sink, those that have a digest.
+const TYPE_KEYS: [&str; 6] = ["url", "brokers", "topic", "record_key", "format", "exactly_once"];
+
+/// A JSON object with a digest for each key, whether or not the sink sets it.
+pub(super) fn of(sink: &SinkConfig) -> Value {
+    let mut lists = BTreeMap::from(TYPE_KEYS.map(|key| (key, Vec::new())));
+    lists.extend(settings_of_type(sink));
+    lists.extend([
+        ("type", vec![sink.kind.type_name()]),
+        ("channels", texts(sink.channels.iter().flatten())),
+        ("exclude", texts(&sink.exclude)),
+        ("types", texts(sink.types.iter().flatten())),
+        ("on_reject", Vec::from_iter(sink.on_reject.and_then(|it| name_of(it, OnReject::NAMES)))),
+    ]);
+    let lists = lists.into_iter().map(|(key, mut values)| {
+        if key == "url" {
+            values = values.into_iter().map(without_credentials).collect();
+        }
+        values.sort_unstable();
+        (key, json!([values, null]))
+    });
+    let tables = [("match_headers", &sink.match_headers), ("add_headers", &sink.add_headers)];
+    let tables = tables.map(|(key, headers)| {
+        let is_set = !headers.is_empty() || sink.spelling.empty_tables.contains(&key);
+        let headers = headers.iter().map(|(name, value)| (name, value.expose()));
+        (key, json!([[], is_set.then(|| BTreeMap::from_iter(headers))]))
+    });
+    let hash = |value: Value| Uuid::new_v5(&Uuid::nil(), value.to_string().as_bytes()).to_string();
+    lists.chain(tables).map(|(key, value)| (key, hash(value))).collect()
+}
+
+/// The values of those [`TYPE_KEYS`] that this type of sink has.
+fn settings_of_type(sink: &SinkConfig) -> Vec<(&'static str, Vec<&str>)> {
+    let format_name =
+        |format: &Option<Format>| Vec::from_iter(format.and_then(|it| name_of(it, FORMATS)));
+    match &sink.kind {
+        SinkKind::Stdout(stdout) => vec![("format", format_name(&stdout.format))],
+        SinkKind::RedisPubSub(Redis { url, topic, format, .. })
+        | SinkKind::RedisStreams(RedisStreams {
+            redis: Redis { url, topic, format, .. }, ..
+        })
+        | SinkKind::Nats(Nats { url, topic, format, .. })
+        | SinkKind::JetStream(JetStream { nats: Nats { url, topic, format, .. }, .. }) => {
+            vec![("url", secrets(url)), ("topic", texts(topic)), ("format", format_name(format))]
+        }
+        SinkKind::Kafka(kafka) => {
+            let exactly_once = kafka.exactly_once.map(|on| {
+                let plain = if on { "true" } else { "false" };
+                let padded = sink.spelling.padded_exactly_once.as_deref();
+                padded.filter(|text| text.trim() == plain).unwrap_or(plain)
+            });
+            vec![
+                ("brokers", secrets(&kafka.brokers)),
+                ("topic", texts(&kafka.topic)),
+                ("record_key", texts(&kafka.record_key)),
+                ("format", format_name(&kafka.format)),
+                ("exactly_once", Vec::from_iter(exactly_once)),
+            ]
+        }
+        SinkKind::Custom(custom) => {
+            TYPE_KEYS.map(|key| (key, secrets(custom.settings.get(key)))).into()
+        }
+    }
+}
+
+fn texts<'a>(values: impl IntoIterator<Item = &'a String>) -> Vec<&'a str> {
+    values.into_iter().map(String::as_str).collect()
+}
+
+fn secrets<'a>(values: impl IntoIterator<Item = &'a Secret>) -> Vec<&'a str> {
+    values.into_iter().map(Secret::expose).collect()
+}
+
+/// The host, port and path, exactly as they were written. A URL parser would normalise them, and
+/// so change the digest.
+fn without_credentials(url: &str) -> &str {
+    let url = url.rsplit('@').next().unwrap_or_default();
+    let url = url.rsplit("://").next().unwrap_or_default();
+    url.split('?').next().unwrap_or_default()
+}

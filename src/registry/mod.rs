@@ -1,0 +1,92 @@
+//! Building sinks from their configuration. Only the relay and `doctor` need built sinks.
+
+mod built;
+mod built_in;
+mod digests;
+
+use std::sync::Arc;
+
+pub(crate) use built::{BuiltSink, Destination};
+use pgcourier_sinks::{OnceSink, Sink};
+
+use crate::config::{
+    Config, ConfigError, Custom, CustomTypes, Factory, Route, SinkConfig, SinkKind, Table,
+};
+
+/// The types of sink that a relay can build: the built-in ones, and any that the program adds.
+///
+/// Pass it to [`cli::main_with`](crate::cli::main_with), [`run_with`](crate::run_with) or
+/// [`Loader::registry`](crate::Loader::registry). Filters, `start`, `on_reject`, retries and
+/// leadership work for a custom sink as for any other.
+#[derive(Clone, Debug, Default)]
+pub struct Registry {
+    pub(crate) custom_types: CustomTypes,
+}
+
+impl Registry {
+    /// The built-in types only.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a type of sink that delivers at least once, under `type = "<name>"`.
+    ///
+    /// `build` reads the sink's own settings and returns the sink. It may be called only to check
+    /// the settings, and the sink then dropped unused. So it should not connect or change anything:
+    /// leave that to the sink's first call, where a failure is retried.
+    pub fn sink_type<S: Sink>(
+        mut self,
+        name: &str,
+        build: impl Fn(&mut Table<'_>) -> Result<S, ConfigError> + Send + Sync + 'static,
+    ) -> Self {
+        let factory = Factory::AtLeastOnce(Arc::new(move |table| Ok(Arc::new(build(table)?))));
+        self.custom_types.insert(name, factory);
+        self
+    }
+
+    /// Like [`sink_type`](Self::sink_type), for a sink that stores each message exactly once.
+    pub fn once_sink_type<S: OnceSink>(
+        mut self,
+        name: &str,
+        build: impl Fn(&mut Table<'_>) -> Result<S, ConfigError> + Send + Sync + 'static,
+    ) -> Self {
+        let factory = Factory::ExactlyOnce(Arc::new(move |table| Ok(Arc::new(build(table)?))));
+        self.custom_types.insert(name, factory);
+        self
+    }
+
+    /// Checks all of `config`, and builds its sinks. They connect when they are first used.
+    pub(crate) fn build(&self, config: &Config) -> Result<Vec<BuiltSink>, ConfigError> {
+        // If librdkafka initialised OpenSSL first, OpenSSL would free its state when the process
+        // exits, while other threads may still be using it.
+        openssl::init();
+        config.check()?;
+        let build = |sink: &SinkConfig| self.build_one(sink).map_err(|error| sink.attribute(error));
+        config.sinks.iter().map(build).collect()
+    }
+
+    fn build_one(&self, sink: &SinkConfig) -> Result<BuiltSink, ConfigError> {
+        let destination = match &sink.kind {
+            SinkKind::Custom(custom) => self.build_custom(sink, custom)?,
+            _ => built_in::build(sink)?,
+        };
+        Ok(BuiltSink {
+            name: sink.name.clone(),
+            ephemeral: sink.is_ephemeral(),
+            route: Route::new(sink),
+            start: sink.start,
+            on_reject: sink.on_reject.unwrap_or_default(),
+            destination,
+            digests: digests::of(sink),
+        })
+    }
+
+    fn build_custom(&self, sink: &SinkConfig, custom: &Custom) -> Result<Destination, ConfigError> {
+        let mut table = Table::new(custom, sink.shared_values());
+        let destination = match self.custom_types.get(&custom.type_name)? {
+            Factory::AtLeastOnce(build) => Destination::AtLeastOnce(build(&mut table)?),
+            Factory::ExactlyOnce(build) => Destination::Once(build(&mut table)?),
+        };
+        table.finish().map(|()| destination)
+    }
+}
