@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::output::{Form, plain, print, print_json};
 use crate::postgres::{Client, Connector, Fatal, explain, migrate, obstacle_to_replication};
 use crate::registry::BuiltSink;
+use crate::store::admin::doctor::{self as queries, Partitions, WalSettings};
 use crate::store::{centrifugo, status};
 use crate::{Config, Loader};
 
@@ -15,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// A sink to check beside the file's, as for run
+    /// A sink to check in addition to the file's, written as for run
     #[arg(long, value_name = "URL")]
     sink: Vec<String>,
     #[command(flatten)]
@@ -35,7 +36,8 @@ struct Finding {
 struct Findings(Vec<Finding>);
 
 impl Findings {
-    /// Returns whether it passed. An error's own hint wins over `fix`.
+    /// Records a check's result, and returns whether it passed. If the error has a hint of its own,
+    /// that is shown in place of `fix`.
     fn add(&mut self, check: &str, result: Result<String>, fix: &str) -> bool {
         let (result, detail, fix) = match result.map_err(|error| explain(&error)) {
             Ok(detail) => ("ok", detail, None),
@@ -71,7 +73,7 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
         found.add(
             &format!("sink {}", sink.name),
             result,
-            "check that the broker runs, and the sink's address, credentials and TLS files",
+            "check that the broker is running, and check the sink's address, credentials and TLS files",
         );
     }
     if options.form.json {
@@ -96,24 +98,27 @@ async fn reach(sink: &BuiltSink) -> Result<String> {
 
 /// Stops at the first failure that later checks depend on.
 async fn database(config: &Config, found: &mut Findings) -> Result<()> {
-    let (connector, client) =
-        match Connector::find_primary(&config.database.target()?, &config.database.schema).await {
-            Ok(connected) => connected,
-            Err(error) => {
-                found.add(
+    let (connector, client) = match Connector::find_primary(
+        &config.database.target()?,
+        &config.database.schema,
+    )
+    .await
+    {
+        Ok(connected) => connected,
+        Err(error) => {
+            found.add(
                     "connection",
                     Err(error),
-                    "check the address and the password; what psql takes works here",
+                    "check the address and the password; any connection string that works in psql works here",
                 );
-                return Ok(());
-            }
-        };
-    let who = client.text_row("SELECT format('PostgreSQL %s, database %I, as %I', current_setting('server_version'), current_database(), current_user)");
-    found.add("connection", who.await.map(|mut row| row.remove(0)), "");
+            return Ok(());
+        }
+    };
+    found.add("connection", queries::describe_connection(&client).await, "");
     let direct = connector
         .require_own_sessions(&client)
         .await
-        .map(|()| "sessions are the relay's own".into());
+        .map(|()| "each connection has its own session".into());
     found.add("pooler", direct, "leave room for the relay in max_connections");
     found.add("wal_level", replication(config, &client).await, "");
     if let Some(name) = config.source.centrifugo_table() {
@@ -134,9 +139,8 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         );
         return Ok(());
     }
-    let grant = client
-        .schema
-        .sql("have the schema's owner run: SELECT @schema@.grant_access('<this role>', 'relay')");
+    let grant =
+        format!("have the schema's owner run: {}", queries::statement_to_allow_relay(&client));
     if found.add(
         "schema",
         migrate::check(&client).await.map(|version| format!("version {version}")),
@@ -163,52 +167,42 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
 }
 
 async fn replication(config: &Config, client: &Client) -> Result<String> {
-    let sql = "SELECT current_setting('wal_level'), current_setting('max_replication_slots')::integer - count(*) FROM pg_replication_slots";
-    let row = client.text_row(sql).await?;
+    let WalSettings { wal_level, free_slots } = queries::wal_settings(client).await?;
     if !config.source.is_logical() {
-        return Ok(format!("{}; polling works with any", row[0]));
+        return Ok(format!("{wal_level}; polling works with any level"));
     }
-    let no_slot = (row[1] == "0")
+    let no_slot = (free_slots == 0)
         .then(|| ("no replication slot is free".into(), "raise max_replication_slots".into()));
     match obstacle_to_replication(client).await?.or(no_slot) {
         Some((problem, fix)) => {
             bail!(Fatal::new(problem, format!("{fix}, or use mode = \"polling\"")))
         }
-        None => Ok(format!("logical, with {} free slot(s)", row[1])),
+        None => Ok(format!("logical, with {free_slots} free slot(s)")),
     }
 }
 
 async fn may_install(client: &Client) -> Result<String> {
-    let sql = "SELECT coalesce(has_schema_privilege(to_regnamespace('@schema@'), 'CREATE'), has_database_privilege(current_database(), 'CREATE')),
-                      quote_ident(current_user)";
-    let row = client.text_row(sql).await?;
-    let fix = client.schema.sql(&format!(
-        "have an administrator run: CREATE SCHEMA @schema@ AUTHORIZATION {}",
-        row[1]
-    ));
-    ensure!(row[0] == "t", Fatal::new("this role may not install the schema", fix));
+    if !queries::may_install(client).await? {
+        let statement = queries::statement_to_allow_install(client).await?;
+        let fix = format!("have an administrator run: {statement}");
+        bail!(Fatal::new("this role may not install the schema", fix));
+    }
     Ok("may install the schema".into())
 }
 
 async fn may_relay(client: &Client) -> Result<String> {
-    let sql = "SELECT has_table_privilege('@schema@.stream', 'SELECT') AND has_table_privilege('@schema@.cursors', 'UPDATE')
-                      AND has_function_privilege('@schema@.begin_term'::regproc, 'EXECUTE')";
-    ensure!(client.text_row(sql).await? == ["t"], "this role may not relay");
-    Ok("may relay".into())
+    ensure!(queries::may_relay(client).await?, "this role lacks the privileges to run a relay");
+    Ok("may run a relay".into())
 }
 
 async fn partitions(client: &Client, found: &mut Findings) -> Result<()> {
-    let sql = "SELECT coalesce(max(ends) > now() + interval '1 day', false), count(*), to_char(max(ends) AT TIME ZONE 'UTC', 'YYYY-MM-DD')
-               FROM @schema@.partitions";
-    let row = client.text_row(sql).await?;
-    if row[0] == "t" {
-        found.add("partitions", Ok(format!("{}, until {}", row[1], row[2])), "");
+    let Partitions { cover_tomorrow, count, until } = queries::partitions(client).await?;
+    if cover_tomorrow {
+        found.add("partitions", Ok(format!("{count}, until {until}")), "");
     } else {
-        let fix = "run a relay, which makes them; if one runs, end the long transaction that its log names";
-        found.warn(
-            "partitions",
-            status::Problem::new("none for tomorrow, so rows go to the DEFAULT partition", fix),
-        );
+        let problem = "there is none for tomorrow, so messages will go to the DEFAULT partition";
+        let fix = "start a relay, which creates them; if one is running, end the long transaction that its log names";
+        found.warn("partitions", status::Problem::new(problem, fix));
     }
     Ok(())
 }
