@@ -3,4 +3,5 @@
 mod config;
 mod config_in_code;
 mod connecting;
+mod custom_sinks;
 mod unused_secrets;
