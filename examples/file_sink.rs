@@ -1,4 +1,4 @@
-//! A relay with a sink of its own, which appends each message to a file.
+//! A program that embeds the relay, with a custom sink that appends each message to a file.
 //!
 //! Run it with a configuration file that has such a sink:
 //!
@@ -13,7 +13,7 @@ use pgcourier::sinks::{Failure, Format, Message, Report, Sink, async_trait};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
 
-/// Shards send concurrently, so they take turns at the file.
+/// Shards send concurrently, so a lock keeps their writes to the file apart.
 struct FileSink(Mutex<String>);
 
 async fn append(path: &str, lines: &[u8]) -> std::io::Result<()> {

@@ -1,8 +1,8 @@
-//! Follows a channel through Redis PUB/SUB, and mends what that loses from the history.
+//! Follows a channel through Redis PUB/SUB, and reads any message that it misses from the history.
 //!
 //!     redis_subscriber DATABASE_URL REDIS_URL CHANNEL
 //!
-//! It prints the offset of each publication, once and in order.
+//! It prints the offset of each message, once and in order.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use pgcourier::channels::{History, PgStore, Position, Store};
 async fn catch_up(store: &impl Store, channel: &str, position: &mut Position) -> Result<()> {
     loop {
         let page = store.history(History::new(channel).after(position.clone())).await?;
-        page.iter().for_each(|publication| println!("{} history", publication.position.offset));
+        page.iter().for_each(|message| println!("{} history", message.position.offset));
         let Some(last) = page.last() else { return Ok(()) };
         *position = last.position.clone();
     }
@@ -45,10 +45,10 @@ async fn main() -> Result<()> {
                         println!("{offset} live");
                         position.offset = offset;
                     }
-                    // A lower offset is a repeat, and a higher one shows a gap.
+                    // A lower offset is a duplicate, and a higher one shows a gap.
                     !same_epoch || offset > position.offset
                 }
-                // No later message reveals that the last one was lost, so ask.
+                // If the newest message was lost, no later one shows the gap. So ask the database.
                 Err(_) => store.top(channel).await?.position != position,
             };
             if behind {

@@ -24,7 +24,7 @@ const STORY: [(i32, &str, &str, &str); 6] = [
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Keep running until Ctrl-C, as it does by itself in a terminal
+    /// Keep running until Ctrl-C [default in a terminal]
     #[arg(long)]
     stay: bool,
 }
@@ -32,7 +32,7 @@ pub(super) struct Options {
 pub(super) async fn run(options: Options) -> Result<()> {
     let mut signals = Signals::new()?;
     let mut hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
-    eprintln!("Starting a throwaway PostgreSQL…");
+    eprintln!("Starting a temporary PostgreSQL…");
     let server = tokio::task::spawn_blocking(ScratchServer::start).await??;
     let mut config = Loader::new().database(server.url()).sink_url("stdout").load()?;
     let console = TcpListener::bind("127.0.0.1:9470")
@@ -59,7 +59,7 @@ pub(super) async fn run(options: Options) -> Result<()> {
 async fn show(shop: &Client, url: String, console: SocketAddr, stay: bool) -> Result<()> {
     shop.batch("CREATE TABLE orders (id integer PRIMARY KEY, status text NOT NULL)").await?;
     eprintln!(
-        "A shop updates each order and publishes in the same transaction. The JSON lines are the relay's."
+        "A shop updates each order and publishes in the same transaction. The relay prints each message as a line of JSON."
     );
     for (order, status, kind, ending) in STORY {
         let remark =
@@ -78,9 +78,9 @@ async fn show(shop: &Client, url: String, console: SocketAddr, stay: bool) -> Re
     }
     eprintln!("\nEach channel's offsets rose by one, with no gap for the rollback.");
     let lead = if stay {
-        "Publish your own from another terminal; Ctrl-C ends the demo"
+        "Publish a message of your own from another terminal; Ctrl-C ends the demo"
     } else {
-        "With --stay you could publish your own"
+        "With --stay you could publish a message of your own"
     };
     eprintln!(
         "{lead}:\n\n  psql '{url}' -c \"SELECT courier.publish('hello', '{{\\\"n\\\": 1}}')\"\n"
@@ -92,6 +92,7 @@ async fn show(shop: &Client, url: String, console: SocketAddr, stay: bool) -> Re
     Ok(())
 }
 
+/// Waits until the relay has checkpointed every message.
 async fn delivered(shop: &Client) -> Result<()> {
     let pending = "SELECT EXISTS (SELECT FROM @schema@.stream s WHERE NOT EXISTS (
                        SELECT FROM @schema@.cursors c WHERE c.shard = s.shard AND s.seq <= c.highest))";

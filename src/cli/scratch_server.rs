@@ -1,4 +1,4 @@
-//! A throwaway PostgreSQL for the demo, reachable only through a socket in its own directory.
+//! A temporary PostgreSQL for the demo, reachable only through a socket in its own directory.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 pub(super) struct ScratchServer {
     binaries: PathBuf,
     directory: TempDir,
-    /// PostgreSQL refuses to run as root.
+    /// Set if we are root, because PostgreSQL refuses to run as root.
     runs_as: Option<User>,
 }
 
@@ -21,7 +21,7 @@ impl ScratchServer {
         let binaries = find_binaries().context(
             "cannot find PostgreSQL's initdb\nhint: install the server (apt install postgresql, brew install postgresql), or set PG_BIN",
         )?;
-        // A socket's path has room for about 100 bytes, which TMPDIR may use up.
+        // Not in TMPDIR: a socket's path is limited to about 100 bytes, and TMPDIR may be that long.
         let directory = tempfile::Builder::new().prefix("pgcourier-demo-").tempdir_in("/tmp")?;
         std::fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
         let runs_as = match geteuid().is_root() {
@@ -56,7 +56,7 @@ impl ScratchServer {
             .env("PGDATA", "data")
             .current_dir(&self.directory)
             .stdin(Stdio::null());
-        // Its own process group, so that Ctrl-C reaches only us.
+        // In its own process group it does not get Ctrl-C, so we can stop the relay first.
         command.process_group(0);
         if let Some(user) = &self.runs_as {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
@@ -80,7 +80,8 @@ impl Drop for ScratchServer {
     }
 }
 
-/// `PG_BIN`, then `PATH`, then the newest version where Debian, Red Hat and Homebrew keep theirs.
+/// Looks in `PG_BIN`, then `PATH`, then the directories of Debian's, Red Hat's and Homebrew's
+/// packages, newest version first.
 fn find_binaries() -> Option<PathBuf> {
     let listed = ["PG_BIN", "PATH"].map(|name| std::env::var_os(name).unwrap_or_default());
     let mut packaged: Vec<_> =
