@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::watch;
 
 use crate::error::Error;
-use crate::reply::{Position, Publication};
+use crate::reply::{Message, Position};
 use crate::request::History;
 use crate::retry::Alarm;
 use crate::store::Store;
@@ -32,7 +32,7 @@ pub(crate) fn follow<C: Send + Sync + 'static>(
     changes: watch::Receiver<C>,
     patience: Duration,
     kept: impl Send + 'static,
-) -> BoxStream<'static, Result<Publication, Error>> {
+) -> BoxStream<'static, Result<Message, Error>> {
     let follower =
         Follower { store, channel: channel.into(), position, changes, patience, caught_up: false };
     let pages = stream::try_unfold((follower, kept), |(mut follower, kept)| async move {
@@ -43,7 +43,7 @@ pub(crate) fn follow<C: Send + Sync + 'static>(
 }
 
 impl<S: Store, C> Follower<S, C> {
-    async fn next_page(&mut self) -> Result<Vec<Publication>, Error> {
+    async fn next_page(&mut self) -> Result<Vec<Message>, Error> {
         if self.caught_up {
             let _ = tokio::time::timeout(self.patience, self.changes.changed()).await;
         }

@@ -49,7 +49,7 @@ pub use json::Json;
 pub use memory::MemoryStore;
 pub use payload::{Data, Headers};
 pub use pg_store::PgStore;
-pub use reply::{Entry, Outcome, Page, Position, Publication, Suppressed, Top};
+pub use reply::{Entry, Message, Outcome, Page, Position, Suppressed, Top};
 pub use request::{History, KeyMode, Order, Publish, Put, Remove, Schedule, State};
 pub use schema::Schema;
 pub use store::{Store, Subscribe};

@@ -10,9 +10,9 @@ use crate::error::Error;
 use crate::executor::{Access, Executor, Params};
 use crate::json::Json;
 use crate::payload::{Data, Headers};
-use crate::reply::{Outcome, Page, Position, Publication, Top};
+use crate::reply::{Message, Outcome, Page, Position, Top};
 use crate::request::{History, KeyMode, Order, Publish, Put, Remove, Schedule, State};
-use crate::rows::{entry, outcome, publication};
+use crate::rows::{entry, message, outcome};
 use crate::schema::Schema;
 use crate::store::{Sealed, Store};
 
@@ -60,7 +60,7 @@ fn payload(data: Data) -> (&'static str, Argument, Type) {
 
 /// An element of `publish_batch`'s array.
 #[derive(Debug, Serialize)]
-struct Item {
+struct BatchItem {
     channel: String,
     payload: Json,
     key: Option<String>,
@@ -71,13 +71,13 @@ struct Item {
     sequenced: Option<bool>,
 }
 
-fn item(request: Publish) -> Result<Item, Error> {
+fn batch_item(request: Publish) -> Result<BatchItem, Error> {
     let Publish { channel, payload, key, kind, headers, id, idempotency_key, sequenced } = request;
     let Data::Json(payload) = payload else { return Err(Error::bytes_in_batch()) };
-    Ok(Item { channel, payload, key, r#type: kind, headers, id, idempotency_key, sequenced })
+    Ok(BatchItem { channel, payload, key, r#type: kind, headers, id, idempotency_key, sequenced })
 }
 
-fn expectation(expected: Option<Position>) -> (Option<i64>, Option<String>) {
+fn expected_arguments(expected: Option<Position>) -> (Option<i64>, Option<String>) {
     expected.map_or((None, None), |position| (Some(position.offset), position.epoch))
 }
 
@@ -106,7 +106,7 @@ impl<E: Executor> Store for PgStore<E> {
     }
 
     async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error> {
-        let items = Jsonb(requests.into_iter().map(item).collect::<Result<Vec<_>, _>>()?);
+        let items = Jsonb(requests.into_iter().map(batch_item).collect::<Result<Vec<_>, _>>()?);
         let sql = self.schema.sql("SELECT * FROM @schema@.publish_batch($1)");
         self.executor
             .run(&sql, &[(&items, Type::JSONB)], Access::Write)
@@ -118,7 +118,7 @@ impl<E: Executor> Store for PgStore<E> {
 
     async fn put(&self, request: Put) -> Result<Outcome, Error> {
         let (suffix, payload, payload_type) = payload(request.payload);
-        let (expected_offset, expected_epoch) = expectation(request.expected);
+        let (expected_offset, expected_epoch) = expected_arguments(request.expected);
         let key_mode = request
             .key_mode
             .map(|mode| if mode == KeyMode::IfNew { "if_new" } else { "if_exists" });
@@ -150,7 +150,7 @@ impl<E: Executor> Store for PgStore<E> {
 
     async fn remove(&self, request: Remove) -> Result<Outcome, Error> {
         let Remove { channel, key, headers, idempotency_key, expected, or_fail } = request;
-        let (offset, epoch) = expectation(expected);
+        let (offset, epoch) = expected_arguments(expected);
         let params: Params<'_> = &[
             (&channel, Type::TEXT),
             (&key, Type::TEXT),
@@ -210,7 +210,7 @@ impl<E: Executor> Store for PgStore<E> {
         Ok(Top { position: Position { offset: row.get(0), epoch: row.get(1) }, keys: row.get(2) })
     }
 
-    async fn history(&self, request: History) -> Result<Vec<Publication>, Error> {
+    async fn history(&self, request: History) -> Result<Vec<Message>, Error> {
         let History { channel, after_offset, before_offset, epoch, max_rows, newest_first } =
             request;
         let params: Params<'_> = &[
@@ -224,7 +224,7 @@ impl<E: Executor> Store for PgStore<E> {
         self.read("SELECT * FROM @schema@.history($1, $2, $3, $4, $5, $6)", params)
             .await?
             .iter()
-            .map(publication)
+            .map(message)
             .collect()
     }
 

@@ -89,7 +89,7 @@ pub struct Entry {
 /// One row of a channel's history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Publication {
+pub struct Message {
     /// The id that sinks see too.
     pub id: Uuid,
     /// Its offset and epoch: where to resume after it.

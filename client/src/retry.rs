@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::{Mutex, MutexGuard};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
 /// Jitter can double it.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// A fault whose cause changes is logged again, at most this often.
-const REPEAT_AFTER: Duration = Duration::from_secs(10);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One thing that can fail. All tasks that depend on it share the alarm, and so one log line.
 #[derive(Clone)]
-pub struct Alarm(Arc<(String, Mutex<Ringing>)>);
+pub struct Alarm(Arc<(String, Mutex<AlarmState>)>);
 
 #[derive(Default)]
-struct Ringing {
+struct AlarmState {
     failing: usize,
     logged: Option<(Instant, String)>,
 }
@@ -25,7 +25,7 @@ struct Ringing {
 /// One task's attempts.
 pub struct Retry {
     alarm: Alarm,
-    pauses: Option<ExponentialBackoff>,
+    delays: Option<ExponentialBackoff>,
 }
 
 impl Alarm {
@@ -36,10 +36,10 @@ impl Alarm {
 
     /// Starts tracking the attempts of one task.
     pub fn retry(&self) -> Retry {
-        Retry { alarm: self.clone(), pauses: None }
+        Retry { alarm: self.clone(), delays: None }
     }
 
-    fn state(&self) -> MutexGuard<'_, Ringing> {
+    fn state(&self) -> MutexGuard<'_, AlarmState> {
         self.0.1.lock()
     }
 }
@@ -48,28 +48,28 @@ impl Retry {
     /// Records a failure, and returns how long to wait before the next try.
     pub fn failed(&mut self, cause: &str) -> Duration {
         let mut state = self.alarm.state();
-        state.failing += usize::from(self.pauses.is_none());
+        state.failing += usize::from(self.delays.is_none());
         // Numbers in a cause are often times and ports, which differ at every try.
         let kind: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
         if state
             .logged
             .as_ref()
-            .is_none_or(|(at, last)| *last != kind && at.elapsed() > REPEAT_AFTER)
+            .is_none_or(|(at, last)| *last != kind && at.elapsed() > LOG_INTERVAL)
         {
             tracing::error!(what = self.alarm.0.0, cause, "failing; will keep trying");
             state.logged = Some((Instant::now(), kind));
         }
-        let pauses = self.pauses.get_or_insert_with(|| {
+        let delays = self.delays.get_or_insert_with(|| {
             let builder =
-                ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
+                ExponentialBuilder::new().with_min_delay(MIN_BACKOFF).with_max_delay(MAX_BACKOFF);
             builder.with_jitter().without_max_times().build()
         });
-        pauses.next().unwrap_or(LONGEST_PAUSE)
+        delays.next().unwrap_or(MAX_BACKOFF)
     }
 
     /// Records a success.
     pub fn worked(&mut self) {
-        if self.pauses.take().is_some() {
+        if self.delays.take().is_some() {
             let mut state = self.alarm.state();
             state.failing -= 1;
             if state.failing == 0 && state.logged.take().is_some() {
@@ -82,7 +82,7 @@ impl Retry {
 impl Drop for Retry {
     fn drop(&mut self) {
         let mut state = self.alarm.state();
-        state.failing -= usize::from(self.pauses.is_some());
+        state.failing -= usize::from(self.delays.is_some());
         if state.failing == 0 {
             state.logged = None;
         }
@@ -94,13 +94,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_grow_to_a_bound_and_begin_again_after_a_success() {
+    fn delays_grow_to_a_bound_and_begin_again_after_a_success() {
         let mut retry = Alarm::new("a broker").retry();
-        let pauses = Vec::from_iter((0..100).map(|_| retry.failed("refused")));
-        assert!(
-            pauses[10..].iter().all(|pause| (LONGEST_PAUSE..=2 * LONGEST_PAUSE).contains(pause))
-        );
+        let delays = Vec::from_iter((0..100).map(|_| retry.failed("refused")));
+        assert!(delays[10..].iter().all(|delay| (MAX_BACKOFF..=2 * MAX_BACKOFF).contains(delay)));
         retry.worked();
-        assert!(retry.failed("refused") <= 2 * FIRST_PAUSE);
+        assert!(retry.failed("refused") <= 2 * MIN_BACKOFF);
     }
 }

@@ -5,7 +5,7 @@ use tokio_postgres::types::Json as Jsonb;
 
 use crate::error::Error;
 use crate::payload::{Data, Headers};
-use crate::reply::{Entry, Outcome, Position, Publication, Suppressed};
+use crate::reply::{Entry, Message, Outcome, Position, Suppressed};
 
 /// Reads the JSON column `name`, or else its twin `name_bytes`.
 fn data(row: &Row, name: &str) -> Result<Option<Data>, Error> {
@@ -45,8 +45,8 @@ pub(crate) fn entry(row: &Row) -> Result<Option<Entry>, Error> {
     }))
 }
 
-pub(crate) fn publication(row: &Row) -> Result<Publication, Error> {
-    Ok(Publication {
+pub(crate) fn message(row: &Row) -> Result<Message, Error> {
+    Ok(Message {
         id: row.get("id"),
         position: Position { offset: row.get("channel_offset"), epoch: row.get("epoch") },
         key: row.get("key"),

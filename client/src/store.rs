@@ -5,7 +5,7 @@ use futures_util::stream::BoxStream;
 use uuid::Uuid;
 
 use crate::error::Error;
-use crate::reply::{Outcome, Page, Position, Publication, Top};
+use crate::reply::{Message, Outcome, Page, Position, Top};
 use crate::request::{History, Publish, Put, Remove, Schedule, State};
 
 /// Other crates cannot name this trait, so they cannot implement [`Store`].
@@ -38,7 +38,7 @@ pub trait Store: Sealed + Send + Sync {
     async fn top(&self, channel: &str) -> Result<Top, Error>;
 
     /// A run of publications with no gap, or [`Error::CannotResume`].
-    async fn history(&self, request: History) -> Result<Vec<Publication>, Error>;
+    async fn history(&self, request: History) -> Result<Vec<Message>, Error>;
 
     /// Has a relay publish later. Returns the id that the publication will carry.
     async fn schedule(&self, request: Schedule) -> Result<Uuid, Error>;
@@ -59,5 +59,5 @@ pub trait Subscribe: Store {
         &self,
         channel: &str,
         from: Position,
-    ) -> BoxStream<'static, Result<Publication, Error>>;
+    ) -> BoxStream<'static, Result<Message, Error>>;
 }

@@ -22,12 +22,16 @@
 
 use pgcourier_client::internal::DatabaseConfig;
 pub use pgcourier_client::{
-    Connections, Data, Entry, Error, Executor, Headers, History, Json, KeyMode, MemoryStore, Order,
-    Outcome, Page, PgStore, Position, Publication, Publish, Put, Remove, Schedule, State, Store,
+    Connections, Data, Entry, Error, Executor, Headers, History, Json, KeyMode, MemoryStore,
+    Message, Order, Outcome, Page, PgStore, Position, Publish, Put, Remove, Schedule, State, Store,
     Subscribe, Suppressed, Top,
 };
 
 use crate::config::{Config, ConfigError};
+
+/// The former name of [`Message`].
+#[deprecated(note = "renamed to `Message`")]
+pub type Publication = Message;
 
 /// Connections to the primary and the replicas in `[database]`. Each is opened when first used.
 pub(crate) fn connections(Config { database, .. }: &Config) -> Result<Connections, ConfigError> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-use super::refusal::Refusal;
+use super::error::ApiError;
 use crate::postgres::{Client, Connector, Schema, Target, explain};
 
 /// A connection to the primary, opened when first needed and again after it has closed.
@@ -20,13 +20,13 @@ impl AdminConnection {
         Self { target, schema, current: Mutex::default() }
     }
 
-    pub(super) async fn client(&self) -> Result<Arc<Client>, Refusal> {
+    pub(super) async fn client(&self) -> Result<Arc<Client>, ApiError> {
         let mut current = self.current.lock().await;
         if let Some(client) = current.as_ref().filter(|client| !client.raw.is_closed()) {
             return Ok(client.clone());
         }
         let found = Connector::find_primary(&self.target, &self.schema).await;
-        let (_, client) = found.map_err(|error| Refusal::busy(explain(&error)))?;
+        let (_, client) = found.map_err(|error| ApiError::unavailable(explain(&error)))?;
         Ok(current.insert(Arc::new(client)).clone())
     }
 }

@@ -16,12 +16,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::refusal::json;
-use super::{Api, Refusal};
+use super::error::json;
+use super::{Api, ApiError};
 use crate::store::row;
 
 const PAGE_BYTES: i32 = 256 << 10;
-const MOST_ROWS: i32 = 1000;
+const MAX_ROWS: i32 = 1000;
 
 /// Both queries stop after the row that passes $1 bytes, and leave out a payload larger than that.
 static HISTORY: LazyLock<String> = LazyLock::new(|| {
@@ -64,7 +64,7 @@ pub(super) struct Range {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Keys {
+pub(super) struct StateQuery {
     key: Option<String>,
     after: Option<String>,
     max_rows: Option<i32>,
@@ -73,24 +73,24 @@ pub(super) struct Keys {
 }
 
 /// A body, and what it counts against until the client has taken it.
-struct Page {
+struct ResponseBody {
     body: Vec<u8>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-pub(super) fn page(body: Vec<u8>, _permit: Option<OwnedSemaphorePermit>) -> Bytes {
-    Bytes::from_owner(Page { body, _permit })
+pub(super) fn response_body(body: Vec<u8>, _permit: Option<OwnedSemaphorePermit>) -> Bytes {
+    Bytes::from_owner(ResponseBody { body, _permit })
 }
 
-impl AsRef<[u8]> for Page {
+impl AsRef<[u8]> for ResponseBody {
     fn as_ref(&self) -> &[u8] {
         &self.body
     }
 }
 
-pub(super) fn page_size(asked: Option<i32>) -> Result<i32, Refusal> {
-    Some(asked.unwrap_or(100)).filter(|rows| (1..=MOST_ROWS).contains(rows)).ok_or_else(|| {
-        Refusal::new(StatusCode::BAD_REQUEST, format!("max_rows must be 1 to {MOST_ROWS}"))
+pub(super) fn page_size(asked: Option<i32>) -> Result<i32, ApiError> {
+    Some(asked.unwrap_or(100)).filter(|rows| (1..=MAX_ROWS).contains(rows)).ok_or_else(|| {
+        ApiError::new(StatusCode::BAD_REQUEST, format!("max_rows must be 1 to {MAX_ROWS}"))
     })
 }
 
@@ -100,7 +100,7 @@ async fn fetch(
     sql: &str,
     params: &[(&(dyn ToSql + Sync), Type)],
     access: Access,
-) -> Result<(Vec<Row>, Option<OwnedSemaphorePermit>), Refusal> {
+) -> Result<(Vec<Row>, Option<OwnedSemaphorePermit>), ApiError> {
     let (mut bytes, mut permit) = (PAGE_BYTES, None);
     loop {
         let mut rows = api
@@ -123,7 +123,7 @@ async fn fetch(
             permit = Some(
                 turn.ok()
                     .and_then(Result::ok)
-                    .ok_or_else(|| Refusal::busy("too many large rows are being read"))?,
+                    .ok_or_else(|| ApiError::unavailable("too many large rows are being read"))?,
             );
         }
     }
@@ -134,7 +134,7 @@ pub(super) async fn read_history(
     channel: &str,
     range: &Range,
     access: Access,
-) -> Result<(Vec<Message>, Option<OwnedSemaphorePermit>), Refusal> {
+) -> Result<(Vec<Message>, Option<OwnedSemaphorePermit>), ApiError> {
     let params = [
         (&channel as _, Type::TEXT),
         (&range.after_offset as _, Type::INT8),
@@ -148,32 +148,32 @@ pub(super) async fn read_history(
     Ok((messages.collect::<anyhow::Result<_>>()?, permit))
 }
 
-pub(super) fn take_turn(api: &Api) -> Result<OwnedSemaphorePermit, Refusal> {
+pub(super) fn read_permit(api: &Api) -> Result<OwnedSemaphorePermit, ApiError> {
     api.reads
         .clone()
         .try_acquire_owned()
-        .map_err(|_| Refusal::busy("too many requests are under way"))
+        .map_err(|_| ApiError::unavailable("too many requests are under way"))
 }
 
 pub(super) async fn history(
     State(api): State<Arc<Api>>,
     channel: Result<Path<String>, PathRejection>,
     range: Result<Query<Range>, QueryRejection>,
-) -> Result<Response, Refusal> {
-    let _turn = take_turn(&api)?;
+) -> Result<Response, ApiError> {
+    let _read = read_permit(&api)?;
     let (messages, permit) = read_history(&api, &channel?, &range?.0, Access::Read).await?;
     let envelopes: Vec<_> =
         messages.iter().map(|message| Format::Envelope.body(message).into_owned()).collect();
     let body = [&b"{\"publications\":["[..], &envelopes.join(&b","[..]), b"]}"].concat();
-    Ok(json(page(body, permit)))
+    Ok(json(response_body(body, permit)))
 }
 
 pub(super) async fn state(
     State(api): State<Arc<Api>>,
     channel: Result<Path<String>, PathRejection>,
-    keys: Result<Query<Keys>, QueryRejection>,
-) -> Result<Response, Refusal> {
-    let (_turn, Path(channel), Query(keys)) = (take_turn(&api)?, channel?, keys?);
+    keys: Result<Query<StateQuery>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let (_read, Path(channel), Query(keys)) = (read_permit(&api)?, channel?, keys?);
     let params = [
         (&channel as _, Type::TEXT),
         (&keys.key as _, Type::TEXT),
@@ -192,5 +192,5 @@ pub(super) async fn state(
         "{{\"offset\":{offset},\"epoch\":{epoch},\"cursor\":{cursor},\"entries\":[{}]}}",
         entries.join(",")
     );
-    Ok(json(page(body.into_bytes(), permit)))
+    Ok(json(response_body(body.into_bytes(), permit)))
 }

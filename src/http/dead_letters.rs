@@ -9,63 +9,64 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
-use super::channels::{page_size, take_turn};
-use super::refusal::json;
-use super::{Api, Refusal};
+use super::channels::{page_size, read_permit};
+use super::error::json;
+use super::{Api, ApiError};
 use crate::store::admin::dead_letters::{DeadLetterFilter, Verdict};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Choice {
+pub(super) struct ListQuery {
     sink: Option<String>,
     channel: Option<String>,
     max_rows: Option<i32>,
 }
 
-async fn with<T>(
+async fn with_dead_letters<T>(
     api: &Api,
-    choice: Choice,
+    query: ListQuery,
     work: impl AsyncFnOnce(DeadLetterFilter<'_>) -> anyhow::Result<T>,
-) -> Result<T, Refusal> {
-    let _turn = take_turn(api)?;
+) -> Result<T, ApiError> {
+    let _read = read_permit(api)?;
     let work = async {
         let client = api.admin.client().await?;
-        Ok(work(DeadLetterFilter { client: &client, sink: choice.sink, channel: choice.channel })
+        Ok(work(DeadLetterFilter { client: &client, sink: query.sink, channel: query.channel })
             .await?)
     };
     tokio::time::timeout(Duration::from_secs(10), work)
         .await
-        .unwrap_or_else(|_| Err(Refusal::busy("the database does not answer")))
+        .unwrap_or_else(|_| Err(ApiError::unavailable("the database does not answer")))
 }
 
 pub(super) async fn list(
     State(api): State<Arc<Api>>,
-    choice: Result<Query<Choice>, QueryRejection>,
-) -> Result<Response, Refusal> {
-    let Query(choice) = choice?;
-    let limit = page_size(choice.max_rows)? as usize;
-    let (letters, more) =
-        with(&api, choice, async move |letters| letters.list(limit).await).await?;
-    Ok(json(format!("{{\"letters\":[{}],\"more\":{more}}}", letters.join(","))))
+    query: Result<Query<ListQuery>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let Query(query) = query?;
+    let limit = page_size(query.max_rows)? as usize;
+    let (dead_letters, more) =
+        with_dead_letters(&api, query, async move |filter| filter.list(limit).await).await?;
+    Ok(json(format!("{{\"letters\":[{}],\"more\":{more}}}", dead_letters.join(","))))
 }
 
 pub(super) async fn retry(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     mark(&api, id, Verdict::Retry).await
 }
 
 pub(super) async fn discard(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     mark(&api, id, Verdict::Discard).await
 }
 
-async fn mark(api: &Api, id: String, verdict: Verdict) -> Result<Response, Refusal> {
-    let marked =
-        with(api, Choice::default(), async move |letters| letters.mark(Some(&id), verdict).await)
-            .await?;
+async fn mark(api: &Api, id: String, verdict: Verdict) -> Result<Response, ApiError> {
+    let marked = with_dead_letters(api, ListQuery::default(), async move |filter| {
+        filter.mark(Some(&id), verdict).await
+    })
+    .await?;
     Ok((StatusCode::ACCEPTED, json(format!("{{\"marked\":{marked}}}"))).into_response())
 }

@@ -22,8 +22,8 @@ use serde::Deserialize;
 use tokio::sync::watch;
 use tokio_postgres::types::Type;
 
-use super::channels::{Range, page, read_history};
-use super::{Api, MOST_SUBSCRIBERS, Refusal};
+use super::channels::{Range, read_history, response_body};
+use super::{Api, ApiError, MAX_SUBSCRIBERS};
 use crate::channels::Position;
 
 /// A comment is sent this often, for proxies and to notice a client that has gone.
@@ -31,7 +31,7 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Start {
+pub(super) struct EventsQuery {
     after_offset: Option<i64>,
     epoch: Option<String>,
 }
@@ -47,21 +47,22 @@ struct Subscriber {
 pub(super) async fn events(
     State(api): State<Arc<Api>>,
     channel: Result<Path<String>, PathRejection>,
-    start: Result<Query<Start>, QueryRejection>,
+    start: Result<Query<EventsQuery>, QueryRejection>,
     headers: HeaderMap,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let (Path(channel), Query(start)) = (channel?, start?);
-    let seat = api.subscribers.clone().try_acquire_owned();
-    let seat = seat
-        .map_err(|_| Refusal::busy(format!("this relay has its {MOST_SUBSCRIBERS} subscribers")))?;
+    let permit = api.subscribers.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| {
+        ApiError::unavailable(format!("this relay has its {MAX_SUBSCRIBERS} subscribers"))
+    })?;
     let position =
         match (headers.get("last-event-id").filter(|id| !id.is_empty()), start.after_offset) {
             (Some(id), _) => parse_id(id.to_str().unwrap_or_default()).ok_or_else(|| {
-                Refusal::new(StatusCode::BAD_REQUEST, "Last-Event-ID must be the id of an event")
+                ApiError::new(StatusCode::BAD_REQUEST, "Last-Event-ID must be the id of an event")
             })?,
             (None, Some(offset)) => Position { offset, epoch: start.epoch },
             (None, None) if start.epoch.is_some() => {
-                return Err(Refusal::new(StatusCode::BAD_REQUEST, "epoch needs after_offset"));
+                return Err(ApiError::new(StatusCode::BAD_REQUEST, "epoch needs after_offset"));
             }
             (None, None) => top(&api, &channel).await?,
         };
@@ -70,11 +71,11 @@ pub(super) async fn events(
     let greeting = format!("retry: 1000\nevent: ready\nid: {}\ndata: {{}}\n\n", id_of(&position));
     let mut subscriber = Subscriber { api, channel, position, changes, caught_up: false };
     let first = subscriber.read().await?;
-    let rest = stream::unfold(Some((subscriber, seat, listener)), async |state| {
+    let rest = stream::unfold(Some((subscriber, permit, listener)), async |state| {
         let mut state = state?;
         Some(match state.0.next().await {
             Ok(page) => (page, Some(state)),
-            Err(refusal) => (format!("event: lost\ndata: {}\n\n", refusal.body()).into(), None),
+            Err(error) => (format!("event: lost\ndata: {}\n\n", error.body()).into(), None),
         })
     });
     let body = stream::iter([greeting.into(), first])
@@ -96,21 +97,21 @@ fn parse_id(id: &str) -> Option<Position> {
     })
 }
 
-async fn top(api: &Api, channel: &str) -> Result<Position, Refusal> {
+async fn top(api: &Api, channel: &str) -> Result<Position, ApiError> {
     let sql = "SELECT top_offset, epoch FROM @schema@.positions(ARRAY[$1]) WHERE top_offset > 0";
     let found = api.channels.read(sql, &[(&channel, Type::TEXT)], Access::ReadPrimary).await?.pop();
     Ok(found.map(|row| Position { offset: row.get(0), epoch: row.get(1) }).unwrap_or_default())
 }
 
 impl Subscriber {
-    async fn next(&mut self) -> Result<Bytes, Refusal> {
+    async fn next(&mut self) -> Result<Bytes, ApiError> {
         let comment = Bytes::from_static(b":\n\n");
         if self.caught_up && tokio::time::timeout(KEEPALIVE, self.changes.changed()).await.is_err()
         {
             return Ok(comment);
         }
         match self.read().await {
-            Err(refusal) if refusal.status == StatusCode::SERVICE_UNAVAILABLE => {
+            Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => {
                 self.caught_up = false;
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 Ok(comment)
@@ -120,7 +121,7 @@ impl Subscriber {
     }
 
     /// From the primary, since a replica may not yet have what the listener saw.
-    async fn read(&mut self) -> Result<Bytes, Refusal> {
+    async fn read(&mut self) -> Result<Bytes, ApiError> {
         self.changes.mark_unchanged();
         let range = Range {
             after_offset: Some(self.position.offset),
@@ -140,6 +141,6 @@ impl Subscriber {
             Format::Envelope.write(&message, &mut text);
             text.extend(b"\n\n");
         }
-        Ok(page(text, permit))
+        Ok(response_body(text, permit))
     }
 }

@@ -13,9 +13,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use openssl::sha::sha256;
 
-use super::{Api, Refusal, console};
+use super::{Api, ApiError, console};
 
-const ALWAYS: [(&str, &str); 4] = [
+const SECURITY_HEADERS: [(&str, &str); 4] = [
     ("cache-control", "no-store"),
     ("cross-origin-resource-policy", "same-origin"),
     ("x-content-type-options", "nosniff"),
@@ -24,21 +24,21 @@ const ALWAYS: [(&str, &str); 4] = [
 
 pub(super) async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
     let challenge = [(WWW_AUTHENTICATE, "Bearer")];
-    let response = match admit(&api, request.uri().path(), request.headers()) {
+    let response = match authorize(&api, request.uri().path(), request.headers()) {
         Ok(()) => next.run(request).await,
-        Err(refusal) if refusal.status != StatusCode::UNAUTHORIZED => refusal.into_response(),
+        Err(error) if error.status != StatusCode::UNAUTHORIZED => error.into_response(),
         // A browser cannot send a token with a page's own request. The page holds no data, and asks.
-        Err(refusal) if request.uri().path() == "/" => {
-            (refusal.status, challenge, console::page()).into_response()
+        Err(error) if request.uri().path() == "/" => {
+            (error.status, challenge, console::page()).into_response()
         }
-        Err(refusal) => (challenge, refusal).into_response(),
+        Err(error) => (challenge, error).into_response(),
     };
-    (ALWAYS, response).into_response()
+    (SECURITY_HEADERS, response).into_response()
 }
 
-fn admit(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), Refusal> {
+fn authorize(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
     let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let forbid = |problem| Err(Refusal::new(StatusCode::FORBIDDEN, problem));
+    let forbid = |problem| Err(ApiError::new(StatusCode::FORBIDDEN, problem));
     if path == "/healthz" || path == "/readyz" {
         return Ok(());
     }
@@ -60,7 +60,7 @@ fn admit(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), Refusal> {
                 .map_or("", |(_, given)| given);
             match openssl::memcmp::eq(&sha256(given.trim().as_bytes()), &sha256(token.as_bytes())) {
                 true => Ok(()),
-                false => Err(Refusal::new(
+                false => Err(ApiError::new(
                     StatusCode::UNAUTHORIZED,
                     "send the token, as Authorization: Bearer TOKEN",
                 )),

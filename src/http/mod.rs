@@ -7,9 +7,9 @@ mod admin_connection;
 mod channels;
 mod console;
 mod dead_letters;
+mod error;
 mod events;
 mod guard;
-mod refusal;
 mod status;
 
 use std::collections::VecDeque;
@@ -22,9 +22,9 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
 use axum::routing::{get, post};
+use error::ApiError;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use refusal::Refusal;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
@@ -35,13 +35,13 @@ use crate::channels::Connections;
 use crate::metrics::Metrics;
 
 /// Well below the usual limit of 1,024 descriptors, which the relay needs too.
-const MOST_CONNECTIONS: usize = 512;
-const MOST_SUBSCRIBERS: usize = 256;
-const MOST_READS: usize = 32;
+const MAX_CONNECTIONS: usize = 512;
+const MAX_SUBSCRIBERS: usize = 256;
+const MAX_READS: usize = 32;
 /// For a request's head, and between the requests of a connection.
-const IDLE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A client that takes no byte for this long is cut off.
-const STALLED: Duration = Duration::from_secs(20);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Api {
     metrics: Arc<Metrics>,
@@ -73,8 +73,8 @@ pub(crate) async fn serve(
         admin: AdminConnection::new(config.database.target()?, config.database.schema.clone()),
         channels: crate::channels::connections(config)?,
         status: Mutex::default(),
-        subscribers: Arc::new(Semaphore::new(MOST_SUBSCRIBERS)),
-        reads: Arc::new(Semaphore::new(MOST_READS)),
+        subscribers: Arc::new(Semaphore::new(MAX_SUBSCRIBERS)),
+        reads: Arc::new(Semaphore::new(MAX_READS)),
         large_rows: Arc::new(Semaphore::new(2)),
     });
     tracing::info!(%address, "listening");
@@ -88,7 +88,7 @@ pub(crate) async fn serve(
         .route("/v1/dead-letters", get(dead_letters::list))
         .route("/v1/dead-letters/{id}/retry", post(dead_letters::retry))
         .route("/v1/dead-letters/{id}/discard", post(dead_letters::discard))
-        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
         .layer(axum::middleware::from_fn_with_state(api.clone(), guard::guard))
         .with_state(api);
     Ok(Some(AbortOnDropHandle::new(tokio::spawn(accept(listener, routes)))))
@@ -96,7 +96,7 @@ pub(crate) async fn serve(
 
 /// Past the limit a connection gets one quick answer, so that the probes work whoever holds the rest.
 async fn accept(listener: TcpListener, routes: Router) {
-    let refuse = async || ([(CONNECTION, "close")], Refusal::busy("too many connections"));
+    let refuse = async || ([(CONNECTION, "close")], ApiError::unavailable("too many connections"));
     let (overflow, mut connections, mut extras) =
         (probes().fallback(refuse), JoinSet::new(), VecDeque::new());
     loop {
@@ -105,14 +105,14 @@ async fn accept(listener: TcpListener, routes: Router) {
             continue;
         };
         while connections.try_join_next().is_some() {}
-        if connections.len() < MOST_CONNECTIONS {
-            connections.spawn(converse(socket, routes.clone()));
+        if connections.len() < MAX_CONNECTIONS {
+            connections.spawn(serve_connection(socket, routes.clone()));
         } else {
-            extras.push_front(AbortOnDropHandle::new(tokio::spawn(converse(
+            extras.push_front(AbortOnDropHandle::new(tokio::spawn(serve_connection(
                 socket,
                 overflow.clone(),
             ))));
-            extras.truncate(MOST_CONNECTIONS / 8);
+            extras.truncate(MAX_CONNECTIONS / 8);
         }
     }
 }
@@ -122,11 +122,11 @@ fn probes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(async || "ok\n"))
 }
 
-async fn converse(socket: TcpStream, routes: Router) {
+async fn serve_connection(socket: TcpStream, routes: Router) {
     let _ = socket.set_nodelay(true);
     #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(STALLED));
+    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(WRITE_TIMEOUT));
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
+    server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
     let _ = server.serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes)).await;
 }

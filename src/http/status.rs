@@ -9,31 +9,31 @@ use axum::response::{IntoResponse, Response};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-use super::refusal::json;
-use super::{Api, Refusal};
+use super::error::json;
+use super::{Api, ApiError};
 use crate::metrics::{self, Labels, Measure, label};
 use crate::store::status::{self, Sink, Status};
 
 /// However many ask, the database is asked at most this often.
-const FRESH: Duration = Duration::from_millis(500);
+const CACHE_TTL: Duration = Duration::from_millis(500);
 /// Less than Prometheus waits for a scrape.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(super) type Cache = Option<(Instant, Result<Arc<Status>, Refusal>)>;
+pub(super) type Cache = Option<(Instant, Result<Arc<Status>, ApiError>)>;
 
-async fn current(api: &Api) -> Result<Arc<Status>, Refusal> {
+async fn current(api: &Api) -> Result<Arc<Status>, ApiError> {
     let mut cache = api.status.lock().await;
-    if let Some((_, status)) = cache.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
+    if let Some((_, status)) = cache.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TTL) {
         return status.clone();
     }
     let load = async { Ok(Arc::new(status::load(&*api.admin.client().await?).await?)) };
     let status = tokio::time::timeout(TIMEOUT, load)
         .await
-        .unwrap_or_else(|_| Err(Refusal::busy("the database does not answer")));
+        .unwrap_or_else(|_| Err(ApiError::unavailable("the database does not answer")));
     cache.insert((Instant::now(), status)).1.clone()
 }
 
-pub(super) async fn status(State(api): State<Arc<Api>>) -> Result<Response, Refusal> {
+pub(super) async fn status(State(api): State<Arc<Api>>) -> Result<Response, ApiError> {
     Ok(json(serde_json::to_string(&*current(&api).await?).map_err(anyhow::Error::from)?))
 }
 
@@ -43,7 +43,7 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
     metrics::add::<Measure>(&mut registry, "database_up", "Whether the database gave its status")
         .set(status.is_ok().into());
     if let Ok(status) = status {
-        measure(&status, &mut registry);
+        add_status_metrics(&status, &mut registry);
     }
     api.metrics.write(&mut text);
     metrics::write(&registry, &mut text);
@@ -55,7 +55,7 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
 }
 
 /// These are of the whole installation, so every relay reports the same.
-fn measure(status: &Status, registry: &mut Registry) {
+fn add_status_metrics(status: &Status, registry: &mut Registry) {
     let mut per_sink = |name, help, value: fn(&Sink) -> f64| {
         let family: Family<Labels, Measure> = metrics::add(registry, name, help);
         for sink in &status.sinks {

@@ -235,7 +235,7 @@ async fn keys_expire_unless_kept_alive(store: impl Subscribe) {
     assert_eq!(expiry().await, before);
     assert_eq!(reason(&store, alive.refresh_ttl(true)).await, Some(Suppressed::KeyExists));
     assert!(expiry().await >= before + HOUR);
-    store.put(put("passing", 1).sequenced(false).ttl(Duration::from_millis(1))).await.unwrap();
+    store.put(put("ephemeral", 1).sequenced(false).ttl(Duration::from_millis(1))).await.unwrap();
     store.put(put("brief", 1).ttl(Duration::from_millis(100))).await.unwrap();
     let removal = store.subscribe("c", at(2)).next().await.unwrap().unwrap();
     assert_eq!((removal.key.unwrap().as_str(), removal.payload), ("brief", None));
@@ -302,7 +302,7 @@ async fn json_keeps_every_digit_and_level(store: impl Store) {
 
 async fn cancel_refuses_a_bad_name(store: impl Store) {
     for (channel, key, name) in [("", "k", "channel"), ("c", "", "key")] {
-        let refusal = store.cancel_key(channel, key).await;
-        assert!(matches!(refusal, Err(Error::Invalid(text)) if text.starts_with(name)));
+        let result = store.cancel_key(channel, key).await;
+        assert!(matches!(result, Err(Error::Invalid(text)) if text.starts_with(name)));
     }
 }

@@ -173,9 +173,10 @@ async fn events_resume_with_no_gap_and_outlast_the_database() {
 async fn subscribers_are_bounded_and_a_slow_one_costs_no_memory() {
     let db = Db::new().await;
     let listener = plain(&db).await;
-    let mut seated = Vec::new();
+    let mut subscribed = Vec::new();
     for _ in 0..256 {
-        seated.push(listener.get("/v1/channels/quiet/events").await.error_for_status().unwrap());
+        subscribed
+            .push(listener.get("/v1/channels/quiet/events").await.error_for_status().unwrap());
     }
     let refused = listener.get("/v1/channels/quiet/events").await;
     assert_eq!(refused.status(), 503);
@@ -191,10 +192,10 @@ async fn subscribers_are_bounded_and_a_slow_one_costs_no_memory() {
         listener.get("/v1/status").await.text().await.unwrap().contains("too many connections")
     })
     .await;
-    assert!(seated.len() + idle.len() > 500);
+    assert!(subscribed.len() + idle.len() > 500);
     assert_eq!(listener.get("/healthz").await.status(), 200);
-    drop((idle, seated));
-    eventually("a seat is free", async || {
+    drop((idle, subscribed));
+    eventually("there is room for a subscriber", async || {
         listener.get("/v1/channels/quiet/events").await.status() == 200
     })
     .await;

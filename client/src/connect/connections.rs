@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::executor::{Access, Params, Run};
 use crate::follow;
 use crate::pg_store::PgStore;
-use crate::reply::{Position, Publication};
+use crate::reply::{Message, Position};
 use crate::schema::Schema;
 use crate::store::Subscribe;
 
@@ -28,7 +28,7 @@ pub struct Connections {
     primary: Arc<Server>,
     replicas: Vec<Arc<Server>>,
     schema: Schema,
-    turn: Arc<AtomicUsize>,
+    next_replica: Arc<AtomicUsize>,
     listeners: Arc<Listeners>,
 }
 
@@ -49,8 +49,8 @@ impl<T: Deref<Target: DatabaseConfig>> DatabaseConfig for T {
 impl Run for Connections {
     async fn run(&self, sql: &str, params: Params<'_>, access: Access) -> Result<Vec<Row>, Error> {
         if access == Access::Read && !self.replicas.is_empty() {
-            let replica =
-                &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
+            let replica = &self.replicas
+                [self.next_replica.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
             // Any error may be the replica's own: one that lags cannot resume a position that is fine.
             if let Ok(rows) = replica.query(sql, params, access).await {
                 return Ok(rows);
@@ -93,7 +93,7 @@ impl Connections {
             primary: server(primary, Role::Primary),
             replicas,
             schema: schema.clone(),
-            turn: Arc::default(),
+            next_replica: Arc::default(),
             listeners: Arc::default(),
         }
     }
@@ -119,7 +119,7 @@ impl Subscribe for PgStore<Connections> {
         &self,
         channel: &str,
         from: Position,
-    ) -> BoxStream<'static, Result<Publication, Error>> {
+    ) -> BoxStream<'static, Result<Message, Error>> {
         let Connections { primary, listeners, .. } = &self.executor;
         let (listener, changes) = listeners.watch(&primary.target, &self.schema, channel);
         // A replica may not yet have what the listener saw, and would not be asked again.

@@ -17,7 +17,7 @@ use super::target::{Host, Target};
 use super::tls::SslMode;
 
 /// How long a peer may stay silent at the level of TCP.
-const DEAD_PEER: Duration = Duration::from_secs(15);
+const TCP_TIMEOUT: Duration = Duration::from_secs(15);
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
@@ -36,7 +36,7 @@ pub async fn dial<T, F: Future<Output = Result<T>>>(
     host: &Host,
     log_in: impl Fn(Stream) -> F,
 ) -> Result<T> {
-    let tries: &[bool] = match target.tls.mode {
+    let tls_per_attempt: &[bool] = match target.tls.mode {
         _ if host.is_socket() => &[false],
         SslMode::Disable => &[false],
         SslMode::Allow => &[false, true],
@@ -45,8 +45,8 @@ pub async fn dial<T, F: Future<Output = Result<T>>>(
     };
     let attempts = async {
         let mut causes = Vec::new();
-        for (at, tls) in tries.iter().enumerate() {
-            let mut last = at + 1 == tries.len();
+        for (at, tls) in tls_per_attempt.iter().enumerate() {
+            let mut last = at + 1 == tls_per_attempt.len();
             let attempt = match open(target, host, *tls).await? {
                 Ok(stream) => {
                     last |= *tls && !stream.encrypted;
@@ -81,7 +81,7 @@ async fn open(target: &Target, host: &Host, tls: bool) -> Result<Result<Stream>>
     }
     let mut socket =
         TcpStream::connect((host.address.as_deref().unwrap_or(&host.name), host.port)).await?;
-    tune(&socket)?;
+    set_tcp_options(&socket)?;
     if !tls {
         return plain(Box::new(socket));
     }
@@ -104,13 +104,13 @@ async fn open(target: &Target, host: &Host, tls: bool) -> Result<Result<Stream>>
     }))
 }
 
-fn tune(socket: &TcpStream) -> io::Result<()> {
+fn set_tcp_options(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let socket = SockRef::from(socket);
     #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(DEAD_PEER))?;
+    socket.set_tcp_user_timeout(Some(TCP_TIMEOUT))?;
     socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(DEAD_PEER / 3).with_interval(DEAD_PEER / 6),
+        &TcpKeepalive::new().with_time(TCP_TIMEOUT / 3).with_interval(TCP_TIMEOUT / 6),
     )
 }
 

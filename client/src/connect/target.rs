@@ -183,9 +183,9 @@ fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Paramete
         }
     }
     // Errors name these three, and .NET's way of listing parameters would put a password in one.
-    let swallows_others =
+    let contains_parameters =
         |name| found.get(name).is_some_and(|value| value.contains(';') && value.contains('='));
-    if ["host", "user", "dbname"].into_iter().any(swallows_others) {
+    if ["host", "user", "dbname"].into_iter().any(contains_parameters) {
         return Err("parameters are separated by ; where a space or & is needed".into());
     }
     Ok(found)

@@ -73,16 +73,16 @@ impl Tls {
         }
         let mut stream = SslStream::new(ssl, socket)?;
         if let Err(error) = Pin::new(&mut stream).connect().await {
-            let verdict = stream.ssl().verify_result();
-            if verdict != X509VerifyResult::OK && context.verify_mode() != SslVerifyMode::NONE {
-                bail!("the server's certificate is not trusted: {verdict}");
+            let reason = stream.ssl().verify_result();
+            if reason != X509VerifyResult::OK && context.verify_mode() != SslVerifyMode::NONE {
+                bail!("the server's certificate is not trusted: {reason}");
             }
             return Err(error).context("the TLS handshake failed");
         }
         let certificate =
             stream.ssl().peer_certificate().context("the server has no certificate")?;
         ensure!(
-            self.mode != SslMode::VerifyFull || names_host(&certificate, host),
+            self.mode != SslMode::VerifyFull || is_for_host(&certificate, host),
             "the server's certificate is not for the host name {host:?}"
         );
         Ok((stream, end_point_hash(&certificate)))
@@ -100,7 +100,7 @@ impl Tls {
         );
         builder.set_read_ahead(true);
         builder.set_alpn_protos(b"\x0apostgresql")?;
-        self.trust(&mut builder)?;
+        self.set_trusted_roots(&mut builder)?;
         if self.cert.exists() {
             let unusable = |path: &PathBuf| format!("cannot use {}", path.display());
             builder.set_certificate_chain_file(&self.cert).with_context(|| unusable(&self.cert))?;
@@ -118,7 +118,7 @@ impl Tls {
     }
 
     /// The chain is verified whenever there is a root file, whatever the mode.
-    fn trust(&self, builder: &mut SslContextBuilder) -> Result<()> {
+    fn set_trusted_roots(&self, builder: &mut SslContextBuilder) -> Result<()> {
         match &self.roots {
             None => builder.set_default_verify_paths()?,
             Some(path) if path.exists() => {
@@ -143,7 +143,7 @@ impl Tls {
 }
 
 /// The common name counts only if there is no alternative name of the host's kind.
-fn names_host(certificate: &X509Ref, host: &str) -> bool {
+fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
     let address = host.parse::<IpAddr>().ok().map(|address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),
         IpAddr::V6(address) => address.octets().to_vec(),

@@ -8,20 +8,20 @@ use uuid::Uuid;
 use super::limits::require;
 use crate::error::Error;
 use crate::payload::Data;
-use crate::reply::{Entry, Outcome, Position, Publication, Suppressed};
+use crate::reply::{Entry, Message, Outcome, Position, Suppressed};
 use crate::request::{KeyMode, Publish, Put, Remove};
 
 pub(super) struct Channel {
     pub(super) epoch: String,
     /// The sequenced publications; an offset is a place here, counted from 1.
-    pub(super) history: Vec<Publication>,
-    pub(super) keys: BTreeMap<String, Stored>,
+    pub(super) history: Vec<Message>,
+    pub(super) keys: BTreeMap<String, StoredKey>,
     idempotency: HashMap<String, Outcome>,
     /// In the order in which they fire.
     scheduled: Vec<(Timestamp, Publish)>,
 }
 
-pub(super) struct Stored {
+pub(super) struct StoredKey {
     pub(super) entry: Entry,
     version: Option<i64>,
     version_epoch: Option<String>,
@@ -45,11 +45,11 @@ impl Default for Channel {
 
 impl Channel {
     pub(super) fn publish(&mut self, request: Publish, now: Timestamp) -> Outcome {
-        self.repeat(request.idempotency_key.as_ref())
+        self.duplicate(request.idempotency_key.as_ref())
             .unwrap_or_else(|| self.append(request, false, None, now))
     }
 
-    fn repeat(&self, idempotency_key: Option<&String>) -> Option<Outcome> {
+    fn duplicate(&self, idempotency_key: Option<&String>) -> Option<Outcome> {
         Some(Outcome {
             suppressed: Some(Suppressed::Idempotency),
             ..self.idempotency.get(idempotency_key?)?.clone()
@@ -71,7 +71,7 @@ impl Channel {
                 Position { offset: self.history.len() as i64 + 1, epoch: Some(self.epoch.clone()) };
             outcome.position = Some(position.clone());
             let (headers, payload) = (headers.unwrap_or_default(), (!removed).then_some(payload));
-            self.history.push(Publication {
+            self.history.push(Message {
                 id,
                 position,
                 key,
@@ -87,7 +87,7 @@ impl Channel {
     }
 
     /// Why a change is suppressed, if it is. `reason` is what the version and the key mode say.
-    fn judge(
+    fn suppression(
         &self,
         key: &str,
         idempotency_key: Option<&String>,
@@ -107,7 +107,7 @@ impl Channel {
         });
         let suppressed =
             |reason, current| Outcome { suppressed: Some(reason), current, ..Outcome::default() };
-        self.repeat(idempotency_key)
+        self.duplicate(idempotency_key)
             .or(reason.map(|reason| suppressed(reason, None)))
             .or(mismatch.then(|| suppressed(Suppressed::PositionMismatch, current)))
     }
@@ -135,9 +135,9 @@ impl Channel {
             .map(|stored| stored.entry.payload.clone());
         let expires_at = request.ttl.and_then(|ttl| now.checked_add(ttl).ok());
         if let Some(outcome) =
-            self.judge(&key, idempotency_key.as_ref(), reason, request.expected.as_ref())
+            self.suppression(&key, idempotency_key.as_ref(), reason, request.expected.as_ref())
         {
-            let outcome = unless_failing(outcome, request.or_fail)?;
+            let outcome = outcome_or_error(outcome, request.or_fail)?;
             let refreshes = request.refresh_ttl == Some(true)
                 && outcome.suppressed == Some(Suppressed::KeyExists);
             if let Some(stored) = self.keys.get_mut(&key).filter(|_| refreshes) {
@@ -172,8 +172,10 @@ impl Channel {
             expires_at,
             cursor: String::new(),
         };
-        self.keys
-            .insert(key, Stored { entry, version: request.version.or(old_version), version_epoch });
+        self.keys.insert(
+            key,
+            StoredKey { entry, version: request.version.or(old_version), version_epoch },
+        );
         Ok(outcome)
     }
 
@@ -184,18 +186,18 @@ impl Channel {
             "expected_offset needs a sequenced key",
         )?;
         let reason = (stored.is_none() && expected.is_none()).then_some(Suppressed::KeyNotFound);
-        match self.judge(&request.key, request.idempotency_key.as_ref(), reason, expected) {
-            Some(outcome) => unless_failing(outcome, request.or_fail),
-            None => Ok(self.take_out(request, now)),
+        match self.suppression(&request.key, request.idempotency_key.as_ref(), reason, expected) {
+            Some(outcome) => outcome_or_error(outcome, request.or_fail),
+            None => Ok(self.remove_key(request, now)),
         }
     }
 
-    fn take_out(
+    fn remove_key(
         &mut self,
         Remove { channel, key, headers, idempotency_key, .. }: Remove,
         now: Timestamp,
     ) -> Outcome {
-        let Some(Stored { mut entry, .. }) = self.keys.remove(&key) else {
+        let Some(StoredKey { mut entry, .. }) = self.keys.remove(&key) else {
             return Outcome::default();
         };
         entry.headers.extend(headers.unwrap_or_default());
@@ -209,22 +211,23 @@ impl Channel {
         )
     }
 
-    fn take_out_all(&mut self, chosen: impl Fn(&Entry) -> bool, now: Timestamp) {
-        let entries = self.keys.values().map(|stored| &stored.entry).filter(|entry| chosen(entry));
+    fn remove_keys(&mut self, selected: impl Fn(&Entry) -> bool, now: Timestamp) {
+        let entries =
+            self.keys.values().map(|stored| &stored.entry).filter(|entry| selected(entry));
         for key in entries.map(|entry| entry.key.clone()).collect::<Vec<_>>() {
-            self.take_out(Remove::new("", key), now);
+            self.remove_key(Remove::new("", key), now);
         }
     }
 
     pub(super) fn clear(&mut self, now: Timestamp) -> String {
-        self.take_out_all(|_| true, now);
+        self.remove_keys(|_| true, now);
         self.epoch = new_epoch();
         self.epoch.clone()
     }
 
     pub(super) fn schedule(&mut self, mut request: Publish, at: Timestamp) -> Uuid {
         if let Some(id) =
-            self.repeat(request.idempotency_key.as_ref()).and_then(|original| original.id)
+            self.duplicate(request.idempotency_key.as_ref()).and_then(|original| original.id)
         {
             return id;
         }
@@ -242,12 +245,12 @@ impl Channel {
         id
     }
 
-    pub(super) fn cancel(&mut self, chosen: impl Fn(&Publish) -> bool) -> bool {
-        self.scheduled.extract_if(.., |(_, request)| chosen(request)).count() > 0
+    pub(super) fn cancel(&mut self, selected: impl Fn(&Publish) -> bool) -> bool {
+        self.scheduled.extract_if(.., |(_, request)| selected(request)).count() > 0
     }
 
     pub(super) fn run_timers(&mut self, now: Timestamp) {
-        self.take_out_all(|entry| entry.expires_at.is_some_and(|at| at <= now), now);
+        self.remove_keys(|entry| entry.expires_at.is_some_and(|at| at <= now), now);
         let due = self.scheduled.partition_point(|(at, _)| *at <= now);
         for (_, request) in self.scheduled.drain(..due).collect::<Vec<_>>() {
             self.append(request, false, None, now);
@@ -255,7 +258,7 @@ impl Channel {
     }
 }
 
-fn unless_failing(outcome: Outcome, or_fail: Option<bool>) -> Result<Outcome, Error> {
+fn outcome_or_error(outcome: Outcome, or_fail: Option<bool>) -> Result<Outcome, Error> {
     match outcome.suppressed {
         Some(reason) if or_fail == Some(true) => Err(Error::Suppressed(reason)),
         _ => Ok(outcome),

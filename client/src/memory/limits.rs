@@ -8,8 +8,8 @@ use crate::request::{KeyMode, Publish, Put};
 
 const MAX_TTL: Duration = Duration::from_secs(100 * 360 * 86_400);
 
-pub(super) fn require(holds: bool, problem: &str) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::Invalid(problem.into())) }
+pub(super) fn require(condition: bool, problem: &str) -> Result<(), Error> {
+    if condition { Ok(()) } else { Err(Error::Invalid(problem.into())) }
 }
 
 pub(super) fn names<const N: usize>(arguments: [(&str, Option<&str>); N]) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use super::channel::Channel;
 use super::limits::{page_size, require};
 use crate::error::Error;
-use crate::reply::{Entry, Page, Position, Publication};
+use crate::reply::{Entry, Message, Page, Position};
 use crate::request::{History, Order, State};
 
 fn cannot_resume(why: &str) -> Error {
@@ -58,7 +58,7 @@ impl Channel {
         Ok(Page { entries: entries.into_iter().take(size).map(with_cursor).collect(), position })
     }
 
-    pub(super) fn history(&self, request: &History) -> Result<Vec<Publication>, Error> {
+    pub(super) fn history(&self, request: &History) -> Result<Vec<Message>, Error> {
         let size = page_size(request.max_rows)?;
         let (after, before) =
             (request.after_offset.unwrap_or(0), request.before_offset.unwrap_or(i64::MAX));

@@ -16,26 +16,26 @@ use super::limits;
 use crate::error::Error;
 use crate::follow;
 use crate::payload::Data;
-use crate::reply::{Outcome, Page, Position, Publication, Top};
+use crate::reply::{Message, Outcome, Page, Position, Top};
 use crate::request::{History, Publish, Put, Remove, Schedule, State};
 use crate::store::{Sealed, Store, Subscribe};
 
 /// How often a waiting subscriber gives timers a chance to fire.
-const TIMER_CHECK: Duration = Duration::from_millis(50);
+const TIMER_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A [`Store`] in memory, for an application's unit tests. Clones share their contents.
 ///
 /// It keeps everything for ever, and fires its own timers, as a relay would.
 #[derive(Clone, Default)]
 pub struct MemoryStore {
-    world: Arc<Mutex<World>>,
+    contents: Arc<Mutex<Contents>>,
     changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct World {
+struct Contents {
     channels: BTreeMap<String, Channel>,
-    ahead: Duration,
+    clock_offset: Duration,
 }
 
 impl MemoryStore {
@@ -46,16 +46,16 @@ impl MemoryStore {
 
     /// Moves the store's clock on, so that a test need not wait for a `ttl` or a `deliver_at`.
     pub fn advance(&self, by: Duration) {
-        self.world.lock().ahead += by;
+        self.contents.lock().clock_offset += by;
         self.changes.send_replace(());
     }
 
     /// Runs `call` on all channels, once their timers have caught up.
     fn with_all<T>(&self, call: impl FnOnce(&mut BTreeMap<String, Channel>, Timestamp) -> T) -> T {
-        let world = &mut *self.world.lock();
-        let now = Timestamp::now().checked_add(world.ahead).unwrap_or(Timestamp::MAX);
-        world.channels.values_mut().for_each(|channel| channel.run_timers(now));
-        call(&mut world.channels, now)
+        let contents = &mut *self.contents.lock();
+        let now = Timestamp::now().checked_add(contents.clock_offset).unwrap_or(Timestamp::MAX);
+        contents.channels.values_mut().for_each(|channel| channel.run_timers(now));
+        call(&mut contents.channels, now)
     }
 
     fn read<T>(
@@ -131,7 +131,7 @@ impl Store for MemoryStore {
         })
     }
 
-    async fn history(&self, request: History) -> Result<Vec<Publication>, Error> {
+    async fn history(&self, request: History) -> Result<Vec<Message>, Error> {
         self.read(&request.channel, |channel, _| channel.history(&request))
     }
 
@@ -163,7 +163,7 @@ impl Subscribe for MemoryStore {
         &self,
         channel: &str,
         from: Position,
-    ) -> BoxStream<'static, Result<Publication, Error>> {
-        follow::follow(self.clone(), channel, from, self.changes.subscribe(), TIMER_CHECK, ())
+    ) -> BoxStream<'static, Result<Message, Error>> {
+        follow::follow(self.clone(), channel, from, self.changes.subscribe(), TIMER_INTERVAL, ())
     }
 }

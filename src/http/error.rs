@@ -10,7 +10,7 @@ use crate::postgres::explain;
 use crate::store::admin::dead_letters::NoSuchDeadLetter;
 
 #[derive(Clone)]
-pub(super) struct Refusal {
+pub(super) struct ApiError {
     pub(super) status: StatusCode,
     problem: String,
 }
@@ -19,13 +19,13 @@ pub(super) fn json(body: impl IntoResponse) -> Response {
     ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-impl Refusal {
+impl ApiError {
     pub(super) fn new(status: StatusCode, problem: impl Into<String>) -> Self {
         Self { status, problem: problem.into() }
     }
 
     /// Something that may work a moment later.
-    pub(super) fn busy(problem: impl Into<String>) -> Self {
+    pub(super) fn unavailable(problem: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, problem)
     }
 
@@ -34,7 +34,7 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let again =
             (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
@@ -42,7 +42,7 @@ impl IntoResponse for Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
@@ -54,25 +54,25 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast::<tokio_postgres::Error>() {
             Ok(error) => Error::from(error).into(),
             Err(error) if error.is::<NoSuchDeadLetter>() => {
                 Self::new(StatusCode::NOT_FOUND, error.to_string())
             }
-            Err(error) => Self::busy(explain(&error)),
+            Err(error) => Self::unavailable(explain(&error)),
         }
     }
 }
 
-impl From<QueryRejection> for Refusal {
+impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
         Self::new(rejection.status(), rejection.body_text())
     }
 }
 
-impl From<PathRejection> for Refusal {
+impl From<PathRejection> for ApiError {
     fn from(rejection: PathRejection) -> Self {
         Self::new(rejection.status(), rejection.body_text())
     }
