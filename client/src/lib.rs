@@ -40,6 +40,8 @@ mod retry;
 mod rows;
 mod schema;
 mod store;
+mod subscription;
+mod wakeups;
 
 #[cfg(feature = "connect")]
 pub use connect::connections::Connections;
@@ -67,5 +69,7 @@ pub mod internal {
         target::{Host, Target},
     };
     pub use crate::executor::{Access, Params};
+    pub use crate::follow::{Follower, HistoryReader};
     pub use crate::retry::{Alarm, Retry};
+    pub use crate::wakeups::Wakeups;
 }

@@ -9,9 +9,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
-use super::channels::{page_size, read_permit};
-use super::error::json;
-use super::{Api, ApiError};
+use super::api::Api;
+use super::error::{ApiError, json};
+use super::paging::page_size;
 use crate::store::admin::dead_letters::{DeadLetterFilter, Verdict};
 
 #[derive(Default, Deserialize)]
@@ -27,7 +27,7 @@ async fn with_dead_letters<T>(
     query: ListQuery,
     work: impl AsyncFnOnce(DeadLetterFilter<'_>) -> anyhow::Result<T>,
 ) -> Result<T, ApiError> {
-    let _read = read_permit(api)?;
+    let _read = api.read_permit()?;
     let work = async {
         let client = api.admin.client().await?;
         Ok(work(DeadLetterFilter { client: &client, sink: query.sink, channel: query.channel })

@@ -4,15 +4,15 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
+use pgcourier_client::Error;
 
-use crate::channels::Error;
 use crate::postgres::explain;
 use crate::store::admin::dead_letters::NoSuchDeadLetter;
 
 #[derive(Clone)]
 pub(super) struct ApiError {
     pub(super) status: StatusCode,
-    problem: String,
+    pub(super) problem: String,
 }
 
 pub(super) fn json(body: impl IntoResponse) -> Response {
@@ -29,6 +29,10 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, problem)
     }
 
+    pub(super) fn is_transient(&self) -> bool {
+        self.status == StatusCode::SERVICE_UNAVAILABLE
+    }
+
     pub(super) fn body(&self) -> String {
         serde_json::json!({ "error": self.problem }).to_string()
     }
@@ -36,9 +40,8 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let again =
-            (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
-        (self.status, again, json(self.body())).into_response()
+        let retry_after = self.is_transient().then_some([(RETRY_AFTER, "1")]);
+        (self.status, retry_after, json(self.body())).into_response()
     }
 }
 
@@ -56,6 +59,10 @@ impl From<Error> for ApiError {
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
+        let error = match error.downcast::<Error>() {
+            Ok(error) => return error.into(),
+            Err(error) => error,
+        };
         match error.downcast::<tokio_postgres::Error>() {
             Ok(error) => Error::from(error).into(),
             Err(error) if error.is::<NoSuchDeadLetter>() => {

@@ -13,7 +13,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use openssl::sha::sha256;
 
-use super::{Api, ApiError, console};
+use super::api::Api;
+use super::console;
+use super::error::ApiError;
 
 const SECURITY_HEADERS: [(&str, &str); 4] = [
     ("cache-control", "no-store"),

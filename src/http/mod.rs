@@ -1,63 +1,37 @@
-//! The listener of `[http]`: probes, metrics, the API and the console.
+//! The HTTP server that `[http]` configures: health probes, metrics, the API and the console.
 //!
-//! It has connections of its own to the database, made when first needed, so nothing that a client
-//! does can take one from the relay.
+//! It opens its own database connections when it first needs them, so no HTTP client can take a
+//! connection away from delivery.
 
 mod admin_connection;
+mod api;
 mod channels;
 mod console;
 mod dead_letters;
 mod error;
 mod events;
 mod guard;
+mod paging;
+mod server;
 mod status;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
-use admin_connection::AdminConnection;
 use anyhow::{Context, Result};
+use api::Api;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
 use axum::routing::{get, post};
 use error::ApiError;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, Semaphore};
-use tokio::task::JoinSet;
+use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Config;
-use crate::channels::Connections;
+use crate::config::Config;
 use crate::metrics::Metrics;
 
-/// Well below the usual limit of 1,024 descriptors, which the relay needs too.
-const MAX_CONNECTIONS: usize = 512;
-const MAX_SUBSCRIBERS: usize = 256;
-const MAX_READS: usize = 32;
-/// For a request's head, and between the requests of a connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A client that takes no byte for this long is cut off.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
-
-struct Api {
-    metrics: Arc<Metrics>,
-    token: Option<String>,
-    on_loopback: bool,
-    /// For the status and the dead letters, which no read of a channel may delay.
-    admin: AdminConnection,
-    channels: Connections,
-    status: Mutex<status::Cache>,
-    subscribers: Arc<Semaphore>,
-    reads: Arc<Semaphore>,
-    /// For rows that are larger than a page.
-    large_rows: Arc<Semaphore>,
-}
-
-/// Serves, if `config` says where, until the handle is dropped.
+/// Starts the server, if `config` has an address for it. It runs until the handle is dropped, so if
+/// the handle completes, the server has panicked.
 pub(crate) async fn serve(
     config: &Config,
     metrics: Arc<Metrics>,
@@ -66,17 +40,7 @@ pub(crate) async fn serve(
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
-    let api = Arc::new(Api {
-        metrics,
-        token: config.http.token.clone(),
-        on_loopback: address.ip().is_loopback(),
-        admin: AdminConnection::new(config.database.target()?, config.database.schema.clone()),
-        channels: crate::channels::connections(config)?,
-        status: Mutex::default(),
-        subscribers: Arc::new(Semaphore::new(MAX_SUBSCRIBERS)),
-        reads: Arc::new(Semaphore::new(MAX_READS)),
-        large_rows: Arc::new(Semaphore::new(2)),
-    });
+    let api = Arc::new(Api::new(config, metrics, address.ip().is_loopback())?);
     tracing::info!(%address, "listening");
     let routes = probes()
         .route("/metrics", get(status::metrics))
@@ -91,42 +55,13 @@ pub(crate) async fn serve(
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
         .layer(axum::middleware::from_fn_with_state(api.clone(), guard::guard))
         .with_state(api);
-    Ok(Some(AbortOnDropHandle::new(tokio::spawn(accept(listener, routes)))))
-}
-
-/// Past the limit a connection gets one quick answer, so that the probes work whoever holds the rest.
-async fn accept(listener: TcpListener, routes: Router) {
     let refuse = async || ([(CONNECTION, "close")], ApiError::unavailable("too many connections"));
-    let (overflow, mut connections, mut extras) =
-        (probes().fallback(refuse), JoinSet::new(), VecDeque::new());
-    loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        if connections.len() < MAX_CONNECTIONS {
-            connections.spawn(serve_connection(socket, routes.clone()));
-        } else {
-            extras.push_front(AbortOnDropHandle::new(tokio::spawn(serve_connection(
-                socket,
-                overflow.clone(),
-            ))));
-            extras.truncate(MAX_CONNECTIONS / 8);
-        }
-    }
+    let overflow = probes().fallback(refuse);
+    Ok(Some(AbortOnDropHandle::new(tokio::spawn(server::accept(listener, routes, overflow)))))
 }
 
-/// A sidecar's probe can take its application down, so these depend on nothing.
+/// The probes check nothing but that the process runs. When the relay is a sidecar, a failed probe
+/// can take the application's whole pod down, and a broker's outage must not do that.
 fn probes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(async || "ok\n"))
-}
-
-async fn serve_connection(socket: TcpStream, routes: Router) {
-    let _ = socket.set_nodelay(true);
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(WRITE_TIMEOUT));
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
-    let _ = server.serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes)).await;
 }

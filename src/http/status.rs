@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-use super::error::json;
-use super::{Api, ApiError};
+use super::api::Api;
+use super::error::{ApiError, json};
 use crate::metrics::{self, Labels, Measure, label};
 use crate::store::status::{self, Sink, Status};
 
@@ -18,8 +18,6 @@ use crate::store::status::{self, Sink, Status};
 const CACHE_TTL: Duration = Duration::from_millis(500);
 /// Less than Prometheus waits for a scrape.
 const TIMEOUT: Duration = Duration::from_secs(4);
-
-pub(super) type Cache = Option<(Instant, Result<Arc<Status>, ApiError>)>;
 
 async fn current(api: &Api) -> Result<Arc<Status>, ApiError> {
     let mut cache = api.status.lock().await;

@@ -11,8 +11,9 @@ use pgcourier::channels::{
     Error, History, Order, PgStore, Position, Put, Remove, State, Store, Subscribe,
 };
 use serde_json::json;
+use tokio::time::timeout;
 
-use crate::support::{Broker, Db, Fault, Kind, Process, eventually};
+use crate::support::{Broker, Db, Fault, Kind, Process, TIMEOUT, eventually};
 
 const CONNECTIONS: &str =
     "FROM pg_stat_activity WHERE application_name = 'pgcourier' AND datname = current_database()";
@@ -50,10 +51,38 @@ async fn a_waiting_subscriber_learns_that_its_position_is_lost() {
     db.publish("c", 1).await;
     let store = PgStore::connect(&db.url).await.unwrap();
     let mut subscriber = store.subscribe("c", store.top("c").await.unwrap().position);
-    let next = tokio::time::timeout(crate::support::TIMEOUT, subscriber.next());
+    let next = timeout(TIMEOUT, subscriber.next());
     let (lost, _) = tokio::join!(next, db.command(&["rotate-epoch"]).ends_with(0));
     let lost = lost.unwrap();
     assert!(matches!(lost, Some(Err(Error::CannotResume(_)))));
+}
+
+#[tokio::test]
+async fn a_subscriber_gets_an_error_when_its_listener_stops_and_can_subscribe_again() {
+    let db = Db::new().await;
+    let store = PgStore::connect(&db.url).await.unwrap();
+    // The listener's task runs on the runtime of the first subscriber, and ends with that runtime.
+    let other = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut orphaned = {
+        let _entered = other.enter();
+        store.subscribe("c", Position::default())
+    };
+    other.shutdown_background();
+    let mut fresh = store.subscribe("c", Position::default());
+
+    let last = timeout(TIMEOUT, orphaned.next()).await.unwrap();
+    assert!(
+        matches!(&last, Some(Err(Error::Unreachable(text))) if text.contains("subscribe again")),
+        "{last:?}"
+    );
+    assert!(orphaned.next().await.is_none());
+
+    let publish = async {
+        db.until(&format!("SELECT count(*) = 2 {CONNECTIONS}")).await;
+        db.publish("c", 1).await;
+    };
+    let (message, ()) = tokio::join!(timeout(TIMEOUT, fresh.next()), publish);
+    assert_eq!(message.unwrap().unwrap().unwrap().position.offset, 1);
 }
 
 #[tokio::test]

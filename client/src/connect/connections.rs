@@ -3,11 +3,9 @@
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
-use tokio::sync::watch;
 use tokio_postgres::Row;
 
 use super::listener::Listeners;
@@ -16,11 +14,12 @@ use super::server::Server;
 use super::target::Target;
 use crate::error::Error;
 use crate::executor::{Access, Params, Run};
-use crate::follow;
 use crate::pg_store::PgStore;
 use crate::reply::{Message, Position};
 use crate::schema::Schema;
 use crate::store::Subscribe;
+use crate::subscription;
+use crate::wakeups::Wakeups;
 
 /// The connections of [`PgStore::connect`]. Clones share them.
 #[derive(Clone)]
@@ -108,8 +107,8 @@ impl Connections {
         self.run(&self.schema.sql(sql), params, access).await
     }
 
-    /// Fires when `channel` moves, for as long as the first value is kept.
-    pub fn watch(&self, channel: &str) -> (impl Send + Sync + use<>, watch::Receiver<Position>) {
+    /// Wakeups for whenever the position of `channel` changes on the primary.
+    pub fn watch(&self, channel: &str) -> Wakeups {
         self.listeners.watch(&self.primary.target, &self.schema, channel)
     }
 }
@@ -121,10 +120,11 @@ impl Subscribe for PgStore<Connections> {
         from: Position,
     ) -> BoxStream<'static, Result<Message, Error>> {
         let Connections { primary, listeners, .. } = &self.executor;
-        let (listener, changes) = listeners.watch(&primary.target, &self.schema, channel);
-        // A replica may not yet have what the listener saw, and would not be asked again.
+        let wakeups = listeners.watch(&primary.target, &self.schema, channel);
+        // Read from the primary only. If the listener saw offset 8 and a replica still ended at 7,
+        // the subscriber would find nothing there, and wait for a wakeup that has already been sent.
         let mut store = self.clone();
         store.executor.replicas.clear();
-        follow::follow(store, channel, from, changes, Duration::MAX, listener)
+        subscription::subscribe(store, channel, from, wakeups)
     }
 }

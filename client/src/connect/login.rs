@@ -95,13 +95,21 @@ impl Connection {
         let (notify, notifications) = mpsc::channel(MAX_NOTIFICATIONS);
         let closed = CancellationToken::new();
         let guard = closed.clone().drop_guard();
+        // This task does the connection's I/O. However it ends, a panic included, it drops `guard`,
+        // which cancels `closed`, and `connection`, which fails every pending and later statement.
         let driver = tokio::spawn(async move {
             let _guard = guard;
-            while let Some(Ok(message)) =
-                std::future::poll_fn(|cx| connection.poll_message(cx)).await
-            {
-                if let AsyncMessage::Notification(note) = message {
-                    let _ = notify.try_send(note.payload().into());
+            while let Some(message) = std::future::poll_fn(|cx| connection.poll_message(cx)).await {
+                match message {
+                    Ok(AsyncMessage::Notification(notification)) => {
+                        let _ = notify.try_send(notification.payload().into());
+                    }
+                    Ok(_) => {}
+                    Err(error) => {
+                        let cause = explain(&error.into());
+                        tracing::debug!(cause, "a database connection has ended");
+                        break;
+                    }
                 }
             }
         });

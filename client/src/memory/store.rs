@@ -14,11 +14,12 @@ use uuid::Uuid;
 use super::channel::Channel;
 use super::limits;
 use crate::error::Error;
-use crate::follow;
 use crate::payload::Data;
 use crate::reply::{Message, Outcome, Page, Position, Top};
 use crate::request::{History, Publish, Put, Remove, Schedule, State};
 use crate::store::{Sealed, Store, Subscribe};
+use crate::subscription;
+use crate::wakeups::Wakeups;
 
 /// How often a waiting subscriber gives timers a chance to fire.
 const TIMER_INTERVAL: Duration = Duration::from_millis(50);
@@ -164,6 +165,11 @@ impl Subscribe for MemoryStore {
         channel: &str,
         from: Position,
     ) -> BoxStream<'static, Result<Message, Error>> {
-        follow::follow(self.clone(), channel, from, self.changes.subscribe(), TIMER_INTERVAL, ())
+        let wakeups = Wakeups {
+            receiver: self.changes.subscribe(),
+            poll_interval: TIMER_INTERVAL,
+            _sender: Arc::new(self.changes.clone()),
+        };
+        subscription::subscribe(self.clone(), channel, from, wakeups)
     }
 }
