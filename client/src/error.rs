@@ -6,16 +6,18 @@ use crate::reply::Suppressed;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An argument is bad, and is named.
+    /// An argument is invalid. The text says which.
     #[error("{0}")]
     Invalid(String),
-    /// The position is of another epoch, or rows after it are past retention: SQLSTATE `CR001`.
+    /// Reading cannot continue from the position: it is in another epoch or beyond the channel's
+    /// end, or retention has deleted messages after it. Load the state again. SQLSTATE `CR001`.
     #[error("{0}")]
     CannotResume(String),
-    /// The call was suppressed, and `or_fail` was set: SQLSTATE `CR002`.
+    /// The call published nothing, and `or_fail` was set. SQLSTATE `CR002`.
     #[error("suppressed: {0:?}")]
     Suppressed(Suppressed),
-    /// One of the store's own connections could not be made, or did not answer.
+    /// One of the store's own connections could not be opened or did not answer, or the task that
+    /// wakes its subscribers has stopped.
     #[error("{0}")]
     Unreachable(String),
     /// Anything else from PostgreSQL, such as a deadlock or a lost connection.
@@ -28,12 +30,13 @@ impl Error {
         Self::Invalid("payload must be JSON in a batch".into())
     }
 
-    /// Whether the connection or the server is at fault, rather than the call.
+    /// Whether the connection or the server failed, so that the same call may work later.
     #[doc(hidden)]
     pub fn is_outage(&self) -> bool {
         match self {
             Self::Unreachable(_) => true,
             Self::Database(error) => match error.code() {
+                // Connection exception, insufficient resources, operator intervention.
                 Some(code) => ["08", "53", "57"].iter().any(|class| code.code().starts_with(class)),
                 None => {
                     error.is_closed()

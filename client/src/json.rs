@@ -1,22 +1,24 @@
-//! A JSON payload, kept as text: `jsonb` holds numbers and depths that a [`Value`] cannot.
+//! A JSON payload. It is kept as text, because `jsonb` allows longer numbers and deeper nesting than
+//! a [`Value`] does.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
-/// A JSON text. Two are equal if their values are, or their texts.
+/// A JSON document, as text. Two are equal if their texts are equal or parse to equal values.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct Json(Box<RawValue>);
 
 impl Json {
-    /// The text, with every digit that was published. Its spacing and order of keys are the store's.
+    /// The text, with every digit that was published. The store may have changed the whitespace
+    /// and the order of keys.
     pub fn text(&self) -> &str {
         self.0.get()
     }
 
-    /// Reads it as a type of yours, or as a [`Value`].
+    /// Deserializes it into your own type, or into a [`Value`].
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_str(self.text())
     }

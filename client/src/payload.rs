@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::json::Json;
 
-/// A publication's headers.
+/// A message's headers.
 pub type Headers = BTreeMap<String, String>;
 
-/// A payload.
+/// A message's payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Data {
     /// Stored as `jsonb`.

@@ -16,7 +16,8 @@ use crate::rows::{entry, message, outcome};
 use crate::schema::Schema;
 use crate::store::{Sealed, Store};
 
-/// A [`Store`] in PostgreSQL. Each call is one unnamed statement, so it works through any pooler.
+/// A [`Store`] in PostgreSQL. Each call is one unnamed statement and keeps nothing in the session,
+/// so it works through any connection pooler.
 #[derive(Clone)]
 pub struct PgStore<E> {
     pub(crate) executor: E,
@@ -24,14 +25,14 @@ pub struct PgStore<E> {
 }
 
 impl<'a, C: GenericClient + Sync> PgStore<&'a C> {
-    /// Makes the calls on `client`. If that is a transaction, they commit or roll back with it.
+    /// Runs the calls on `client`. If that is a transaction, they commit or roll back with it.
     pub fn on(client: &'a C) -> Self {
         Self { executor: client, schema: Schema::default() }
     }
 }
 
 impl<E: Executor> PgStore<E> {
-    /// Uses the installation in the schema `name`, in place of `courier`.
+    /// Uses the installation in the schema `name`, instead of `courier`.
     pub fn in_schema(self, name: &str) -> Result<Self, Error> {
         let schema =
             Schema::new(name).ok_or_else(|| Error::Invalid(format!("schema: {}", Schema::RULE)))?;
@@ -50,7 +51,8 @@ impl<E: Executor> PgStore<E> {
 
 type Argument = Box<dyn ToSql + Send + Sync>;
 
-/// The suffix of the function that takes this kind of payload, and the payload as its argument.
+/// JSON and bytes go to different SQL functions, such as `put` and `put_bytes`. Returns the suffix of
+/// the function's name, the payload as an argument, and that argument's type.
 fn payload(data: Data) -> (&'static str, Argument, Type) {
     match data {
         Data::Json(json) => ("", Box::new(Jsonb(json)), Type::JSONB),
@@ -180,7 +182,8 @@ impl<E: Executor> Store for PgStore<E> {
             Order::Score => "score",
             Order::ScoreDescending => "score desc",
         };
-        // With no entry to carry the position, the same statement asks for it.
+        // An empty page has no row that could carry the channel's position. So the position is joined
+        // on here, in the same statement and therefore from the same snapshot.
         let sql = "WITH page AS (SELECT * FROM @schema@.state($1, $2, $3, $4, $5, $6) WITH ORDINALITY)
                    SELECT page.*, coalesce(at.top_offset, 0) AS at_offset, at.epoch AS at_epoch
                    FROM (SELECT) AS one LEFT JOIN @schema@.positions(ARRAY[$1]) AS at ON at.top_offset > 0

@@ -5,12 +5,12 @@ use uuid::Uuid;
 
 use crate::payload::{Data, Headers};
 
-/// A place on a channel. The default is the start of one that is unused.
+/// A position on a channel, from which reading can resume. The default is the channel's start.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Position {
-    /// The offset of the last publication before this place.
+    /// The offset of the last message before this position.
     pub offset: i64,
-    /// Offsets are comparable within an epoch. Where this is absent, none is checked.
+    /// Offsets can be compared only within one epoch. If this is `None`, the epoch is not checked.
     pub epoch: Option<String>,
 }
 
@@ -18,13 +18,14 @@ pub struct Position {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The publication's id; for a repeated idempotency key, the original's.
+    /// The message's id. If the idempotency key was used before, the id of the original message.
     pub id: Option<Uuid>,
-    /// Its position, if it is sequenced.
+    /// The message's position, unless it was published with `sequenced(false)`.
     pub position: Option<Position>,
-    /// Why nothing was published.
+    /// If nothing was published, the reason.
     pub suppressed: Option<Suppressed>,
-    /// After a position mismatch on a key that exists: its payload, and the position to expect.
+    /// After a position mismatch on a key that exists: the key's current payload, and the position
+    /// to pass as `expected` in a retry.
     pub current: Option<(Data, Position)>,
 }
 
@@ -48,23 +49,23 @@ pub enum Suppressed {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Top {
-    /// Just after its latest publication.
+    /// The position just after its latest message.
     pub position: Position,
     /// How many keys it has.
     pub keys: i64,
 }
 
-/// Some of a channel's keys.
+/// One page of a channel's keys.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Page {
-    /// In the order asked for.
+    /// The keys, in the requested order.
     pub entries: Vec<Entry>,
-    /// The channel's position when they were read, even if there are none.
+    /// The channel's position when the page was read. An empty page has it too.
     pub position: Position,
 }
 
-/// One key.
+/// One key of a channel's state.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
@@ -80,19 +81,19 @@ pub struct Entry {
     pub offset: Option<i64>,
     /// Its score.
     pub score: Option<i64>,
-    /// When a relay is to remove it.
+    /// When its `ttl` runs out. A relay then removes it.
     pub expires_at: Option<Timestamp>,
     /// Pass it as `after` for the page that follows this entry.
     pub cursor: String,
 }
 
-/// One row of a channel's history.
+/// One message in a channel's history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// The id that sinks see too.
+    /// Its id, which is the same in every sink.
     pub id: Uuid,
-    /// Its offset and epoch: where to resume after it.
+    /// Its offset and epoch. Resume from here to read the messages after it.
     pub position: Position,
     /// Its `key`.
     pub key: Option<String>,
@@ -100,9 +101,9 @@ pub struct Message {
     pub kind: Option<String>,
     /// Its headers.
     pub headers: Headers,
-    /// Absent for the removal of `key`.
+    /// Its payload, or `None` if the message records the removal of `key`.
     pub payload: Option<Data>,
-    /// The key's earlier payload, if the put asked for it.
+    /// The key's previous payload, if the put set `with_previous`.
     pub previous: Option<Data>,
     /// When it was published.
     pub time: Timestamp,

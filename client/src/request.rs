@@ -1,4 +1,5 @@
-//! The arguments of each call. A method sets the SQL argument of its name; `kind` is `type`.
+//! The arguments of each call. Each method sets the SQL argument of the same name, except that
+//! `kind` sets `type`, which is a keyword in Rust.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use crate::json::Json;
 use crate::payload::{Data, Headers};
 use crate::reply::Position;
 
-/// When a put applies.
+/// Makes a put conditional on whether the key exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KeyMode {
@@ -27,11 +28,11 @@ pub enum Order {
     Key,
     /// By score, then by key.
     Score,
-    /// The reverse of that.
+    /// The reverse of [`Order::Score`].
     ScoreDescending,
 }
 
-/// A struct with a constructor for its required arguments and a method for each optional one.
+/// Defines a struct with a constructor for its required arguments and a method for each optional one.
 macro_rules! request {
     ($(#[$doc:meta])* $name:ident($($required:ident: $required_type:ty),+) { $($optional:ident: $optional_type:ty),+ $(,)? }) => {
         $(#[$doc])*
@@ -43,7 +44,7 @@ macro_rules! request {
         }
 
         impl $name {
-            /// With the required arguments only.
+            /// A request with only the required arguments.
             pub fn new($($required: impl Into<$required_type>),+) -> Self {
                 Self { $($required: $required.into(),)+ $($optional: None,)+ }
             }
@@ -67,7 +68,7 @@ request! {
 }
 
 request! {
-    /// The arguments of `put`. `expected` is `expected_offset` and `expected_epoch`.
+    /// The arguments of `put`. `expected` sets `expected_offset` and `expected_epoch`.
     Put(channel: String, key: String, payload: Data) {
         kind: String, headers: Headers, idempotency_key: String, sequenced: bool, ttl: Duration,
         key_mode: KeyMode, refresh_ttl: bool, expected: Position, version: i64, version_epoch: String,
@@ -76,14 +77,14 @@ request! {
 }
 
 request! {
-    /// The arguments of `remove`. `expected` is `expected_offset` and `expected_epoch`.
+    /// The arguments of `remove`. `expected` sets `expected_offset` and `expected_epoch`.
     Remove(channel: String, key: String) {
         headers: Headers, idempotency_key: String, expected: Position, or_fail: bool,
     }
 }
 
 request! {
-    /// The arguments of `state`. `after` is the `cursor` of the last entry of the page before.
+    /// The arguments of `state`. To get the next page, set `after` to the last entry's `cursor`.
     State(channel: String) {
         key: String, after: String, max_rows: i32, order_by: Order, epoch: String,
     }

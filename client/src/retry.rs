@@ -1,4 +1,4 @@
-//! Waiting out a fault, and logging it when it starts and ends rather than at every try.
+//! Retrying with backoff, and logging a failure when it starts and ends rather than at every attempt.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,22 +9,26 @@ use parking_lot::{Mutex, MutexGuard};
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 /// Jitter can double it.
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
-/// A fault whose cause changes is logged again, at most this often.
+/// A failure is logged again if its cause changes, but at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One thing that can fail. All tasks that depend on it share the alarm, and so one log line.
+/// Logs the failures of one thing, such as a broker. All tasks that use that thing share the alarm,
+/// so an outage is logged once, however many tasks run into it.
 #[derive(Clone)]
 pub struct Alarm(Arc<(String, Mutex<AlarmState>)>);
 
 #[derive(Default)]
 struct AlarmState {
+    /// How many tasks failed at their last attempt.
     failing: usize,
+    /// When a failure was last logged, and its cause without digits.
     logged: Option<(Instant, String)>,
 }
 
-/// One task's attempts.
+/// The backoff of one task.
 pub struct Retry {
     alarm: Alarm,
+    /// `None` unless the last attempt failed.
     delays: Option<ExponentialBackoff>,
 }
 
@@ -45,11 +49,12 @@ impl Alarm {
 }
 
 impl Retry {
-    /// Records a failure, and returns how long to wait before the next try.
+    /// Records a failure, and returns how long to wait before the next attempt.
     pub fn failed(&mut self, cause: &str) -> Duration {
         let mut state = self.alarm.state();
         state.failing += usize::from(self.delays.is_none());
-        // Numbers in a cause are often times and ports, which differ at every try.
+        // Compare causes without their digits. Those are often times or ports, which differ at every
+        // attempt although the cause is the same.
         let kind: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
         if state
             .logged
@@ -67,7 +72,7 @@ impl Retry {
         delays.next().unwrap_or(MAX_BACKOFF)
     }
 
-    /// Records a success.
+    /// Records a success, which resets the backoff. Logs the recovery once no task is failing.
     pub fn worked(&mut self) {
         if self.delays.take().is_some() {
             let mut state = self.alarm.state();

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::payload::{Data, Headers};
 use crate::reply::{Entry, Message, Outcome, Position, Suppressed};
 
-/// Reads the JSON column `name`, or else its twin `name_bytes`.
+/// Reads the JSON column `name`, or if that is null, the `bytea` column `<name>_bytes`.
 fn data(row: &Row, name: &str) -> Result<Option<Data>, Error> {
     let bytes = row.try_get::<_, Option<_>>(&*format!("{name}_bytes"))?.map(Data::Bytes);
     Ok(row.try_get::<_, Option<_>>(name)?.map(|Jsonb(json)| Data::Json(json)).or(bytes))

@@ -1,6 +1,7 @@
 //! The name of the schema that an installation lives in.
 
-/// A schema name that is safe in an identifier, a string literal and a dollar-quoted body alike.
+/// The name of the PostgreSQL schema that pgcourier is installed in. It has only characters that need
+/// no escaping in a quoted identifier, a string literal or a dollar-quoted function body.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schema(String);
 
@@ -10,7 +11,11 @@ impl Schema {
     pub const RULE: &str =
         "use 1 to 40 letters, digits, _ and -, and a schema of its own (not public or pg_…)";
 
-    /// The length leaves room for the prefixes of the publication and the NOTIFY channel.
+    /// Returns `None` unless `name` is 1 to 40 ASCII letters, digits, `_` and `-`, is not `public`,
+    /// and does not start with `pg_`.
+    ///
+    /// The names of the PostgreSQL publication and of the NOTIFY channel are this name with a prefix,
+    /// and the limit of 40 leaves room for that.
     pub fn new(name: &str) -> Option<Self> {
         let valid = (1..=40).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
@@ -24,7 +29,7 @@ impl Schema {
         &self.0
     }
 
-    /// `text` with the quoted name for each `@schema@`.
+    /// Replaces each `@schema@` in `text` with the quoted name.
     #[doc(hidden)]
     pub fn sql(&self, text: &str) -> String {
         text.replace("@schema@", &format!("\"{}\"", self.0))

@@ -11,15 +11,17 @@ use crate::request::{History, Publish, Put, Remove, Schedule, State};
 /// Other crates cannot name this trait, so they cannot implement [`Store`].
 pub trait Sealed {}
 
-/// The calls of the SQL API. The manual's "Publishing" and "State, history and timers" define them.
+/// pgcourier's SQL functions as methods. The manual describes them in `docs/publishing.md` and
+/// `docs/state.md`.
 ///
-/// It is implemented here only, so that it can grow with that API.
+/// Other crates cannot implement this trait, so that a release can add methods to it.
 #[async_trait]
 pub trait Store: Sealed + Send + Sync {
     /// Publishes one message.
     async fn publish(&self, request: Publish) -> Result<Outcome, Error>;
 
-    /// Publishes JSON messages, locking their channels in sorted order. Answers in the given order.
+    /// Publishes several JSON messages, and returns their outcomes in the order of `requests`. It
+    /// locks the channels in sorted order, so two batches cannot deadlock with each other.
     async fn publish_batch(&self, requests: Vec<Publish>) -> Result<Vec<Outcome>, Error>;
 
     /// Sets a key, and publishes the change.
@@ -37,24 +39,28 @@ pub trait Store: Sealed + Send + Sync {
     /// The channel's position, and how many keys it has.
     async fn top(&self, channel: &str) -> Result<Top, Error>;
 
-    /// A run of publications with no gap, or [`Error::CannotResume`].
+    /// Consecutive messages of a channel. Rather than skip one that is missing, it fails with
+    /// [`Error::CannotResume`].
     async fn history(&self, request: History) -> Result<Vec<Message>, Error>;
 
-    /// Has a relay publish later. Returns the id that the publication will carry.
+    /// Schedules a message, which a relay publishes when it is due. Returns the id that it will have.
     async fn schedule(&self, request: Schedule) -> Result<Uuid, Error>;
 
-    /// Returns true if that scheduled publication will now never be made.
+    /// Cancels a scheduled message. If this returns true, the message will never be published.
     async fn cancel(&self, id: Uuid) -> Result<bool, Error>;
 
-    /// Cancels all that is scheduled with this channel and key. Returns true if there was any.
+    /// Cancels every scheduled message with this channel and key. Returns true if there was one.
     async fn cancel_key(&self, channel: &str, key: &str) -> Result<bool, Error>;
 }
 
 /// A store that can follow a channel.
 pub trait Subscribe: Store {
-    /// The sequenced publications after `from`, with no gap and no repeat, for as long as the stream
-    /// is kept. It needs no relay, and waits out lost connections. An error is its last item; after
-    /// [`Error::CannotResume`], load the state again and subscribe from there.
+    /// Streams the channel's messages after `from`, in order and each once, until the stream is
+    /// dropped. Messages published with `sequenced(false)` have no offset, and are left out.
+    ///
+    /// It needs no running relay, and reconnects by itself after a database outage. The stream ends
+    /// after its first error. After [`Error::CannotResume`], load the state again and subscribe from
+    /// its position. After [`Error::Unreachable`], subscribe again from the last message's position.
     fn subscribe(
         &self,
         channel: &str,

@@ -1,4 +1,5 @@
-//! Whatever is read from a connection string reads the same once written as key=value pairs.
+//! Parsing a connection string never panics, and a password parsed from one is parsed the same after
+//! it is written back as `password='…'`.
 #![no_main]
 
 #[path = "../../client/src/connect/conninfo.rs"]

@@ -1,4 +1,5 @@
-//! A template renders or is refused, and a publisher's text is never taken for a placeholder.
+//! A template either renders or returns an error, and text from a message is never expanded as a
+//! placeholder.
 #![no_main]
 
 use pgcourier_sinks::{Message, Template};

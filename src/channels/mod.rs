@@ -1,10 +1,14 @@
 //! Publishing, keyed state, history and timers, from Rust.
 //!
-//! [`Store`] has a method for each SQL function. Three things implement it:
+//! This module re-exports the crate `pgcourier-client`. An application that does not embed the relay
+//! can depend on that crate instead, and compile far less.
 //!
-//! - `PgStore::on(&client)` runs the calls on your own tokio-postgres client or transaction.
-//! - [`PgStore::connect`] has connections of its own, can read from replicas, and can [`Subscribe`].
-//! - [`MemoryStore`] needs no database, for unit tests.
+//! [`Store`] has a method for each SQL function. There are three stores:
+//!
+//! - [`PgStore::on`] runs the calls on your own tokio-postgres client or transaction.
+//! - [`PgStore::connect`] and [`PgStore::configured`] open their own connections, and can also
+//!   [`Subscribe`] to a channel. The second can read from replicas.
+//! - [`MemoryStore`] needs no database, and is meant for unit tests.
 //!
 //! ```
 //! use futures_util::StreamExt;

@@ -1,4 +1,5 @@
-//! The console: one page, with its style and script inside, that may load nothing else.
+//! The web console: one page with its style and script inlined. Its Content-Security-Policy allows
+//! only those two, and requests to this server.
 
 use std::sync::LazyLock;
 
@@ -16,7 +17,7 @@ static PAGE: LazyLock<String> = LazyLock::new(|| {
 });
 
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    // A browser reads CRLF as LF before it takes the digest.
+    // A browser turns CRLF into LF before it hashes, and a checkout on Windows may have CRLF.
     let [style, script] = [STYLE, SCRIPT].map(|text| {
         BASE64_STANDARD.encode(openssl::sha::sha256(text.replace('\r', "").as_bytes()))
     });

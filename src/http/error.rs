@@ -1,4 +1,4 @@
-//! An error as a response: a status, and `{"error": "…"}`.
+//! Error responses: a status code, with the body `{"error": "…"}`.
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::http::StatusCode;
@@ -24,7 +24,7 @@ impl ApiError {
         Self { status, problem: problem.into() }
     }
 
-    /// Something that may work a moment later.
+    /// A 503, for a request that may work a moment later.
     pub(super) fn unavailable(problem: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, problem)
     }

@@ -1,6 +1,9 @@
-//! Who may ask. A page of another site can make the operator's browser send requests here, and by
-//! pointing its own name at 127.0.0.1 it could read the answers. So requests from another origin are
-//! refused, and without a token so is any Host but loopback.
+//! Access control: the token, and protection against other web sites.
+//!
+//! A page on another site can make an operator's browser send requests to this server, so
+//! cross-origin requests are refused. That site could also point its own domain name at 127.0.0.1
+//! (DNS rebinding), which makes its requests same-origin and lets it read the answers. So when there
+//! is no token, the Host header must be `localhost` or a loopback address.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -29,7 +32,8 @@ pub(super) async fn guard(State(api): State<Arc<Api>>, request: Request, next: N
     let response = match authorize(&api, request.uri().path(), request.headers()) {
         Ok(()) => next.run(request).await,
         Err(error) if error.status != StatusCode::UNAUTHORIZED => error.into_response(),
-        // A browser cannot send a token with a page's own request. The page holds no data, and asks.
+        // A browser cannot add a token when it loads a page. So the console's page is sent with the
+        // 401. It contains no data, and prompts for the token.
         Err(error) if request.uri().path() == "/" => {
             (error.status, challenge, console::page()).into_response()
         }
@@ -45,13 +49,14 @@ fn authorize(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), ApiError>
         return Ok(());
     }
     let host = header(HOST.as_str()).unwrap_or_default();
-    // A proxy may rewrite Host, so the browser's own word counts where it gives one.
-    let is_foreign = match (header("sec-fetch-site"), header(ORIGIN.as_str())) {
+    // Prefer the browser's Sec-Fetch-Site. Comparing Origin with Host fails behind a proxy that
+    // rewrites Host.
+    let is_cross_origin = match (header("sec-fetch-site"), header(ORIGIN.as_str())) {
         (Some(site), _) => site != "same-origin" && site != "none",
         (None, origin) => origin
             .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| from != host)),
     };
-    if is_foreign && path != "/" {
+    if is_cross_origin && path != "/" {
         return forbid("requests from other sites are refused");
     }
     match &api.token {
@@ -60,6 +65,7 @@ fn authorize(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), ApiError>
             let given = given
                 .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
                 .map_or("", |(_, given)| given);
+            // Hashing gives both sides the same length, which the constant-time comparison needs.
             match openssl::memcmp::eq(&sha256(given.trim().as_bytes()), &sha256(token.as_bytes())) {
                 true => Ok(()),
                 false => Err(ApiError::new(
@@ -69,7 +75,9 @@ fn authorize(api: &Api, path: &str, headers: &HeaderMap) -> Result<(), ApiError>
             }
         }
         None if !api.on_loopback && path == "/metrics" => Ok(()),
-        None if !api.on_loopback => forbid("beyond loopback this needs token under [http]"),
+        None if !api.on_loopback => forbid(
+            "this server listens on a non-loopback address, so this route needs a token; set token under [http]",
+        ),
         None if !is_loopback(host) => {
             forbid("without a token the Host must be localhost or a loopback address")
         }

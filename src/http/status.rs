@@ -14,9 +14,9 @@ use super::error::{ApiError, json};
 use crate::metrics::{self, Labels, Measure, label};
 use crate::store::status::{self, Sink, Status};
 
-/// However many ask, the database is asked at most this often.
+/// The status is loaded from the database at most this often, however many clients ask for it.
 const CACHE_TTL: Duration = Duration::from_millis(500);
-/// Less than Prometheus waits for a scrape.
+/// Shorter than Prometheus's scrape timeout, so a scrape succeeds even when the database hangs.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 async fn current(api: &Api) -> Result<Arc<Status>, ApiError> {
@@ -38,8 +38,12 @@ pub(super) async fn status(State(api): State<Arc<Api>>) -> Result<Response, ApiE
 pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
     let (status, mut registry, mut text) =
         (current(&api).await, Registry::with_prefix("pgcourier"), String::new());
-    metrics::add::<Measure>(&mut registry, "database_up", "Whether the database gave its status")
-        .set(status.is_ok().into());
+    metrics::add::<Measure>(
+        &mut registry,
+        "database_up",
+        "Whether the status could be read from the database",
+    )
+    .set(status.is_ok().into());
     if let Ok(status) = status {
         add_status_metrics(&status, &mut registry);
     }
@@ -52,7 +56,7 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
         .into_response()
 }
 
-/// These are of the whole installation, so every relay reports the same.
+/// These metrics describe the whole installation, so every relay reports the same values.
 fn add_status_metrics(status: &Status, registry: &mut Registry) {
     let mut per_sink = |name, help, value: fn(&Sink) -> f64| {
         let family: Family<Labels, Measure> = metrics::add(registry, name, help);
@@ -60,13 +64,17 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
             family.get_or_create(&vec![label("sink", &sink.name)]).set(value(sink));
         }
     };
-    per_sink("backlog", "Rows that the sink has yet to go through", |sink| sink.backlog as f64);
-    per_sink("oldest_age_seconds", "The age of the oldest of those", |sink| sink.oldest_seconds);
-    per_sink("held_channels", "Channels that wait behind a rejected message", |sink| {
+    per_sink("backlog", "Messages that the sink has not processed yet", |sink| sink.backlog as f64);
+    per_sink("oldest_age_seconds", "The age of the oldest message in the backlog", |sink| {
+        sink.oldest_seconds
+    });
+    per_sink("held_channels", "Channels that are blocked by a rejected message", |sink| {
         sink.held_channels as f64
     });
-    per_sink("dead_letters", "Messages that are parked", |sink| sink.dead_letters as f64);
-    per_sink("replay_left", "Rows that a replay has yet to go through", |sink| {
+    per_sink("dead_letters", "Messages that are parked as dead letters", |sink| {
+        sink.dead_letters as f64
+    });
+    per_sink("replay_left", "Messages that a replay has not processed yet", |sink| {
         sink.replay_left as f64
     });
     per_sink("sink_paused", "Whether the sink is paused", |sink| sink.paused.into());
@@ -78,7 +86,7 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
     });
     per_sink(
         "overtaken_timestamp_seconds",
-        "When Centrifugo's retention last overtook the sink",
+        "When Centrifugo's retention last deleted rows that the sink had not read",
         |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),
     );
     let broken = status

@@ -1,4 +1,4 @@
-//! SQL connections to the primary.
+//! The relay's SQL connections to the primary.
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
@@ -12,13 +12,14 @@ use pgcourier_client::internal::{Connection, Fatal, Host, Role, Target};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Row, RowStream, Statement};
 
-/// Makes a backend that is busy or waiting end when its client has gone. Not every platform can.
+/// Makes a backend notice that its client has gone even while it runs a statement or waits for a
+/// lock. Some platforms do not support the setting, so an error is ignored.
 pub(crate) const DETECT_DISCONNECT: &str =
     "DO $$ BEGIN SET client_connection_check_interval = '1s'; EXCEPTION WHEN OTHERS THEN END $$";
 
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-/// The one host of a [`Target`] that was chosen.
+/// Opens more connections to the host that was found to be the primary.
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(super) target: Arc<Target>,
@@ -26,7 +27,7 @@ pub(crate) struct Connector {
     pub(crate) schema: Schema,
 }
 
-/// A connection. Statements are written with `@schema@`, and prepared on first use.
+/// A [`Connection`] that replaces `@schema@` in statements, and caches those that it prepares.
 pub(crate) struct Client {
     connection: Connection,
     pub(crate) schema: Schema,
@@ -34,8 +35,8 @@ pub(crate) struct Client {
 }
 
 impl Connector {
-    /// Tries the hosts in turn until one takes writes. Sets nothing on the session, so the
-    /// connection may be a pooler's.
+    /// Tries the hosts in order until one accepts writes. It sets nothing on the session, so the
+    /// connection may go through a pooler.
     pub(crate) async fn find_primary(target: &Target, schema: &Schema) -> Result<(Self, Client)> {
         let (host, connection) = Connection::find(target, Role::Primary).await?;
         let connector = Self { target: Arc::new(target.clone()), host, schema: schema.clone() };
@@ -51,9 +52,11 @@ impl Connector {
         Client { connection, schema: self.schema.clone(), statements: Mutex::default() }
     }
 
-    /// Refuses a pooler in transaction mode, where locks, LISTEN and settings would land on other
-    /// clients' sessions. Such a pooler gives two idle clients the same backend, or gives one
-    /// client different ones.
+    /// Fails if the host is a pooler in transaction mode, where our locks, LISTEN and settings would
+    /// end up in other clients' sessions.
+    ///
+    /// It asks for the backend's pid several times on two connections. Such a pooler either gives
+    /// both connections the same backend, or gives one connection different backends.
     pub(crate) async fn require_own_sessions(&self, first: &Client) -> Result<()> {
         let second = self.connect().await?;
         let (clients, mut pids) = ([first, &second], [None, None]);
@@ -76,9 +79,10 @@ impl Connector {
 }
 
 impl Client {
-    /// Overrides whatever the role or the database sets, and makes the server end this session
-    /// soon after the relay is frozen or cut off. Every query of ours is an index lookup, however
-    /// stale the statistics are.
+    /// Sets what the relay depends on, overriding the role's and the database's defaults.
+    ///
+    /// The timeouts make the server end this session soon after the relay freezes or is cut off. The
+    /// planner settings keep each of our queries an index lookup, however stale the statistics are.
     pub(crate) async fn configure_session(&self, lease: Duration) -> Result<()> {
         let lease = lease.as_millis();
         self.batch(&format!(
@@ -97,12 +101,12 @@ impl Client {
         Ok(self.raw.batch_execute(&self.schema.sql(sql)).await?)
     }
 
-    /// The first row as text, with nulls empty, by the simple protocol that every pooler carries.
+    /// See [`Connection::text_row`].
     pub(crate) async fn text_row(&self, sql: &str) -> Result<Vec<String>> {
         self.connection.text_row(&self.schema.sql(sql)).await
     }
 
-    /// A query by an unnamed statement, which a pooler carries too.
+    /// Runs a query as an unnamed statement. Unlike [`Self::query`], it works through any pooler.
     pub(crate) async fn ask(
         &self,
         sql: &str,
@@ -133,7 +137,8 @@ impl Client {
         Ok(self.raw.query_one(&self.prepared(sql).await?, params).await?)
     }
 
-    /// Says goodbye. Dropping instead cuts the socket at once, whatever is under way.
+    /// Ends the session cleanly. Dropping the client instead closes the socket at once, even in the
+    /// middle of a statement.
     pub(crate) async fn close(self) {
         self.connection.close().await;
     }

@@ -1,12 +1,13 @@
 //! Recognising the server errors that callers act on.
 
-/// Whether the server refused for want of a privilege.
+/// Whether the server refused because the role lacks a privilege.
 pub(crate) fn is_denied(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
     code == Some(&tokio_postgres::error::SqlState::INSUFFICIENT_PRIVILEGE)
 }
 
-/// Whether another session was in the way, so that the same statement may work a moment later.
+/// Whether the statement conflicted with another session, so that it may work a moment later: a lock
+/// timeout, an object in use, a serialization failure or a deadlock.
 pub(crate) fn is_busy(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
     code.is_some_and(|code| ["55P03", "55006", "40001", "40P01"].contains(&code.code()))

@@ -1,4 +1,4 @@
-//! One contract for both stores, and a property test that they never differ.
+//! The same tests on the PostgreSQL store and on the memory store.
 
 use std::time::Duration;
 

@@ -9,8 +9,8 @@ use serde_json::json;
 use super::stores::HOUR;
 use crate::support::Db;
 
-/// Makes random calls on a store, and describes each answer with ids and epochs numbered in the
-/// order of their appearance and with times left out.
+/// Makes random calls on a store, and returns each answer as text. Ids and epochs are random, so
+/// they are replaced by numbers in order of appearance. Times are left out.
 async fn transcript(store: &impl Store, seed: u64) -> Vec<String> {
     let (mut random, mut lines) = (fastrand::Rng::with_seed(seed), Vec::new());
     let (mut epochs, mut ids, mut cursors) =

@@ -157,7 +157,7 @@ async fn reads_go_to_a_replica_unless_it_cannot_answer() {
     assert_eq!(store.history(History::new("c")).await.unwrap().len(), 1);
     assert_eq!(store.history(History::new("c").after(written)).await.unwrap(), []);
 
-    // Replicas belong to the file's own database, so they go when that is overridden.
+    // The replicas belong to the database named in the file, so overriding that drops them.
     let file = db.file(format!("[database]\nurl = '{}'\nreplicas = ['{replica}']", db.url));
     let overridden = Loader::new().file(file).database(&db.url).load().unwrap();
     let direct = PgStore::configured(&overridden).await.unwrap();
@@ -172,7 +172,7 @@ async fn the_manuals_redis_subscriber_recovers_from_gaps() {
     let db = Db::new().await;
     let broker = Broker::new(Kind::RedisPubSub, &db).await;
     let channel = format!("{}.c", broker.prefix);
-    // Redis never hears of a publication of type `lost`, and hears of the others twice.
+    // Redis never receives a message of type `lost`, and receives each of the others twice.
     let sink = |name| {
         broker.sink(name).replace(&format!("{}.{{", broker.prefix), "{") + "types = 'kept'\n"
     };

@@ -1,4 +1,4 @@
-//! The routes of `[http]`, their guards and their bounds.
+//! The routes of `[http]`, their access control and their limits.
 
 use reqwest::{Method, Response};
 use serde_json::{Value, json};
@@ -182,7 +182,8 @@ async fn subscribers_are_bounded_and_a_slow_one_costs_no_memory() {
     assert_eq!(refused.status(), 503);
     assert!(refused.text().await.unwrap().contains("256 subscribers"));
     assert_eq!(listener.get("/healthz").await.status(), 200);
-    // Idle connections are cut off after a while, and a full accept queue admits some only later.
+    // Keep opening connections until the limit is hit. A fixed number would not do: idle ones time
+    // out, and a full accept queue delays some.
     let mut idle = Vec::new();
     eventually("the connections are used up", async || {
         idle.extend(

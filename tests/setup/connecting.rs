@@ -35,7 +35,7 @@ fn secure(cluster: &Cluster, [certificate, key]: [&str; 2], rules: &str) {
     cluster.ctl(&["restart"]);
 }
 
-/// A server with TLS from the private authority, where `app` has a password.
+/// A server with TLS from the tests' certificate authority, where `app` has a password.
 async fn secured(settings: &str, rules: &str) -> Db {
     let mut db = Db::alone(settings).await;
     db.connect_as("admin")
@@ -129,7 +129,7 @@ async fn a_self_signed_certificate_with_only_a_common_name_verifies() {
     assert!(connects(&db, &target, &[]).await);
 }
 
-/// Logical mode runs only if the replication connection gets in as well.
+/// Runs a relay in logical mode, which works only if the replication connection can log in too.
 async fn streams(db: &Db, url: &str) {
     let relay = db.relay(&format!("database.url = {url:?}\n{}", Mode::Logical.to_stdout()));
     db.led_in(Mode::Logical, &relay).await;
@@ -273,7 +273,7 @@ async fn the_urls_of_providers_and_frameworks_work() {
 }
 
 #[tokio::test]
-async fn a_server_that_says_nothing_is_given_up() {
+async fn connecting_to_a_silent_server_times_out() {
     let silent = std::net::TcpListener::bind(("127.0.0.1", free_port())).unwrap();
     let url = format!("postgres://app:SECRET@{}/x?connect_timeout=1", silent.local_addr().unwrap());
     let log =

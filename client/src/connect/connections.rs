@@ -1,4 +1,5 @@
-//! A store's own connections: one to the primary and one to each replica, made on demand.
+//! The store that has its own connections: one to the primary, one to each replica and one for the
+//! listener. Each is opened when first needed.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use crate::store::Subscribe;
 use crate::subscription;
 use crate::wakeups::Wakeups;
 
-/// The connections of [`PgStore::connect`]. Clones share them.
+/// The connections of a store made by [`PgStore::connect`]. Clones share them.
 #[derive(Clone)]
 pub struct Connections {
     primary: Arc<Server>,
@@ -50,7 +51,8 @@ impl Run for Connections {
         if access == Access::Read && !self.replicas.is_empty() {
             let replica = &self.replicas
                 [self.next_replica.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
-            // Any error may be the replica's own: one that lags cannot resume a position that is fine.
+            // After any error, ask the primary. Even "cannot resume" may only mean that the replica
+            // lags behind the caller's position.
             if let Ok(rows) = replica.query(sql, params, access).await {
                 return Ok(rows);
             }
@@ -60,16 +62,20 @@ impl Run for Connections {
 }
 
 impl PgStore<Connections> {
-    /// Connects to the primary that `url` names, in any form that psql takes. Each call is a
-    /// transaction of its own, and calls take turns on one connection.
+    /// Connects to the primary at `url`, which can be any connection string that psql accepts.
+    ///
+    /// Each call on the store is its own transaction. All calls share one connection, so they run
+    /// one after another.
     pub async fn connect(url: &str) -> Result<Self, Error> {
         let target =
             Target::parse(url, &|name| std::env::var(name).ok()).map_err(Error::Invalid)?;
         Self::open(Connections::new(target, &[], &Schema::default())).await
     }
 
-    /// Connects as `[database]` says. `state`, `top` and `history` go to its `replicas` in turn, and
-    /// to the primary when one fails.
+    /// Connects with the `[database]` settings of a `pgcourier::Config`, or of a smart pointer to one.
+    ///
+    /// `state`, `top` and `history` go to the configured `replicas`, round-robin. If a replica fails,
+    /// the call is repeated on the primary.
     pub async fn configured(config: &impl DatabaseConfig) -> Result<Self, Error> {
         Self::open(config.connections()?).await
     }
@@ -97,7 +103,7 @@ impl Connections {
         }
     }
 
-    /// A query with `@schema@` in it.
+    /// Runs a query, with the schema's name in place of `@schema@`.
     pub async fn read(
         &self,
         sql: &str,

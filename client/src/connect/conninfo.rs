@@ -1,7 +1,10 @@
-//! Splitting a connection string, URL or `key=value`, into libpq's parameters.
+//! Parsing a connection string, in URL or `key=value` form, into libpq's parameters.
 //!
-//! Errors never quote the string or a part of it: a misplaced character turns a piece of the
-//! password into a host, a port or a parameter's name.
+//! A general URL parser cannot do this. libpq's URLs may list several hosts, leave the host out, or
+//! have an unescaped `?` or `#` in the password, and a `+` in their query is not a space.
+//!
+//! Errors never quote any part of the string. One misplaced character can make a piece of the
+//! password look like a host, a port or a parameter's name.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +12,7 @@ use percent_encoding::percent_decode_str;
 
 pub(super) type Parameters = BTreeMap<String, String>;
 
-/// Frameworks' names for libpq's parameters.
+/// Names that frameworks and other drivers use, each with libpq's name for the same parameter.
 const ALIASES: [(&str, &str); 9] = [
     ("username", "user"),
     ("database", "dbname"),
@@ -38,7 +41,7 @@ pub(super) fn parse(text: &str) -> Result<Parameters, String> {
     }
 }
 
-/// Docker's `--env-file` keeps the quotes of a `.env` line.
+/// Removes quotes around the whole string. Docker's `--env-file` leaves them on a value.
 fn unquote(text: &str) -> &str {
     let inner = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     inner('"').or_else(|| inner('\'')).unwrap_or(text)
@@ -46,7 +49,8 @@ fn unquote(text: &str) -> &str {
 
 fn url(rest: &str) -> Result<Parameters, String> {
     let mut found = Parameters::new();
-    // libpq lets a password hold a `?` or a `#`, but a `?` before any `:` starts the query.
+    // libpq allows `?` and `#` in a password. But a `?` before the first `:` starts the query, as in
+    // `postgres://host?user=a@b`, so that `@` does not end a user name.
     let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
     let login = authority.rfind('@').map(|at| &rest[..at]);
     let login = login.filter(|login| !login.split(':').next().unwrap_or_default().contains('?'));
@@ -59,18 +63,18 @@ fn url(rest: &str) -> Result<Parameters, String> {
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (hosts, dbname) = rest.split_once('/').unwrap_or((rest, ""));
     if login.is_none() && hosts.contains(':') && dbname.contains('@') {
-        return Err("the password holds a /, which must be written %2F".into());
+        return Err("the password contains a /, which must be written %2F".into());
     }
-    // Otherwise a part of such a password would be taken for the host, and be logged.
+    // In `user:pa@ss/word@host`, `ss` would be taken for the host, and would then appear in logs.
     if login.is_some() && dbname.contains('@') {
-        return Err("an @ in the password or the database must be written %40, and a / %2F".into());
+        return Err("in the password or the database name, write @ as %40 and / as %2F".into());
     }
     let (hosts, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(host_and_port).unzip();
     found.insert("host".into(), decode(&hosts.join(","))?);
     found.insert("port".into(), ports.join(","));
     found.insert("dbname".into(), decode(dbname)?);
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (name, value) = pair.split_once('=').ok_or("a parameter of the URL has no =")?;
+        let (name, value) = pair.split_once('=').ok_or("a query parameter in the URL has no =")?;
         insert(&mut found, &decode(name)?, decode(value)?);
     }
     Ok(found)
@@ -85,14 +89,15 @@ fn host_and_port(text: &str) -> (&str, &str) {
 
 fn decode(text: &str) -> Result<String, String> {
     let decoded = percent_decode_str(text).decode_utf8();
-    Ok(decoded.map_err(|_| "a % escape is not UTF-8; write a literal % as %25")?.into())
+    Ok(decoded.map_err(|_| "a % escape does not decode to UTF-8; write a literal % as %25")?.into())
 }
 
 fn pairs(text: &str) -> Result<Parameters, String> {
     let mut found = Parameters::new();
     let mut rest = text;
     while !rest.is_empty() {
-        let (name, after) = rest.split_once('=').ok_or("a word is not followed by =")?;
+        let (name, after) =
+            rest.split_once('=').ok_or("expected key=value, but a word is not followed by =")?;
         if name.trim().contains(char::is_whitespace) {
             return Err(
                 "a word is not followed by =; put 'quotes' around a value with spaces".into()
@@ -105,7 +110,7 @@ fn pairs(text: &str) -> Result<Parameters, String> {
     Ok(found)
 }
 
-/// The value at the start of `text`, and what follows it.
+/// Reads the value at the start of `text`. Returns it with the rest of the text.
 fn value(text: &str) -> Result<(String, &str), String> {
     let quoted = text.starts_with('\'');
     let mut chars = text[usize::from(quoted)..].chars();
@@ -116,13 +121,15 @@ fn value(text: &str) -> Result<(String, &str), String> {
             Some('\'') if quoted => break,
             Some(c) if !quoted && c.is_whitespace() => break,
             Some(c) => value.push(c),
-            None if quoted => return Err("a quoted value does not end".into()),
+            None if quoted => return Err("a quoted value has no closing quote".into()),
             None => break,
         }
     }
     Ok((value, chars.as_str()))
 }
 
+/// Stores a parameter under libpq's name for it. `ssl=…` is kept as `sslmode_if_unset`, because an
+/// explicit `sslmode` overrides it wherever that stands in the string.
 fn insert(found: &mut Parameters, name: &str, value: String) {
     let alias = ALIASES.iter().find(|(alias, _)| *alias == name);
     let (name, value) = match (name, value.as_str()) {

@@ -1,4 +1,4 @@
-//! Opening a socket to one host and agreeing on TLS, for SQL and replication connections alike.
+//! Opening a socket to one host and negotiating TLS. SQL and replication connections both use it.
 
 use std::io;
 use std::pin::Pin;
@@ -16,13 +16,13 @@ use super::error::explain;
 use super::target::{Host, Target};
 use super::tls::SslMode;
 
-/// How long a peer may stay silent at the level of TCP.
+/// The connection is dropped when the server has acknowledged no TCP packet for this long.
 const TCP_TIMEOUT: Duration = Duration::from_secs(15);
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
-/// A connection that is ready for the startup message.
+/// A socket, encrypted or not, that is ready for PostgreSQL's startup message.
 pub struct Stream {
     io: Box<dyn Io>,
     pub(super) encrypted: bool,
@@ -30,7 +30,8 @@ pub struct Stream {
     pub end_point_hash: Option<Vec<u8>>,
 }
 
-/// Dials `host` and runs `log_in`, with TLS and without as `sslmode` asks.
+/// Connects to `host` and runs `log_in` on the socket. With `sslmode` `allow` or `prefer`, a failed
+/// attempt is repeated with the opposite TLS setting, as libpq does.
 pub async fn dial<T, F: Future<Output = Result<T>>>(
     target: &Target,
     host: &Host,
@@ -49,6 +50,7 @@ pub async fn dial<T, F: Future<Output = Result<T>>>(
             let mut last = at + 1 == tls_per_attempt.len();
             let attempt = match open(target, host, *tls).await? {
                 Ok(stream) => {
+                    // If the server declined TLS, this already is the attempt without it.
                     last |= *tls && !stream.encrypted;
                     log_in(stream).await
                 }
@@ -71,7 +73,8 @@ pub async fn dial<T, F: Future<Output = Result<T>>>(
     result.map_err(|error| error.context(format!("cannot connect to PostgreSQL at {host}")))
 }
 
-/// The outer error is for a host that cannot be reached, and the inner for TLS.
+/// The inner error is a failed TLS handshake, after which an attempt without TLS may work. The outer
+/// error is any other failure, such as a host that cannot be reached.
 async fn open(target: &Target, host: &Host, tls: bool) -> Result<Result<Stream>> {
     let plain = |io| Ok(Ok(Stream { io, encrypted: false, end_point_hash: None }));
     if host.is_socket() {
@@ -93,7 +96,9 @@ async fn open(target: &Target, host: &Host, tls: bool) -> Result<Result<Stream>>
             b'S' => {}
             b'N' if target.tls.mode < SslMode::Require => return plain(Box::new(socket)),
             b'N' => bail!("the server does not offer TLS, and sslmode requires it"),
-            _ => bail!("the server does not answer as PostgreSQL does"),
+            _ => {
+                bail!("the server does not speak the PostgreSQL protocol; check the host and port")
+            }
         }
     }
     let secured = target.tls.handshake(socket, &host.name).await;
@@ -114,7 +119,8 @@ fn set_tcp_options(socket: &TcpStream) -> io::Result<()> {
     )
 }
 
-/// Hands tokio-postgres a stream that is encrypted already, so that it learns the channel binding.
+/// A TLS connector that does nothing, since [`dial`] has done the handshake. tokio-postgres takes the
+/// data for channel binding only from a stream that a connector has returned.
 pub(super) struct AlreadySecured;
 
 impl TlsConnect<Stream> for AlreadySecured {

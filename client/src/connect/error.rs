@@ -1,6 +1,6 @@
-//! Errors as people should read them.
+//! Permanent errors, and the formatting of errors for people.
 
-/// A fault that no retry can mend. It ends the relay, where any other error is waited out.
+/// A permanent error, which no retry can fix. It stops the relay; other errors are retried.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}\nhint: {hint}")]
 pub struct Fatal {
@@ -15,8 +15,10 @@ impl Fatal {
     }
 }
 
-/// The error and its causes. Of a server's error only the message is shown: tokio-postgres calls
-/// it "db error", and its detail can quote a whole row.
+/// Formats an error and its causes as `outer: inner`.
+///
+/// For an error from PostgreSQL it shows only the message. tokio-postgres's own text is just "db
+/// error", and the server's DETAIL can quote a whole row, payload included.
 pub fn explain(error: &anyhow::Error) -> String {
     let mut parts = Vec::<String>::new();
     for cause in error.chain() {

@@ -75,7 +75,7 @@ impl Connection {
         );
         if row[1].parse::<u32>()? < 140_000 {
             let problem = format!("PostgreSQL at {host} is older than version 14");
-            return Err(Fatal::new(problem, "upgrade it").into());
+            return Err(Fatal::new(problem, "upgrade it to PostgreSQL 14 or later").into());
         }
         Ok(connection)
     }

@@ -1,11 +1,11 @@
-//! The password file and the service file.
+//! libpq's password file (`~/.pgpass`) and service file (`~/.pg_service.conf`).
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::conninfo::Parameters;
 
-/// The password that the file at `path` gives for host, port, database and user.
+/// Looks up a password in the file at `path`. `wanted` is the host, port, database and user.
 pub(super) fn password(path: &Path, wanted: [&str; 4]) -> Option<String> {
     if std::fs::metadata(path).ok()?.permissions().mode() & 0o077 != 0 {
         tracing::warn!(path = %path.display(), "ignoring a password file that others can read; chmod it 0600");

@@ -1,4 +1,4 @@
-//! What to connect to: a connection string completed from the environment, as libpq does.
+//! What to connect to: a connection string, with defaults filled in the way libpq does it.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,7 +9,7 @@ use super::conninfo::{self, Parameters};
 use super::passfile;
 use super::tls::{SslMode, Tls};
 
-/// Parameters that are used, each with its environment variable.
+/// The parameters that we support, each with its environment variable if it has one.
 const PARAMETERS: [(&str, &str); 23] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
@@ -36,7 +36,7 @@ const PARAMETERS: [(&str, &str); 23] = [
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
 ];
 
-/// A server or several, and how to log in. It has no `Debug`, since it holds a password.
+/// One or more servers, and how to log in. It has no `Debug`, because it contains a password.
 #[derive(Clone)]
 pub struct Target {
     pub(super) hosts: Vec<Host>,
@@ -59,9 +59,9 @@ pub struct Target {
 /// One of the servers in a connection string.
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// A name, an address or the directory of a Unix socket.
+    /// A host name, an IP address or the directory of a Unix socket.
     pub(super) name: String,
-    /// Where to connect, in place of looking up `name`.
+    /// `hostaddr`: the address to connect to, instead of resolving `name`.
     pub(super) address: Option<String>,
     pub(super) port: u16,
 }
@@ -82,13 +82,15 @@ impl std::fmt::Display for Host {
 type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 impl Target {
-    /// Reads `text`, and what it leaves open from `env`. The error quotes none of it.
+    /// Parses the connection string `text`, and takes the parameters that it omits from `env`. The
+    /// error never quotes the string, which may contain a password.
     pub fn parse(text: &str, env: Env<'_>) -> Result<Self, String> {
-        // The relay writes, so of several hosts it takes the primary whichever of these is set.
+        // These values of target_session_attrs allow a primary. The relay writes, so it picks the
+        // primary with any of them.
         Self::read(text, env, &["any", "read-write", "primary", "prefer-standby"])
     }
 
-    /// The same, for a server that is only read from.
+    /// Like [`Self::parse`], but `target_session_attrs` may also ask for a standby.
     pub fn parse_replica(text: &str, env: Env<'_>) -> Result<Self, String> {
         let kinds = ["any", "read-write", "primary", "prefer-standby", "standby", "read-only"];
         Self::read(text, env, &kinds)
@@ -99,7 +101,9 @@ impl Target {
         let found = complete(conninfo::parse(text)?, env, &home)?;
         let get = |name: &str| found.get(name).cloned();
         let file = |name, default| get(name).map_or_else(|| home.join(default), PathBuf::from);
-        let user = get("user").or_else(login_name).ok_or("no user is given")?;
+        let user = get("user")
+            .or_else(login_name)
+            .ok_or("no user is given; add one to the connection string, or set PGUSER")?;
         let system_roots = get("sslrootcert").is_some_and(|roots| roots == "system");
         choose(&found, "gssencmode", &[("prefer", ()), ("disable", ())])?;
         let attrs = Vec::from_iter(session_kinds.iter().map(|name| (*name, ())));
@@ -144,7 +148,8 @@ impl Target {
         })
     }
 
-    /// The password file is read at each connect, so a rotated password needs no restart.
+    /// The password for `host`. The password file is read on every call, so a rotated password
+    /// needs no restart.
     pub fn password(&self, host: &Host) -> Option<String> {
         let name = if host.name == default_socket_directory() { "localhost" } else { &host.name };
         let wanted = [name, &host.port.to_string(), &self.dbname, &self.user];
@@ -152,7 +157,7 @@ impl Target {
     }
 }
 
-/// Fills in from the service file, then from the environment.
+/// Fills in missing parameters, first from the service file and then from the environment.
 fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Parameters, String> {
     found.retain(|_, value| !value.is_empty());
     if let Some(mode) = found.remove("sslmode_if_unset") {
@@ -164,15 +169,19 @@ fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Paramete
         let shared = env("PGSYSCONFDIR").unwrap_or_else(|| "/etc/postgresql-common".into());
         let files = [own, Path::new(&shared).join("pg_service.conf")];
         let service = files.iter().find_map(|file| passfile::service(file, &name));
-        found =
-            service.ok_or("the service is in no service file")?.into_iter().chain(found).collect();
+        found = service
+            .ok_or("the service is not defined in any service file")?
+            .into_iter()
+            .chain(found)
+            .collect();
     }
     for (name, variable) in PARAMETERS.iter().filter(|(_, variable)| !variable.is_empty()) {
         if let Some(value) = env(variable).filter(|value| !value.is_empty()) {
             found.entry((*name).into()).or_insert(value);
         }
     }
-    // Ignoring these would connect with less care than was asked for.
+    // These ask for security checks that we do not make. Ignoring them would silently weaken the
+    // connection.
     for (name, variable) in [
         ("require_auth", "PGREQUIREAUTH"),
         ("requirepeer", "PGREQUIREPEER"),
@@ -182,7 +191,8 @@ fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Paramete
             return Err(format!("{name} ({variable}) is not supported"));
         }
     }
-    // Errors name these three, and .NET's way of listing parameters would put a password in one.
+    // Error messages show the host, the user and the database. With a .NET-style string such as
+    // `host=db;password=secret`, the password would become part of one of them.
     let contains_parameters =
         |name| found.get(name).is_some_and(|value| value.contains(';') && value.contains('='));
     if ["host", "user", "dbname"].into_iter().any(contains_parameters) {
@@ -191,8 +201,8 @@ fn complete(mut found: Parameters, env: Env<'_>, home: &Path) -> Result<Paramete
     Ok(found)
 }
 
-/// Frameworks add parameters of their own, which are passed over. A near miss of one of ours is
-/// refused instead: `sslmod=require` must not connect without TLS.
+/// Unknown parameters are ignored, because frameworks add their own. But one that is a single typo
+/// away from a known parameter is refused: `sslmod=require` must not connect without TLS.
 fn refuse_misspellings(found: &Parameters) -> Result<(), String> {
     let is_known = |name: &&String| PARAMETERS.iter().any(|(known, _)| known == name);
     for name in found.keys().filter(|name| !is_known(name)) {
@@ -205,6 +215,7 @@ fn refuse_misspellings(found: &Parameters) -> Result<(), String> {
     Ok(())
 }
 
+/// The choice that the parameter `name` selects, or `None` if it is not set.
 fn choose<T: Copy>(
     found: &Parameters,
     name: &str,
@@ -225,7 +236,7 @@ fn hosts(found: &Parameters) -> Result<Vec<Host>, String> {
     let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
     let count = names.len().max(addresses.len()).max(1);
     if ports.len() > 1 && ports.len() != count {
-        return Err("the numbers of hosts and of ports differ".into());
+        return Err("give either one port for all hosts, or one port for each host".into());
     }
     let item = |list: &[&str], at: usize| {
         list.get(at).filter(|item| !item.is_empty()).map(|item| item.to_string())
@@ -246,7 +257,7 @@ fn hosts(found: &Parameters) -> Result<Vec<Host>, String> {
     (0..count).map(host).collect()
 }
 
-/// Debian and Red Hat move the socket; PostgreSQL's own default is /tmp.
+/// Debian and Red Hat put the socket in /var/run/postgresql. PostgreSQL's own default is /tmp.
 fn default_socket_directory() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }

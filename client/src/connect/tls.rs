@@ -1,8 +1,8 @@
 //! TLS as libpq does it.
 //!
-//! This uses OpenSSL, as libpq does, because rustls refuses certificates that psql accepts and
-//! that PostgreSQL's manual tells people to make: version 1, named only by their common name, or
-//! self-signed and trusted as their own root.
+//! This uses OpenSSL, like libpq. rustls refuses some certificates that psql accepts and that
+//! PostgreSQL's manual tells people to make: X.509 version 1 certificates, those with the host name
+//! only in the common name, and self-signed ones that are trusted as their own root.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -43,16 +43,18 @@ impl SslMode {
     ];
 }
 
-/// The `ssl…` parameters. A file that does not exist counts as not given, and files are read at
-/// each connect.
+/// The `ssl…` parameters. A file that does not exist is treated as not set. The files are read
+/// again for each connection, so certificates can be rotated without a restart.
 #[derive(Clone)]
 pub(super) struct Tls {
     pub(super) mode: SslMode,
+    /// `sslnegotiation=direct`: start the handshake without asking the server first.
     pub(super) direct: bool,
     pub(super) sni: bool,
     pub(super) only_1_3: bool,
-    /// `None` is the system's store.
+    /// The file of trusted root certificates, or `None` for the system's.
     pub(super) roots: Option<PathBuf>,
+    /// The certificate revocation list.
     pub(super) revoked: PathBuf,
     pub(super) cert: PathBuf,
     pub(super) key: PathBuf,
@@ -60,7 +62,8 @@ pub(super) struct Tls {
 }
 
 impl Tls {
-    /// Shakes hands with `host`. Also returns the certificate's hash for SCRAM's channel binding.
+    /// Does the TLS handshake with `host`. Also returns the hash of the server's certificate, for
+    /// SCRAM's channel binding.
     pub(super) async fn handshake(
         &self,
         socket: TcpStream,
@@ -117,7 +120,7 @@ impl Tls {
         Ok(builder.build())
     }
 
-    /// The chain is verified whenever there is a root file, whatever the mode.
+    /// As in libpq, the certificate chain is verified in every `sslmode` if the root file exists.
     fn set_trusted_roots(&self, builder: &mut SslContextBuilder) -> Result<()> {
         match &self.roots {
             None => builder.set_default_verify_paths()?,
@@ -142,7 +145,8 @@ impl Tls {
     }
 }
 
-/// The common name counts only if there is no alternative name of the host's kind.
+/// Whether the certificate names `host`. The common name is checked only if there is no subject
+/// alternative name of the same kind as `host` (DNS name or IP address).
 fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
     let address = host.parse::<IpAddr>().ok().map(|address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),
@@ -171,7 +175,7 @@ fn matches(pattern: &[u8], host: &str) -> bool {
     }
 }
 
-/// `tls-server-end-point` of RFC 5929.
+/// The certificate's hash, as RFC 5929 defines it for `tls-server-end-point` channel binding.
 fn end_point_hash(certificate: &X509Ref) -> Option<Vec<u8>> {
     let digest =
         match certificate.signature_algorithm().object().nid().signature_algorithms()?.digest {

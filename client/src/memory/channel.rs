@@ -13,11 +13,12 @@ use crate::request::{KeyMode, Publish, Put, Remove};
 
 pub(super) struct Channel {
     pub(super) epoch: String,
-    /// The sequenced publications; an offset is a place here, counted from 1.
+    /// The sequenced messages. The one with offset n is at index n - 1.
     pub(super) history: Vec<Message>,
     pub(super) keys: BTreeMap<String, StoredKey>,
+    /// The outcome of the first call with each idempotency key.
     idempotency: HashMap<String, Outcome>,
-    /// In the order in which they fire.
+    /// Scheduled messages, the earliest first.
     scheduled: Vec<(Timestamp, Publish)>,
 }
 
@@ -49,6 +50,7 @@ impl Channel {
             .unwrap_or_else(|| self.append(request, false, None, now))
     }
 
+    /// The outcome to return if this idempotency key was used before.
     fn duplicate(&self, idempotency_key: Option<&String>) -> Option<Outcome> {
         Some(Outcome {
             suppressed: Some(Suppressed::Idempotency),
@@ -86,7 +88,9 @@ impl Channel {
         outcome
     }
 
-    /// Why a change is suppressed, if it is. `reason` is what the version and the key mode say.
+    /// The outcome to return if the change must be suppressed. The checks run in the same order as in
+    /// SQL: the idempotency key, then `reason` (the caller's check of the version and the key mode),
+    /// then the expected position.
     fn suppression(
         &self,
         key: &str,

@@ -1,4 +1,4 @@
-//! The checks that the SQL functions make on their arguments, with the default `max_payload`.
+//! The checks that the SQL functions make on their arguments. `max_payload` has its default value.
 
 use std::time::Duration;
 
@@ -15,15 +15,19 @@ pub(super) fn require(condition: bool, problem: &str) -> Result<(), Error> {
 pub(super) fn names<const N: usize>(arguments: [(&str, Option<&str>); N]) -> Result<(), Error> {
     for (name, value) in arguments.into_iter().filter_map(|(name, value)| Some((name, value?))) {
         require((1..=1024).contains(&value.len()), &format!("{name} must be 1 to 1024 bytes"))?;
-        require(!value.contains('\0'), &format!("{name} must not hold a NUL"))?;
+        require(!value.contains('\0'), &format!("{name} must not contain a NUL character"))?;
     }
     Ok(())
 }
 
-/// PostgreSQL prints a space after each `:` and `,`, so it measures a little more than this.
+/// The size of `value` as JSON. PostgreSQL counts a little more, because it prints a space after each
+/// `:` and `,`.
 fn json_size(name: &str, value: &impl serde::Serialize) -> Result<usize, Error> {
     let text = serde_json::to_string(value).unwrap_or_default();
-    require(!text.replace("\\\\", "").contains("\\u0000"), &format!("{name} must not hold a NUL"))?;
+    require(
+        !text.replace("\\\\", "").contains("\\u0000"),
+        &format!("{name} must not contain a NUL character"),
+    )?;
     Ok(text.len())
 }
 

@@ -23,7 +23,8 @@ impl Channel {
 
     pub(super) fn state(&self, request: &State) -> Result<Page, Error> {
         let (size, order) = (page_size(request.max_rows)?, request.order_by.unwrap_or(Order::Key));
-        // An entry's place in the order is its score, if that counts, and its key.
+        // Entries sort by (score, key), with no score when the order is by key. A cursor is that pair
+        // as `SCORE:KEY`, or `k:KEY`.
         let score = |entry: &Entry| (order != Order::Key).then(|| entry.score.unwrap_or(0));
         let after = request.after.as_deref().map(|cursor| {
             let (first, key) = cursor.split_once(':').filter(|(_, key)| !key.is_empty())?;

@@ -21,12 +21,13 @@ use crate::store::{Sealed, Store, Subscribe};
 use crate::subscription;
 use crate::wakeups::Wakeups;
 
-/// How often a waiting subscriber gives timers a chance to fire.
+/// Timers fire only during a call on the store, so a waiting subscriber reads this often.
 const TIMER_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A [`Store`] in memory, for an application's unit tests. Clones share their contents.
 ///
-/// It keeps everything for ever, and fires its own timers, as a relay would.
+/// It has no retention, so it keeps every message. It expires keys and publishes scheduled messages
+/// itself, as a relay would.
 #[derive(Clone, Default)]
 pub struct MemoryStore {
     contents: Arc<Mutex<Contents>>,
@@ -45,13 +46,13 @@ impl MemoryStore {
         Self::default()
     }
 
-    /// Moves the store's clock on, so that a test need not wait for a `ttl` or a `deliver_at`.
+    /// Moves the store's clock forward, so that a test need not wait for a `ttl` or a `deliver_at`.
     pub fn advance(&self, by: Duration) {
         self.contents.lock().clock_offset += by;
         self.changes.send_replace(());
     }
 
-    /// Runs `call` on all channels, once their timers have caught up.
+    /// Runs `call` on all channels, after firing the timers that are due.
     fn with_all<T>(&self, call: impl FnOnce(&mut BTreeMap<String, Channel>, Timestamp) -> T) -> T {
         let contents = &mut *self.contents.lock();
         let now = Timestamp::now().checked_add(contents.clock_offset).unwrap_or(Timestamp::MAX);
@@ -90,6 +91,7 @@ impl Store for MemoryStore {
         if requests.iter().any(|request| matches!(request.payload, Data::Bytes(_))) {
             return Err(Error::bytes_in_batch());
         }
+        // "publications" is the name of the SQL function's argument.
         limits::require(requests.len() <= 100_000, "publications must hold at most 100000 items")?;
         requests.iter().try_for_each(limits::publish)?;
         let outcomes = self.with_all(|channels, now| {
