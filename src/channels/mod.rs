@@ -47,3 +47,8 @@ impl DatabaseConfig for Config {
         connections(self).map_err(|error| Error::Invalid(error.to_string()))
     }
 }
+
+/// Compiles and runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

@@ -1,5 +1,6 @@
 //! The Rust library for applications.
 
+mod client_crate;
 mod stores;
 mod stores_agree;
 mod subscribers;
