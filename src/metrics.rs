@@ -1,4 +1,5 @@
-//! What this process counts, for Prometheus. The only label that users choose is a sink's name.
+//! This process's Prometheus metrics. The only label value that comes from users is a sink's name,
+//! so the number of series is bounded.
 
 use std::sync::atomic::AtomicU64;
 
@@ -31,13 +32,13 @@ pub(crate) struct Metrics {
     pub(crate) retention_losses: Counter,
 }
 
-/// One sink's share of the metrics.
+/// The metrics of one sink.
 pub(crate) struct Meters {
     pub(crate) delivered: Counter,
     pub(crate) retries: Counter,
     pub(crate) parked: Counter,
     pub(crate) delay: Histogram,
-    /// By polling, and from the WAL.
+    /// How many shards are led: by polling, and from the WAL.
     led: [Gauge; 2],
 }
 
@@ -60,7 +61,7 @@ pub(crate) fn write(registry: &Registry, text: &mut String) {
     let _ = prometheus_client::encoding::text::encode_registry(text, registry);
 }
 
-/// The encoder leaves label values as they are.
+/// Escapes a label's value, which the encoder does not do.
 pub(crate) fn label(name: &'static str, value: &str) -> (&'static str, String) {
     (name, value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
@@ -73,14 +74,14 @@ impl Metrics {
             Family::<_, _, fn() -> Histogram>::new_with_constructor(|| Histogram::new(BUCKETS));
         all.register(
             "delivery_seconds",
-            "From a publish until the sink's acknowledgement",
+            "Time from a publish until the sink's acknowledgement",
             delay.clone(),
         );
         Self {
             delay,
             delivered: add(all, "delivered", "Messages that a sink acknowledged"),
-            retries: add(all, "retries", "Attempts that failed and were made again"),
-            parked: add(all, "parked", "Messages put among the dead letters"),
+            retries: add(all, "retries", "Attempts that failed and were retried"),
+            parked: add(all, "parked", "Messages parked as dead letters"),
             led: add(all, "shards_led", "Shards that this relay leads, by their feed"),
             connected: add(all, "connected", "Whether this relay has a session with the database"),
             expiry_lag: add(
@@ -91,7 +92,7 @@ impl Metrics {
             schedule_lag: add(
                 all,
                 "schedule_lag_seconds",
-                "How overdue the oldest scheduled publication is",
+                "How overdue the oldest scheduled message is",
             ),
             maintenance_done: add(
                 all,

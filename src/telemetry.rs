@@ -1,4 +1,4 @@
-//! OpenTelemetry: a span for each delivery of a publication that carries a sampled `traceparent`.
+//! OpenTelemetry: a span for each delivery of a message that carries a sampled `traceparent`.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
@@ -71,11 +71,13 @@ impl Telemetry {
             .end();
     }
 
-    /// Sends what is queued.
+    /// Sends the spans that are still queued.
     pub(crate) async fn stop(self) {
-        let _ = tokio::task::spawn_blocking(move || {
-            self.provider.shutdown_with_timeout(Duration::from_secs(2))
-        })
-        .await;
+        let flush = move || self.provider.shutdown_with_timeout(Duration::from_secs(2));
+        let flushed =
+            crate::tasks::joined("the span exporter", tokio::task::spawn_blocking(flush).await);
+        if let Err(error) = flushed {
+            tracing::warn!(%error, "the last spans were not sent");
+        }
     }
 }

@@ -1,13 +1,15 @@
-//! Expiring keys and making scheduled publications. Every relay does it, so that none has to be
-//! replaced first; `migrations/0008_timers.sql` says why each fires once all the same.
+//! Expiring keys and publishing scheduled messages.
+//!
+//! Every relay does this, so timers need not wait for a failed leader to be replaced.
+//! `migrations/definitions/timers.sql` explains why each timer still fires only once.
 
 use std::time::Duration;
-
-use anyhow::Result;
 
 use crate::metrics::Metrics;
 use crate::postgres::{Pool, explain};
 use crate::retry::Alarm;
+use crate::store::maintenance::{Timers, run_timers};
+use crate::tasks::catch_panic;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -15,19 +17,15 @@ const INTERVAL: Duration = Duration::from_millis(250);
 pub(crate) async fn run(pool: &Pool, metrics: &Metrics) {
     let mut retry = Alarm::new("timers").retry();
     loop {
-        match step(pool, metrics).await {
-            Ok(more) => {
+        let pause = match catch_panic(run_timers(pool)).await {
+            Ok(Timers { more, expiry_lag, schedule_lag }) => {
+                metrics.expiry_lag.set(expiry_lag);
+                metrics.schedule_lag.set(schedule_lag);
                 retry.worked();
-                tokio::time::sleep(if more { Duration::ZERO } else { INTERVAL }).await;
+                if more { Duration::ZERO } else { INTERVAL }
             }
-            Err(error) => tokio::time::sleep(retry.failed(&explain(&error))).await,
-        }
+            Err(error) => retry.failed(&explain(&error)),
+        };
+        tokio::time::sleep(pause).await;
     }
-}
-
-async fn step(pool: &Pool, metrics: &Metrics) -> Result<bool> {
-    let row = pool.query_slow("SELECT * FROM @schema@.run_timers()", &[]).await?;
-    metrics.expiry_lag.set(row.get(1));
-    metrics.schedule_lag.set(row.get(2));
-    Ok(row.get(0))
 }

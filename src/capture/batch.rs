@@ -1,4 +1,4 @@
-//! Gathering decoded changes into what `append_captured` takes. No I/O.
+//! Collecting decoded changes into the JSON that the SQL function `append_captured` takes.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,36 +8,27 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::postgres::pgoutput::{Frame, Old, Value};
+use crate::store::capture::{ChangeId, Changes};
 
-const MOST_CHANGES: usize = 2000;
-const MOST_BYTES: usize = 1 << 20;
-const MOST_ROW_BYTES: usize = 32 << 20;
-/// PostgreSQL counts from the year 2000.
+const MAX_CHANGES: usize = 2000;
+const MAX_BYTES: usize = 1 << 20;
+const MAX_ROW_BYTES: usize = 32 << 20;
+/// PostgreSQL counts time from the year 2000, which is this long after the Unix epoch.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
-
-/// A transaction's commit, and a change's number in that transaction.
-type Position = (u64, i64);
 
 pub(super) struct Batch {
     secret: String,
-    appended: Position,
-    /// Of the last change seen.
-    position: Position,
-    /// Of the transaction being received.
+    appended: ChangeId,
+    /// The last change that was received.
+    position: ChangeId,
+    /// The transaction that is being received.
     source: Option<Source>,
     received: u64,
     columns: HashMap<u32, Vec<Column>>,
     changes: BTreeMap<u32, Vec<Box<RawValue>>>,
     count: usize,
     bytes: usize,
-    last_taken_in: Position,
-}
-
-pub(super) struct Taken {
-    pub(super) from: Position,
-    pub(super) to: Position,
-    /// JSON.
-    pub(super) tables: String,
+    last_added: ChangeId,
 }
 
 #[derive(Serialize)]
@@ -70,7 +61,7 @@ struct Change<'a> {
 }
 
 impl Batch {
-    pub(super) fn new(secret: &str, appended: Position) -> Self {
+    pub(super) fn new(secret: &str, appended: ChangeId) -> Self {
         Self {
             secret: format!("{secret} "),
             appended,
@@ -81,22 +72,23 @@ impl Batch {
             changes: BTreeMap::new(),
             count: 0,
             bytes: 0,
-            last_taken_in: appended,
+            last_added: appended,
         }
     }
 
-    /// Every transaction that committed before this has been taken in whole.
+    /// Every transaction that committed before this has been added whole.
     pub(super) fn received(&self) -> u64 {
         self.received
     }
 
-    /// Whether what was gathered must be appended before `frame` is taken in.
+    /// Whether the batch must be appended before `frame` is added: it is full, or the frame changes
+    /// the columns of a table that it has changes of.
     pub(super) fn is_ended_by(&self, frame: &Frame<'_>) -> bool {
-        let reshapes = matches!(frame, Frame::Relation { relation, .. } if self.changes.contains_key(relation));
-        reshapes || self.count >= MOST_CHANGES || self.bytes >= MOST_BYTES
+        let alters = matches!(frame, Frame::Relation { relation, .. } if self.changes.contains_key(relation));
+        alters || self.count >= MAX_CHANGES || self.bytes >= MAX_BYTES
     }
 
-    pub(super) fn take_in(&mut self, frame: Frame<'_>) -> Result<()> {
+    pub(super) fn add(&mut self, frame: Frame<'_>) -> Result<()> {
         match frame {
             Frame::Begin { position, time, xid } => {
                 let time = Timestamp::from_microsecond(time.saturating_add(EPOCH_MICROSECONDS))?;
@@ -155,13 +147,13 @@ impl Batch {
                 serde_json::value::to_raw_value(&Change { source: self.source, ..change })?;
             (self.count, self.bytes) = (self.count + 1, self.bytes + change.get().len());
             self.changes.entry(relation).or_default().push(change);
-            self.last_taken_in = self.position;
+            self.last_added = self.position;
         }
         Ok(())
     }
 
     /// Empties the batch. If appending fails, the batch must not be used again.
-    pub(super) fn take(&mut self) -> Result<Option<Taken>> {
+    pub(super) fn take(&mut self) -> Result<Option<Changes>> {
         #[derive(Serialize)]
         struct Table<'a> {
             columns: &'a [Column],
@@ -179,8 +171,8 @@ impl Batch {
         });
         let tables = serde_json::to_string(&tables.collect::<BTreeMap<_, _>>())?;
         (self.count, self.bytes) = (0, 0);
-        let from = std::mem::replace(&mut self.appended, self.last_taken_in);
-        Ok(Some(Taken { from, to: self.appended, tables }))
+        let from = std::mem::replace(&mut self.appended, self.last_added);
+        Ok(Some(Changes { from, to: self.appended, tables }))
     }
 }
 
@@ -190,11 +182,12 @@ fn row_change<'a>(
     mut new: Option<Vec<Value<'a>>>,
 ) -> Result<Change<'a>> {
     let (mut unchanged, mut old) = (Vec::new(), old);
-    // The server would not take these back in one piece. It reads from the table what it can hold.
+    // Huge values would make the JSON too large to send back. They are treated as unchanged, which
+    // makes the server read them from the table.
     if let Some(old) = &mut old {
-        old.whole &= !shed_giants(&mut old.values);
+        old.whole &= !omit_huge_values(&mut old.values);
     }
-    new.iter_mut().for_each(|new| _ = shed_giants(new));
+    new.iter_mut().for_each(|new| _ = omit_huge_values(new));
     for (at, (value, column)) in new.iter_mut().flatten().zip(columns).enumerate() {
         match (*value, old.as_ref().and_then(|old| old.values.get(at))) {
             (Value::Unchanged, Some(was @ Value::Text(_))) => *value = *was,
@@ -207,19 +200,19 @@ fn row_change<'a>(
     Ok(Change { old, new, partial, unchanged, ..Change::default() })
 }
 
-/// Returns whether any value did not fit in the room that a row has.
-fn shed_giants(values: &mut [Value<'_>]) -> bool {
-    let (mut room, mut shed) = (MOST_ROW_BYTES, false);
+/// Leaves out the values that do not fit in [`MAX_ROW_BYTES`], and returns whether there were any.
+fn omit_huge_values(values: &mut [Value<'_>]) -> bool {
+    let (mut room, mut omitted) = (MAX_ROW_BYTES, false);
     for value in values {
         match value {
             Value::Text(text) if text.len() > room.max(8 << 10) => {
-                (*value, shed) = (Value::Unchanged, true)
+                (*value, omitted) = (Value::Unchanged, true)
             }
             Value::Text(text) => room = room.saturating_sub(text.len()),
             _ => {}
         }
     }
-    shed
+    omitted
 }
 
 fn texts(values: Vec<Value<'_>>) -> Result<Vec<Option<&str>>> {

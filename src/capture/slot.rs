@@ -1,18 +1,18 @@
-//! Making and dropping the permanent slot, for `pgcourier capture`.
+//! Creating and dropping the permanent slot, for `pgcourier capture`.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::COULD_BE_SYNCHRONOUS;
 use crate::postgres::{Client, Fatal, is_busy, obstacle_to_replication};
+use crate::store::capture;
 
-/// How long a step is tried that needs a moment without writers.
+/// How long a command waits for other sessions before it gives up.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Creates the slot, unless there is a usable one.
 pub(crate) async fn ensure(client: &Client) -> Result<()> {
-    let synchronous = client.text_row(&format!("SELECT {COULD_BE_SYNCHRONOUS}")).await? == ["t"];
-    let synchronous = synchronous.then(|| {
+    let synchronous = capture::could_be_synchronous(client).await?.then(|| {
         (
             "synchronous_standby_names could take the relay for a standby".into(),
             "name the standbys there".into(),
@@ -24,42 +24,33 @@ pub(crate) async fn ensure(client: &Client) -> Result<()> {
             format!("{fix}, or use --via trigger")
         ));
     }
-    let slot = &client.text_row("SELECT @schema@.plan_capture_slot()").await?[0];
-    if !slot.is_empty() {
+    if let Some(slot) = capture::plan_slot(client).await? {
         eprintln!("creating the replication slot {slot}, which waits for running transactions");
-        client.batch(crate::postgres::DETECT_DISCONNECT).await?;
-        client
-            .batch(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"))
-            .await?;
+        capture::create_slot(client, &slot).await?;
     }
     Ok(())
 }
 
+/// Drops the slot if no capture uses it.
 pub(crate) async fn retire(client: &Client) -> Result<()> {
-    // The relay lets go of the slot within a second of the last capture's removal.
-    let dropped = while_busy(|| client.batch("SELECT @schema@.retire_capture_slot()")).await;
+    // The relay stops reading the slot within a second of the last capture's removal.
+    let dropped = while_busy(|| capture::retire_slot(client)).await;
     dropped.context("cannot drop the replication slot; run pgcourier capture remove again")
 }
 
-/// Gives a running relay the time to append what has committed so far.
+/// Waits for a running relay to append everything that has committed so far. Returns whether it did.
 pub(crate) async fn drains(client: &Client) -> Result<bool> {
-    let (end, start) =
-        (client.text_row("SELECT pg_current_wal_flush_lsn()").await?.remove(0), Instant::now());
-    let sql = format!(
-        "SELECT bool_or(confirmed_flush_lsn >= '{end}'),
-                bool_or(NOT lost) AND @schema@.lock_key('maintenance') IN (SELECT key FROM @schema@.advisory_locks)
-         FROM @schema@.capture_slot_state"
-    );
+    let (end, start) = (capture::end_of_wal(client).await?, Instant::now());
     loop {
-        let row = client.text_row(&sql).await?;
-        if row[0] == "t" || row[1] != "t" || start.elapsed() > TIMEOUT {
-            return Ok(row[0] == "t");
+        let (is_drained, is_being_read) = capture::progress(client, &end).await?;
+        if is_drained || !is_being_read || start.elapsed() > TIMEOUT {
+            return Ok(is_drained);
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
-/// Tries `step` again for as long as a lock or a slot is taken, within [`TIMEOUT`].
+/// Retries `step`, for up to [`TIMEOUT`], while another session has a lock or a slot that it needs.
 pub(crate) async fn while_busy<F: Future<Output = Result<()>>>(step: impl Fn() -> F) -> Result<()> {
     let start = Instant::now();
     loop {

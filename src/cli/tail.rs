@@ -10,15 +10,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::run::Signals;
 use crate::Config;
-use crate::config::matches;
-use crate::cursor::Cursor;
-use crate::feed::{Budget, Feed, Feeds, Settings};
+use crate::config::Pattern;
+use crate::feed::{Batches, Budget, Feed, Feeds, Settings};
 use crate::postgres::{Connector, Pool, migrate};
-use crate::store::{Layout, Ranges};
-
-const OWN_STARTS: &str = "
-    SELECT highest, holes
-    FROM generate_series(0, @schema@.shard_count() - 1) AS shard, @schema@.cursor_at(shard, 'infinity')";
+use crate::source;
+use crate::store::installation::shard_map_version;
+use crate::tasks::joined;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -33,38 +30,29 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
         Connector::find_primary(&database.target()?, &database.schema).await?;
     connector.require_own_sessions(&client).await?;
     migrate::check(&client).await?;
-    let layout = Layout::find(&client, config.source.centrifugo_table()).await?;
+    let source = source::open(&client, &config.source).await?;
     client.configure_session(config.relay.lease).await?;
     let pool = Arc::new(
         Pool::beside(&client, connector, 1, config.relay.lease, CancellationToken::new()).await?,
     );
-    let era = || client.text_row("SELECT @schema@.era()");
-    let first_era = era().await?;
-    let starts = layout.centrifugo().map_or_else(|| OWN_STARTS.into(), |table| table.heads());
-    let starts = client.query(&starts, &[]).await?;
-    let feeds = Arc::new(Feeds::new(
-        pool,
-        layout,
-        Settings { logical: false, ..Settings::from(&config.source) },
-        starts.len(),
-    ));
+    let version = shard_map_version(&client).await?;
+    let cursors = source.latest_cursors(&client).await?;
+    let settings = Settings { logical: false, ..Settings::from(&config.source) };
+    let feeds = Arc::new(Feeds::new(pool, source, settings, cursors.len()));
     let (budget, mut shards) = (Budget::for_one_of(1), JoinSet::new());
-    for (shard, row) in (0..).zip(&starts) {
-        let cursor = Cursor::new(row.get(0), None, row.try_get::<_, Ranges>(1)?.0);
-        shards.spawn(show(
-            Feed::new(feeds.clone(), budget.clone(), None, shard, cursor),
-            pattern.clone(),
-        ));
+    for (shard, cursor) in (0..).zip(cursors) {
+        let feed = Feed::new(feeds.clone(), budget.clone(), None, shard, cursor);
+        shards.spawn(show(feed, Pattern::new(&pattern)));
     }
     eprintln!("following {pattern:?}; Ctrl-C ends it");
     let same_shards = async {
-        while era().await? == first_era {
+        while shard_map_version(&client).await? == version {
             tokio::time::sleep(config.source.poll_interval).await;
         }
         bail!("the stream was resharded; run tail again")
     };
     tokio::select! {
-        Some(ended) = shards.join_next() => ended?,
+        Some(ended) = shards.join_next() => joined("reading a shard", ended)?,
         result = same_shards => result,
         () = feeds.run() => Ok(()),
         () = signals.next() => Ok(()),
@@ -72,11 +60,11 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
 }
 
 /// Returns when standard output is closed.
-async fn show(mut feed: Feed, pattern: String) -> Result<()> {
+async fn show(mut feed: Feed, pattern: Pattern) -> Result<()> {
     let output = Stdout::new(Format::Envelope);
     loop {
         let mut batch = feed.next().await?;
-        batch.messages.retain(|message| matches(&pattern, &message.channel));
+        batch.messages.retain(|message| pattern.matches(&message.channel));
         match output.send(&batch.messages, &mut Report::new(batch.messages.len())).await {
             Err(Failure::Closed(cause)) if cause == Stdout::NO_READER => return Ok(()),
             result => result?,

@@ -40,7 +40,7 @@ pub use database::Database;
 pub(crate) use database::LARGEST_PAYLOAD;
 pub use error::ConfigError;
 pub use http::Http;
-pub(crate) use pattern::{Pattern, matches};
+pub(crate) use pattern::Pattern;
 pub use relay::Relay;
 pub use retention::Retention;
 pub use root::Config;

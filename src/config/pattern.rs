@@ -32,18 +32,6 @@ impl Pattern {
     }
 }
 
-/// Matches as [`Pattern`] does, without compiling.
-pub(crate) fn matches(pattern: &str, text: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
-    inner
-        .and_then(|inner| {
-            middle.split('*').try_fold(inner, |text, part| Some(text.split_once(part)?.1))
-        })
-        .is_some()
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

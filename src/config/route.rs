@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use pgcourier_sinks::Message;
 
-use super::Pattern;
+use super::pattern::Pattern;
 use super::secret::Secret;
 use super::sinks::sink::SinkConfig;
 

@@ -1,8 +1,10 @@
-//! A position in one shard: the highest `seq` read, and the holes below it.
+//! How far a shard has been read: the highest `seq` seen, and the gaps below it.
 //!
-//! `seq` is drawn before commit, so values appear out of order and some never appear. "Everything
-//! above the highest" would lose the late ones. A value that a read jumped over is a hole, and is
-//! asked for again until its row comes or [`Suspects`] proves that it never will.
+//! A message gets its `seq` before its transaction commits, so rows become visible out of order,
+//! and a rollback leaves a number unused. For example, A takes 7 and B takes 8, and B commits
+//! first. A read then sees 6 and 8. Asking only for "everything above 8" would lose 7 when A
+//! commits. So the cursor records 7 as a gap, and every later read asks for it too, until its row
+//! arrives or [`InFlight`] proves that it never will.
 
 mod in_flight;
 
@@ -12,12 +14,17 @@ pub(crate) use in_flight::{InFlight, Transaction};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+/// A shard's number, as the database has it.
+pub(crate) type Shard = i16;
+
+/// A row's place in its shard.
 pub(crate) type Seq = i64;
 
-/// A `seq`'s higher bits are its era, which each reshard raises. SQL has this as `era_start`.
+/// The bits of a `seq` above this many are its shard-map version, which each reshard raises. SQL
+/// calls that version the era, and has this shift in `era_start`.
 pub(crate) const SHARD_MAP_SHIFT: u32 = 48;
 
-/// How a cursor's rows are read at present.
+/// Where a shard's rows are coming from at present: the table or the WAL.
 #[derive(Clone, Copy, Default)]
 pub(crate) enum FeedMode {
     #[default]
@@ -38,10 +45,12 @@ impl FeedMode {
 #[serde(remote = "Self")]
 pub(crate) struct Cursor {
     highest: Seq,
-    /// The `id` of the row at `highest`, which tells whether a database is the one it was read from.
+    /// The `id` of the row at `highest`. If a database has another `id` there, it is not the one
+    /// that this cursor was read from.
     highest_id: Option<Uuid>,
-    /// Disjoint ranges, from their start to just past their end.
-    holes: BTreeMap<Seq, Seq>,
+    /// Disjoint half-open ranges, keyed by their start. Brokers store them under the name `holes`.
+    #[serde(rename = "holes")]
+    gaps: BTreeMap<Seq, Seq>,
 }
 
 impl Serialize for Cursor {
@@ -50,7 +59,7 @@ impl Serialize for Cursor {
     }
 }
 
-/// A copy comes from a broker, where anyone may have written it.
+/// Checks the ranges, because the text comes from a broker, where anyone may have written it.
 impl<'de> Deserialize<'de> for Cursor {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let cursor = Self::deserialize(deserializer)?;
@@ -69,9 +78,9 @@ impl Cursor {
     pub(crate) fn new(
         highest: Seq,
         highest_id: Option<Uuid>,
-        holes: impl IntoIterator<Item = (Seq, Seq)>,
+        gaps: impl IntoIterator<Item = (Seq, Seq)>,
     ) -> Self {
-        Self { highest, highest_id, holes: holes.into_iter().collect() }
+        Self { highest, highest_id, gaps: gaps.into_iter().collect() }
     }
 
     pub(crate) fn highest(&self) -> Seq {
@@ -83,14 +92,14 @@ impl Cursor {
     }
 
     pub(crate) fn gaps(&self) -> impl Iterator<Item = (Seq, Seq)> {
-        self.holes.iter().map(|(start, end)| (*start, *end))
+        self.gaps.iter().map(|(start, end)| (*start, *end))
     }
 
     pub(crate) fn has_gaps(&self) -> bool {
-        !self.holes.is_empty()
+        !self.gaps.is_empty()
     }
 
-    /// The ranges still to read, in order: the holes, then all above the highest.
+    /// The half-open ranges still to be read, in order: the gaps, then everything above `highest`.
     pub(crate) fn pending(&self) -> impl Iterator<Item = (Seq, Seq)> {
         self.gaps().chain([(self.highest + 1, Seq::MAX)])
     }
@@ -100,7 +109,7 @@ impl Cursor {
         seq <= self.highest && self.gap_around(seq).is_none()
     }
 
-    /// Whether `other` owes everything that this cursor does.
+    /// Whether every row that is pending for this cursor is pending for `other` too.
     pub(crate) fn is_pending_within(&self, other: &Self) -> bool {
         self.pending().all(|(first, past)| {
             first > other.highest || other.gap_around(first).is_some_and(|(_, end)| past <= end)
@@ -108,45 +117,45 @@ impl Cursor {
     }
 
     fn gap_around(&self, seq: Seq) -> Option<(Seq, Seq)> {
-        let (start, end) = self.holes.range(..=seq).next_back()?;
+        let (start, end) = self.gaps.range(..=seq).next_back()?;
         (seq < *end).then_some((*start, *end))
     }
 
-    /// Takes in a row. Returns false if it was read before.
+    /// Marks a row as read. Returns false if it had been read before.
     pub(crate) fn accept(&mut self, seq: Seq, id: Uuid) -> bool {
         if seq > self.highest {
             if seq > self.highest + 1 {
-                self.holes.insert(self.highest + 1, seq);
+                self.gaps.insert(self.highest + 1, seq);
             }
             (self.highest, self.highest_id) = (seq, Some(id));
             return true;
         }
         let Some((start, end)) = self.gap_around(seq) else { return false };
-        self.holes.remove(&start);
-        self.holes
+        self.gaps.remove(&start);
+        self.gaps
             .extend([(start, seq), (seq + 1, end)].into_iter().filter(|(start, end)| start < end));
         true
     }
 
-    /// Makes a row that was read before owed again.
+    /// Makes a row that was read before pending again.
     pub(crate) fn reopen(&mut self, seq: Seq) {
         if self.covers(seq) {
-            self.holes.insert(seq, seq + 1);
+            self.gaps.insert(seq, seq + 1);
         }
     }
 
-    /// Forgets the holes up to `through`. Only for those that [`Suspects`] had settled before a
-    /// read which reached them. Returns whether there were any.
+    /// Forgets the gaps up to `through`, and returns whether there were any. This is safe only if
+    /// [`InFlight`] had settled them before a read that got past them and found nothing.
     pub(crate) fn close_gaps(&mut self, through: Seq) -> bool {
-        let kept = self.holes.split_off(&through.saturating_add(1));
-        let dropped = std::mem::replace(&mut self.holes, kept);
+        let kept = self.gaps.split_off(&through.saturating_add(1));
+        let dropped = std::mem::replace(&mut self.gaps, kept);
         if let Some((_, end)) = dropped.last_key_value().filter(|(_, end)| **end - 1 > through) {
-            self.holes.insert(through + 1, *end);
+            self.gaps.insert(through + 1, *end);
         }
         !dropped.is_empty()
     }
 
-    /// The holes as an `int8multirange`.
+    /// The gaps as an `int8multirange`.
     pub(crate) fn gaps_text(&self) -> String {
         let ranges: Vec<_> = self.gaps().map(|(start, end)| format!("[{start},{end})")).collect();
         format!("{{{}}}", ranges.join(","))
@@ -184,21 +193,20 @@ mod tests {
 
     impl Model {
         fn take(&mut self, step: &Step) {
-            let holder =
-                |prepared| Transaction { transaction: format!("{}", self.drawn), prepared };
+            let running = |prepared| Transaction { id: format!("{}", self.drawn), prepared };
             match *step {
                 Step::Draw(writer) => {
-                    let (holder, seqs) =
-                        self.open[writer].get_or_insert((holder(false), Vec::new()));
-                    if !holder.prepared {
+                    let (transaction, seqs) =
+                        self.open[writer].get_or_insert((running(false), Vec::new()));
+                    if !transaction.prepared {
                         self.drawn += 1;
                         seqs.push(self.drawn);
                     }
                 }
                 Step::Prepare(writer) => {
-                    if let Some((holder, seqs)) = &mut self.open[writer] {
-                        *holder =
-                            Transaction { transaction: format!("-1/{}", seqs[0]), prepared: true };
+                    if let Some((transaction, seqs)) = &mut self.open[writer] {
+                        *transaction =
+                            Transaction { id: format!("-1/{}", seqs[0]), prepared: true };
                     }
                 }
                 Step::End(writer, commit) => {
@@ -206,17 +214,18 @@ mod tests {
                     self.table.extend(ended.into_iter().flat_map(|(_, seqs)| seqs));
                 }
                 Step::Read(limit) => {
-                    let owed =
+                    let pending =
                         self.cursor.pending().flat_map(|(start, end)| self.table.range(start..end));
-                    let rows: Vec<_> = owed.take(limit).copied().collect();
+                    let rows: Vec<_> = pending.take(limit).copied().collect();
                     assert!(rows.iter().all(|seq| self.cursor.accept(*seq, Uuid::nil())));
                     let reached = if rows.len() < limit { Seq::MAX } else { rows[limit - 1] };
                     self.cursor.close_gaps(reached.min(self.in_flight.settled()));
                     self.delivered.extend(rows);
                 }
                 Step::Observe => {
-                    let holders = self.open.iter().flatten().map(|(holder, _)| holder.clone());
-                    self.in_flight.observe(self.cursor.highest(), &holders.collect());
+                    let open =
+                        self.open.iter().flatten().map(|(transaction, _)| transaction.clone());
+                    self.in_flight.observe(self.cursor.highest(), &open.collect());
                 }
                 Step::Restart => {
                     self.cursor =
@@ -257,7 +266,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
 
         #[test]
-        fn every_committed_row_is_read_once_and_no_hole_stays(steps in proptest::collection::vec(step(), 0..150)) {
+        fn every_committed_row_is_read_once_and_no_gap_stays(steps in proptest::collection::vec(step(), 0..150)) {
             let mut model = Model::default();
             let finish = (0..4).map(|writer| Step::End(writer, true));
             let drain = [Step::Read(999), Step::Observe, Step::Read(999)];

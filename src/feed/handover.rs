@@ -1,19 +1,21 @@
-//! Moving a polling feed to the WAL with no gap.
+//! Moving a polling feed to the WAL without missing a row.
 //!
-//! A subscription brings every commit that is decoded after it was made. An earlier commit is
-//! either visible in the table by then, or belongs to a transaction that still holds the shard's
-//! sequence. So once those holders have gone, one poll that drains the table closes the gap.
+//! A subscription to the WAL brings every commit that is decoded after it was made. A commit that
+//! was decoded earlier is either visible in the table by then, or about to be, and in that case its
+//! transaction still holds the lock on the shard's sequence. So the feed subscribes, waits for the
+//! transactions that held that lock to end, and then polls until it has read the whole table. Any
+//! row is then either among those, or will come from the subscription.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::Instant;
-use tokio_postgres::types::PgLsn;
 
+use super::budget::Budget;
+use super::feeds::Feeds;
 use super::wal::{Subscription, Wal};
-use super::{Budget, Feeds};
-use crate::cursor::InFlight;
-use crate::store::{Shard, stream};
+use crate::cursor::{InFlight, Shard};
+use crate::store::replication::flushed_position;
 
 const STEP_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -24,9 +26,10 @@ pub(super) struct Handover {
 
 struct Joining {
     subscription: Subscription,
-    /// Tracks the holders at the time of subscribing, as the suspects of a made-up value, 1.
-    holders: InFlight,
-    /// Until the WAL feed is this far it is behind the table, and polling is faster.
+    /// The transactions that were running when we subscribed. They are tracked as the possible
+    /// writers of an imaginary row with `seq` 1, which is settled when they have all ended.
+    earlier: InFlight,
+    /// Until the replication stream has come this far, it is behind the table and polling is faster.
     flushed: u64,
 }
 
@@ -43,7 +46,7 @@ impl Handover {
         tokio::time::sleep_until(self.next_step).await;
     }
 
-    /// Returns whether a poll that starts now and drains the table completes the move.
+    /// Returns whether a poll that starts now and reads the whole table completes the move.
     pub(super) async fn advance(
         &mut self,
         feeds: &Feeds,
@@ -61,20 +64,19 @@ impl Handover {
                 let Some(subscription) = feeds.wal.subscribe(shard, budget) else {
                     return Ok(false);
                 };
-                let flushed: PgLsn =
-                    feeds.pool.query_one("SELECT pg_current_wal_flush_lsn()", &[]).await?.get(0);
+                let flushed = flushed_position(&feeds.pool).await?;
                 (
                     self.joining.insert(Joining {
                         subscription,
-                        holders: InFlight::default(),
-                        flushed: flushed.into(),
+                        earlier: InFlight::default(),
+                        flushed,
                     }),
                     1,
                 )
             }
         };
-        joining.holders.observe(drawn, &stream::holders(&feeds.pool, &feeds.layout, shard).await?);
-        Ok(joining.holders.settled() == 1 && feeds.wal.position() >= joining.flushed)
+        joining.earlier.observe(drawn, &feeds.source.in_flight(&feeds.pool, shard).await?);
+        Ok(joining.earlier.settled() == 1 && feeds.wal.position() >= joining.flushed)
     }
 
     pub(super) fn finish(&mut self) -> Option<Subscription> {

@@ -5,17 +5,18 @@ use std::time::{Duration, Instant};
 use super::settings::Settings;
 use crate::cursor::Seq;
 
-/// The pause for each shard that had rows, which keeps reads under 2,000 a second at any load.
+/// The pause for each shard that had new rows. It keeps reads under 2,000 a second at any load.
 pub(super) const PAUSE_PER_SHARD: Duration = Duration::from_micros(500);
-/// This much quiet sends the watcher to sleep.
+/// After this long with no publish, the watcher goes to sleep.
 pub(super) const QUIET: Duration = Duration::from_millis(50);
-/// The longest pause while awake, as when a long transaction shares the bell.
+/// The longest pause while awake, as when a long transaction keeps us from the wakeup lock.
 const LONGEST_PAUSE: Duration = Duration::from_millis(60);
-/// A database with no processor to spare answers late. While more than `BUSY` publications a second
-/// may be the cause, it is read less often: the pause is `DEFERENCE` times the lateness.
+/// A database that is short of CPU answers late. If more than `BUSY` messages a second are being
+/// published, our reads may be part of the cause. So we then pause for `BACKOFF_FACTOR` times as
+/// long as the answers are late, which leaves more CPU to the application.
 const BUSY: f64 = 2000.0;
-const DEFERENCE: u32 = 32;
-/// The rate is taken over this long.
+const BACKOFF_FACTOR: u32 = 32;
+/// The publishing rate is measured over this long.
 const WINDOW: Duration = Duration::from_millis(200);
 
 pub(super) struct Pace {
@@ -24,7 +25,7 @@ pub(super) struct Pace {
     drawn: Seq,
     moved: u32,
     active: Instant,
-    /// When the window began and what was drawn by then, and whether the last one was busy.
+    /// When the current window began and what `drawn` was then, and whether the last one was busy.
     window: (Instant, Seq),
     busy: bool,
     /// The quickest probe, and a moving average of how much longer the others took.
@@ -57,7 +58,7 @@ impl Pace {
             return;
         }
         self.active = Instant::now();
-        // It creeps up, in case the way to the database has become longer.
+        // It rises slowly by itself, in case the network round trip has become longer.
         self.quickest = took.min(self.quickest.saturating_add(self.quickest / 1024));
         // One slow answer, such as a connection's first, must not count for much.
         let late = (took - self.quickest).min(LONGEST_PAUSE / 16);
@@ -70,8 +71,8 @@ impl Pace {
 
     pub(super) fn pause(&self) -> Duration {
         let for_reads = PAUSE_PER_SHARD * self.moved.max(1);
-        let deferring = if self.busy { self.lateness * DEFERENCE } else { Duration::ZERO };
-        for_reads.max(deferring).max(self.active.elapsed() / 4).min(self.longest)
+        let for_load = if self.busy { self.lateness * BACKOFF_FACTOR } else { Duration::ZERO };
+        for_reads.max(for_load).max(self.active.elapsed() / 4).min(self.longest)
     }
 }
 
@@ -81,15 +82,13 @@ mod tests {
 
     #[test]
     fn only_a_database_that_is_both_busy_and_late_is_read_less_often() {
-        let pause = |publications: Seq, milliseconds| {
+        let pause = |rate: Seq, milliseconds| {
             let source =
                 Settings { logical: false, poll_interval: WINDOW, batch_size: 1, notify: true };
             let mut pace = Pace::new(source);
             pace.note(Duration::from_millis(1), 0, 1);
             pace.window = (Instant::now() - Duration::from_secs(100), 0);
-            (0..99).for_each(|_| {
-                pace.note(Duration::from_millis(milliseconds), 100 * publications, 1)
-            });
+            (0..99).for_each(|_| pace.note(Duration::from_millis(milliseconds), 100 * rate, 1));
             pace.active += Duration::from_secs(100);
             pace.pause()
         };

@@ -1,88 +1,84 @@
-//! A feed's step while it reads the table.
+//! A feed while it reads the table.
 
 use anyhow::Result;
 use tokio::time::Instant;
 
+use super::batch::Batch;
+use super::feeds::Feeds;
 use super::handover::Handover;
-use super::streaming::Streaming;
+use super::reader::Reader;
+use super::wal::Subscription;
 use super::watcher::Poller;
-use super::{Batch, Feeds, Mode, Reader};
 use crate::cursor::Seq;
-use crate::store::stream::{self, Limits};
+use crate::store::cursors::has_pending_before;
+use crate::store::read::{Limits, Rows};
 
 pub(super) struct Polling {
     poller: Poller,
     handover: Handover,
+    /// Whether the last read got every visible row.
     caught_up: bool,
     limits: Limits,
 }
 
 impl Polling {
-    pub(super) fn start(reader: &Reader) -> Mode {
-        Mode::Polling(Self {
+    pub(super) fn new(reader: &Reader) -> Self {
+        Self {
             poller: reader.feeds.watcher.poller(reader.shard),
             handover: Handover::default(),
             caught_up: false,
-            limits: reader.usual_limits(),
-        })
+            limits: usual_limits(reader),
+        }
     }
-}
 
-impl Reader {
-    /// Also returns the mode to go on in, if that is another.
-    pub(super) async fn poll(&mut self, state: &mut Polling) -> Result<(Batch, Option<Mode>)> {
-        if state.caught_up {
+    /// Reads once. Also returns a subscription to the WAL, if the feed can now move there.
+    pub(super) async fn step(
+        &mut self,
+        reader: &mut Reader,
+    ) -> Result<(Batch, Option<Subscription>)> {
+        if self.caught_up {
             tokio::select! {
-                () = state.poller.news(self.cursor.has_gaps()) => {}
-                () = state.handover.due(&self.feeds.wal) => {}
+                () = self.poller.changed(reader.cursor.has_gaps()) => {}
+                () = self.handover.due(&reader.feeds.wal) => {}
             }
         }
-        self.gate.wait(&self.feeds.pool).await?;
-        self.observe().await?;
-        let ready = state.caught_up
-            && state.handover.advance(&self.feeds, &self.budget, self.shard).await?;
-        let mut memory = self.budget.reserve(state.limits.bytes).await?;
-        state.poller.forget_news();
-        let (mut page, began) = self.read(state, ready).await?;
-        drop(memory.split(memory.num_permits().saturating_sub(page.bytes)));
-        state.limits = self.usual_limits().after(&page);
-        if let Some(last) = self.gate.cut(&mut page.messages) {
-            page.reached = last;
+        reader
+            .gate
+            .wait(|version| has_pending_before(&reader.feeds.pool, &reader.sink, version))
+            .await?;
+        reader.observe_in_flight().await?;
+        let may_hand_over = self.caught_up
+            && self.handover.advance(&reader.feeds, &reader.budget, reader.shard).await?;
+        let mut memory = reader.budget.reserve(self.limits.bytes).await?;
+        self.poller.mark_unchanged();
+        let (mut rows, began) = self.read(reader, may_hand_over).await?;
+        drop(memory.split(memory.num_permits().saturating_sub(rows.bytes)));
+        self.limits = usual_limits(reader).after(&rows);
+        if let Some(last) = reader.gate.cut(&mut rows.messages) {
+            rows.reached = last;
         }
-        state.caught_up = page.reached == Seq::MAX;
-        let settled = page.reached.min(self.settled_before(began));
+        self.caught_up = rows.reached == Seq::MAX;
+        let settled = rows.reached.min(reader.settled_before(began));
         let batch =
-            Batch { more: !state.caught_up, ..self.batch(page.messages, settled, Some(memory)) };
-        let subscription = if ready && state.caught_up { state.handover.finish() } else { None };
-        Ok((batch, subscription.map(Streaming::start)))
+            Batch { more: !self.caught_up, ..reader.batch(rows.messages, settled, Some(memory)) };
+        Ok((batch, if may_hand_over && self.caught_up { self.handover.finish() } else { None }))
     }
 
-    fn usual_limits(&self) -> Limits {
-        Limits::new(self.feeds.settings.batch_size, self.budget.batch_bytes)
-    }
-
-    /// The holes up to this had no writer left when a read `began`, so what it did not find there
-    /// will never come. Another sink's read may be older than our knowledge, and proves nothing.
-    fn settled_before(&self, began: Instant) -> Seq {
-        match self.has_late_commits() {
-            true if began >= self.observed => self.in_flight.settled(),
-            true => 0,
-            false => Seq::MAX,
-        }
-    }
-
-    /// Also returns when the read began. Unless it must be `fresh`, another sink's will do.
-    async fn read(&self, state: &Polling, fresh: bool) -> Result<(stream::Rows, Instant)> {
-        let Feeds { pool, layout, watcher, shared, .. } = &*self.feeds;
-        let (began, others) = (Instant::now(), watcher.pollers(self.shard).saturating_sub(1));
-        let read = stream::read(pool, layout, self.shard, &self.cursor, state.limits);
-        match state.caught_up && !fresh && others > 0 {
+    /// Also returns when the read began. Unless it must be `fresh`, another sink's read may be used.
+    async fn read(&self, reader: &Reader, fresh: bool) -> Result<(Rows, Instant)> {
+        let Reader { feeds, shard, cursor, .. } = reader;
+        let Feeds { pool, source, watcher, shared, .. } = &**feeds;
+        let (began, others) = (Instant::now(), watcher.pollers(*shard).saturating_sub(1));
+        let read = source.read(pool, *shard, cursor, self.limits);
+        match self.caught_up && !fresh && others > 0 {
             true => {
-                shared[self.shard as usize]
-                    .get(&self.cursor, || watcher.ticks(), others, read)
-                    .await
+                shared[*shard as usize].get(cursor, || watcher.announcements(), others, read).await
             }
             false => Ok((read.await?, began)),
         }
     }
+}
+
+fn usual_limits(reader: &Reader) -> Limits {
+    Limits::new(reader.feeds.settings.batch_size, reader.budget.batch_bytes)
 }

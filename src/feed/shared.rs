@@ -5,53 +5,56 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::cursor::{Cursor, Seq};
-use crate::store::stream::Rows;
+use crate::store::read::Rows;
 
-/// A larger page is a backlog's, and the sinks are about to part ways.
-const LARGEST: usize = 256 << 10;
+/// A larger read is part of a backlog, which the sinks will drain at different speeds.
+const MAX_SHARED_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-pub(super) struct SharedRead(Mutex<Option<Kept>>);
+pub(super) struct SharedRead(Mutex<Option<Cached>>);
 
-struct Kept {
-    page: Rows,
+struct Cached {
+    rows: Rows,
+    /// The cursor that they were read for.
     cursor: Cursor,
-    /// The watcher's count of news, and the time, before the read began.
-    tick: u64,
+    /// How many announcements the watcher had made, and the time, just before the read began.
+    announcements: u64,
     began: Instant,
+    /// How many more feeds may want them.
     takers: usize,
 }
 
 impl SharedRead {
-    /// A page for `cursor` that misses none of the news up to `tick`, and when its read began. It
-    /// may hold rows that the cursor has. `others` more feeds poll this shard.
+    /// The pending rows of `cursor`, and when their read began. That is another feed's read if it
+    /// began after the watcher's latest announcement, and then it may include rows that `cursor`
+    /// covers. Otherwise it is `read`, which is kept for the `others` that poll this shard.
     pub(super) async fn get(
         &self,
         cursor: &Cursor,
-        tick: impl Fn() -> u64,
+        announcements: impl Fn() -> u64,
         others: usize,
         read: impl Future<Output = Result<Rows>>,
     ) -> Result<(Rows, Instant)> {
-        let heard = tick();
+        let heard = announcements();
         let mut slot = self.0.lock().await;
-        if let Some(kept) = slot
-            .as_mut()
-            .filter(|kept| kept.tick >= heard && cursor.is_pending_within(&kept.cursor))
-        {
-            let found = (kept.page.clone(), kept.began);
-            kept.takers -= 1;
-            slot.take_if(|kept| kept.takers == 0);
+        let is_usable = |cached: &&mut Cached| {
+            cached.announcements >= heard && cursor.is_pending_within(&cached.cursor)
+        };
+        if let Some(cached) = slot.as_mut().filter(is_usable) {
+            let found = (cached.rows.clone(), cached.began);
+            cached.takers -= 1;
+            slot.take_if(|cached| cached.takers == 0);
             return Ok(found);
         }
-        let (tick, began) = (tick(), Instant::now());
-        let page = read.await?;
-        *slot = (page.reached == Seq::MAX && page.bytes <= LARGEST).then(|| Kept {
-            page: page.clone(),
+        let (announcements, began) = (announcements(), Instant::now());
+        let rows = read.await?;
+        *slot = (rows.reached == Seq::MAX && rows.bytes <= MAX_SHARED_BYTES).then(|| Cached {
+            rows: rows.clone(),
             cursor: cursor.clone(),
-            tick,
+            announcements,
             began,
             takers: others,
         });
-        Ok((page, began))
+        Ok((rows, began))
     }
 }

@@ -1,18 +1,19 @@
-//! A feed's step while the WAL brings its rows.
+//! A feed while its rows come from the WAL.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::Instant;
 
-use super::polling::Polling;
+use super::batch::Batch;
+use super::feeds::Feeds;
+use super::reader::Reader;
 use super::wal::Subscription;
-use super::{Batch, Mode, Reader};
 use crate::cursor::Seq;
-use crate::store::stream;
-use crate::tick;
+use crate::tick::Ticks;
 
-/// How often a feed on the WAL checks that the table has nothing that the WAL should have brought.
+/// How often the feed checks that the table has no row which the WAL should have brought by now.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Streaming {
@@ -23,47 +24,45 @@ pub(super) struct Streaming {
 }
 
 impl Streaming {
-    pub(super) fn start(subscription: Subscription) -> Mode {
-        Mode::Streaming(Self { subscription, audit_at: tick::next(AUDIT_INTERVAL), head: 0 })
+    pub(super) fn new(subscription: Subscription) -> Self {
+        Self { subscription, audit_at: Ticks::shared().next(AUDIT_INTERVAL), head: 0 }
     }
-}
 
-impl Reader {
-    /// Also returns the mode to go on in, if that is another.
-    pub(super) async fn stream(&mut self, state: &mut Streaming) -> Result<(Batch, Option<Mode>)> {
-        let _ = tokio::time::timeout_at(state.audit_at, state.subscription.ready()).await;
-        let Some(mut taken) = state.subscription.take(self.feeds.settings.batch_size) else {
-            return Ok((self.batch(Vec::new(), 0, None), Some(Polling::start(self))));
+    /// Takes the rows that have arrived. `Break` says that the feed must go back to polling.
+    pub(super) async fn step(&mut self, reader: &mut Reader) -> Result<(Batch, ControlFlow<()>)> {
+        let _ = tokio::time::timeout_at(self.audit_at, self.subscription.ready()).await;
+        let Some(mut taken) = self.subscription.take(reader.feeds.settings.batch_size) else {
+            return Ok((Batch::default(), ControlFlow::Break(())));
         };
-        if self.gate.cut(&mut taken.messages).is_some() {
-            return Ok((self.batch(taken.messages, 0, taken.memory), Some(Polling::start(self))));
+        if reader.gate.cut(&mut taken.messages).is_some() {
+            return Ok((reader.batch(taken.messages, 0, taken.memory), ControlFlow::Break(())));
         }
-        let settled = if self.has_late_commits() { 0 } else { Seq::MAX };
+        let settled = if reader.feeds.source.has_late_commits() { 0 } else { Seq::MAX };
         let mut batch =
-            Batch { more: taken.more, ..self.batch(taken.messages, settled, taken.memory) };
-        if taken.more || state.audit_at > Instant::now() {
-            return Ok((batch, None));
+            Batch { more: taken.more, ..reader.batch(taken.messages, settled, taken.memory) };
+        if !taken.more && self.audit_at <= Instant::now() {
+            match self.audit(reader).await? {
+                Some(settled) => batch.settled = batch.settled.max(settled),
+                None => return Ok((batch, ControlFlow::Break(()))),
+            }
         }
-        match self.audit(state).await? {
-            Some(settled) => batch.settled = batch.settled.max(settled),
-            None => return Ok((batch, Some(Polling::start(self)))),
-        }
-        Ok((batch, None))
+        Ok((batch, ControlFlow::Continue(())))
     }
 
-    /// Returns how far the holes are empty for good, or `None` if the table has a row that the WAL
-    /// has not brought. Both facts that tell are from the last audit, so such a row is late.
-    async fn audit(&mut self, state: &mut Streaming) -> Result<Option<Seq>> {
-        let settled = self.in_flight.settled();
-        if state.head > self.cursor.highest()
-            || stream::any_gap_is_filled(&self.feeds.pool, self.shard, &self.cursor, settled)
-                .await?
+    /// Returns the `seq` up to which the gaps will stay empty, or `None` if the table has a row that
+    /// the WAL has not brought. The head and the settled gaps that it looks at date from the last
+    /// audit, so such a row has been late for a whole interval.
+    async fn audit(&mut self, reader: &mut Reader) -> Result<Option<Seq>> {
+        let Feeds { pool, source, .. } = &*reader.feeds;
+        let settled = reader.settled_before(Instant::now());
+        if self.head > reader.cursor.highest()
+            || source.any_gap_is_filled(pool, reader.shard, &reader.cursor, settled).await?
         {
             return Ok(None);
         }
-        self.observe().await?;
-        state.head = self.feeds.watcher.head(self.shard);
-        state.audit_at = tick::next(AUDIT_INTERVAL);
+        reader.observe_in_flight().await?;
+        self.head = reader.feeds.watcher.head(reader.shard);
+        self.audit_at = Ticks::shared().next(AUDIT_INTERVAL);
         Ok(Some(settled))
     }
 }

@@ -1,11 +1,16 @@
-//! Sleeping until a writer rings.
+//! Sleeping until something is published.
 //!
-//! The *bell* is an advisory key that every writer tries to share. A writer that fails notifies; one
-//! that succeeds keeps the bell from being taken until it has committed. So one probe after taking
-//! the bell misses nothing, and the watcher can sleep.
+//! A NOTIFY at every publish would slow the application, because notifying transactions commit one
+//! at a time. So publishers notify only while a relay is asleep, and the *wakeup lock*, an advisory
+//! lock, tells them so. Every publisher tries to take it in shared mode, and a relay takes it
+//! exclusively before it sleeps:
 //!
-//! Only one process can hold the bell. Others sleep as its guests, and the holder notifies them
-//! when it lets go.
+//! - If the relay has it, the publisher's attempt fails, and the publisher notifies.
+//! - If a publisher has it, the relay cannot take it until that transaction has ended. The relay
+//!   probes once more after taking it, and so sees those rows.
+//!
+//! Only one relay can hold the lock. The others sleep while it does, hear the same notifications,
+//! and are notified when it lets go.
 
 use std::time::Duration;
 
@@ -13,78 +18,73 @@ use anyhow::Result;
 use tokio::time::{Instant, timeout_at};
 
 use super::pace::QUIET;
-use super::settings::Settings;
 use crate::postgres::Client;
+use crate::store::wakeup::{self, Holder};
 
-/// So many rings within [`QUIET`] make probing cheaper for the writers.
-const DENSE_WAKEUPS: u32 = 4;
-
-const TAKE: &str = "
-    SELECT CASE WHEN pg_try_advisory_lock(@schema@.lock_key('bell')) THEN 'held'
-                WHEN pg_try_advisory_xact_lock_shared(@schema@.lock_key('bell')) THEN 'shared'
-                ELSE 'guest' END";
-const RELEASE: &str = "SELECT pg_advisory_unlock(@schema@.lock_key('bell')), pg_notify('pgcourier @schema@', '')::text";
+/// With this many notifications within [`QUIET`], the relay stays awake, which is cheaper for the
+/// publishers.
+const BUSY_NOTIFICATIONS: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wakeup {
+pub(super) enum Sleep {
     Awake,
-    Held,
-    Guest,
+    HoldingLock,
+    /// Asleep while another relay holds the lock.
+    Following,
 }
 
-/// Returns whether writers may be made to ring. A transaction that notified cannot be prepared.
-pub(super) async fn prepare(client: &Client, settings: Settings, limit: Duration) -> Result<bool> {
-    // A frozen relay must not keep the bell, or stop the notification queue from being emptied.
-    client.batch(&format!("SET idle_session_timeout = {}", limit.as_millis())).await?;
-    let can_notify =
-        settings.notify && client.text_row("SHOW max_prepared_transactions").await? == ["0"];
-    if can_notify {
-        client.batch(&format!("LISTEN \"pgcourier \"\"{}\"\"\"", client.schema.name())).await?;
+/// Listens for notifications, and returns true, if publishers can safely be made to send them. They
+/// cannot where two-phase commit is enabled, because a transaction that has notified cannot be prepared.
+pub(super) async fn listen(client: &Client) -> Result<bool> {
+    if wakeup::allows_prepared_transactions(client).await? {
+        return Ok(false);
     }
-    Ok(can_notify)
+    wakeup::listen(client, &wakeup::channel(client)).await.map(|()| true)
 }
 
-pub(super) async fn take(client: &mut Client) -> Result<Wakeup> {
-    while client.notifications.try_recv().is_ok() {}
-    Ok(match client.query_one(TAKE, &[]).await?.get(0) {
-        "held" => Wakeup::Held,
-        "guest" => Wakeup::Guest,
-        _ => Wakeup::Awake,
-    })
-}
+impl Sleep {
+    pub(super) async fn try_begin(client: &mut Client) -> Result<Self> {
+        while client.notifications.try_recv().is_ok() {}
+        Ok(match wakeup::try_lock(client).await? {
+            Holder::Us => Self::HoldingLock,
+            Holder::AnotherRelay => Self::Following,
+            Holder::Publishers => Self::Awake,
+        })
+    }
 
-impl Wakeup {
-    pub(super) async fn release(self, client: &Client) -> Result<Self> {
-        if self == Self::Held {
-            client.query(RELEASE, &[]).await?;
+    pub(super) async fn end(self, client: &Client) -> Result<Self> {
+        if self == Self::HoldingLock {
+            wakeup::unlock(client).await?;
         }
         Ok(Self::Awake)
     }
 
-    /// For up to `interval`, gives each ring's shard to `pass_on`, which says whether it knows it.
-    /// Returns whether to sleep on after a probe. A guest never does: the holder may have died.
-    pub(super) async fn sleep(
+    /// For up to `interval`, passes the shard that each notification names to `wake`, which says
+    /// whether there is such a shard. Returns whether to stay asleep after the next probe. A relay
+    /// that is following never does, because the lock's holder may have died.
+    pub(super) async fn wait(
         self,
         client: &mut Client,
         interval: Duration,
-        pass_on: impl Fn(usize) -> bool,
+        wake: impl Fn(usize) -> bool,
     ) -> bool {
         let deadline = Instant::now() + interval;
-        let (mut wakeups, mut since) = (0, Instant::now());
+        let (mut count, mut since) = (0, Instant::now());
         while let Ok(Some(payload)) = timeout_at(deadline, client.notifications.recv()).await {
-            match payload.parse().is_ok_and(&pass_on) {
+            match payload.parse().is_ok_and(&wake) {
                 true => {}
-                false if self == Self::Guest => return false,
+                // A notification that names no shard says that the lock's holder has let go.
+                false if self == Self::Following => return false,
                 false => continue,
             }
             if since.elapsed() > QUIET {
-                (wakeups, since) = (0, Instant::now());
+                (count, since) = (0, Instant::now());
             }
-            wakeups += 1;
-            if wakeups == DENSE_WAKEUPS {
+            count += 1;
+            if count == BUSY_NOTIFICATIONS {
                 return false;
             }
         }
-        self == Self::Held
+        self == Self::HoldingLock
     }
 }

@@ -1,6 +1,7 @@
 //! Handing rows from the one replication connection to the feeds that want them.
 //!
-//! This never waits for a feed. A queue that is full is cut off, and its feed goes back to polling.
+//! This never waits for a feed. If a feed's queue is full, its subscription is ended and it goes
+//! back to polling, so a slow sink delays no other.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,9 +11,8 @@ use parking_lot::Mutex;
 use pgcourier_sinks::Message;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
-use super::Budget;
-use crate::cursor::Seq;
-use crate::store::Shard;
+use super::budget::Budget;
+use crate::cursor::{Seq, Shard};
 
 pub(super) struct Wal {
     shards: Vec<Mutex<Subscribers>>,
@@ -31,12 +31,12 @@ struct Subscribers {
 
 struct Queue {
     budget: Budget,
-    /// `None` once cut off.
+    /// `None` once the subscription has ended.
     rows: Mutex<Option<VecDeque<(Message, OwnedSemaphorePermit)>>>,
     changed: Notify,
 }
 
-/// A shard's rows from some moment on, with no gap until it is cut off.
+/// Every row of a shard from some moment on, until the subscription ends.
 pub(super) struct Subscription(Arc<Queue>);
 
 pub(super) struct Taken {
@@ -69,13 +69,13 @@ impl Wal {
         })
     }
 
-    /// The highest `seq` that has come, if anyone subscribes to the shard.
+    /// The highest `seq` that has arrived, if anyone subscribes to the shard.
     pub(super) fn head(&self, shard: Shard) -> Option<Seq> {
         let subscribers = self.shards[shard as usize].lock();
         subscribers.queues.iter().any(|queue| queue.is_open()).then_some(subscribers.head)
     }
 
-    /// Every commit before this place in the WAL has been handed on.
+    /// Every commit before this position in the WAL has been passed to the queues.
     pub(super) fn position(&self) -> u64 {
         self.position.load(Ordering::Acquire)
     }
@@ -94,11 +94,11 @@ impl Wal {
             .retain(|queue| copies.next().is_some_and(|copy| queue.push(copy, bytes)));
     }
 
-    /// The stream has a gap from here on, so every subscription ends.
+    /// Ends every subscription, because rows will be missed from here on.
     pub(super) fn stop(&self) {
         self.streaming.send_replace(false);
         for shard in &self.shards {
-            shard.lock().queues.drain(..).for_each(|queue| queue.cut_off());
+            shard.lock().queues.drain(..).for_each(|queue| queue.close());
         }
     }
 }
@@ -118,7 +118,7 @@ impl Queue {
         rows.is_some()
     }
 
-    fn cut_off(&self) {
+    fn close(&self) {
         *self.rows.lock() = None;
         self.changed.notify_one();
     }
@@ -129,14 +129,14 @@ impl Subscription {
         self.0.is_open()
     }
 
-    /// Waits until there are rows or the subscription is cut off.
+    /// Waits until there are rows or the subscription has ended.
     pub(super) async fn ready(&self) {
         while self.0.rows.lock().as_ref().is_some_and(VecDeque::is_empty) {
             self.0.changed.notified().await;
         }
     }
 
-    /// Up to `limit` rows, or `None` if cut off.
+    /// Up to `limit` rows, or `None` if the subscription has ended.
     pub(super) fn take(&self, limit: usize) -> Option<Taken> {
         let mut rows = self.0.rows.lock();
         let rows = rows.as_mut()?;
@@ -157,6 +157,6 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0.cut_off();
+        self.0.close();
     }
 }

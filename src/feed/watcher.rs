@@ -1,94 +1,92 @@
 //! Telling polling feeds when to read, with one statement for all shards and sinks.
 //!
-//! While rows flow, the watcher probes every few milliseconds and writers send no NOTIFY. When all
-//! is quiet it sleeps by the [`bell`]. `poll_interval` is the safety net under all of this.
+//! While messages are flowing, the watcher probes the table every few milliseconds and publishers
+//! send no NOTIFY. When all is quiet, it sleeps until it is notified (see [`wakeup`]). Even then it
+//! probes every `poll_interval`, so a lost notification only delays a message.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::Feeds;
 use super::pace::{PAUSE_PER_SHARD, Pace};
-use super::wakeup::{self, Wakeup};
+use super::settings::Settings;
+use super::wakeup::{self, Sleep};
 use super::wal::Wal;
-use crate::cursor::Seq;
-use crate::postgres::{Client, explain, within};
+use crate::cursor::{Seq, Shard};
+use crate::postgres::{Client, Pool, explain, within};
 use crate::retry::{Alarm, Retry};
-use crate::store::Shard;
-use crate::store::centrifugo::Centrifugo;
-
-/// A shard's sequence is read first, so the table is touched only if a value was drawn.
-const PROBE: &str = "
-    SELECT drawn, CASE WHEN drawn > known THEN
-        (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END AS head,
-        current_setting('synchronous_standby_names') = '' AS commits_are_local
-    FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
-         coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn";
+use crate::source::{Notifications, Source};
+use crate::store::locks::end_session_when_idle;
+use crate::store::read::Probe;
+use crate::store::wakeup::listen;
+use crate::tasks::catch_panic;
 
 pub(super) struct Watcher {
-    shards: Vec<ShardNews>,
-    /// Sent at every probe, for feeds with holes: a filled hole does not move the head.
+    shards: Vec<WatchedShard>,
+    /// Fires at every probe. Feeds with gaps need that, because filling a gap does not move the head.
     probes: watch::Sender<()>,
     poller_joined: Notify,
-    /// Raised before any news is sent.
-    ticks: AtomicU64,
+    /// Raised before any feed is woken.
+    announcements: AtomicU64,
 }
 
-struct ShardNews {
+struct WatchedShard {
     head: AtomicI64,
-    news: watch::Sender<()>,
+    changed: watch::Sender<()>,
 }
 
-/// One polling feed's line to the watcher.
+/// One polling feed's subscription to the watcher.
 pub(super) struct Poller {
-    news: watch::Receiver<()>,
+    changed: watch::Receiver<()>,
     probes: watch::Receiver<()>,
 }
 
-struct Probe {
-    /// The sum of the sequences.
-    drawn: Seq,
-    /// How many shards had new rows.
-    moved: u32,
-    /// With a synchronous standby, a writer that notified would hold NOTIFY's cluster-wide lock
-    /// until the standby answers. So there nobody is made to ring.
-    commits_are_local: bool,
+/// One connection's worth of watching.
+struct Watch<'a> {
+    watcher: &'a Watcher,
+    source: &'a dyn Source,
+    settings: Settings,
+    wal: &'a Wal,
+    client: Client,
+    /// The time limit for each statement.
+    limit: Duration,
+    retry: &'a mut Retry,
 }
 
 impl Poller {
-    /// Waits until there may be something that the last read did not see.
-    pub(super) async fn news(&mut self, has_gaps: bool) {
+    /// Waits until there may be a row that the last read did not see.
+    pub(super) async fn changed(&mut self, has_gaps: bool) {
         tokio::select! {
-            _ = self.news.changed() => {}
+            _ = self.changed.changed() => {}
             _ = self.probes.changed(), if has_gaps => {}
         }
     }
 
     /// Call just before a read.
-    pub(super) fn forget_news(&mut self) {
-        self.news.mark_unchanged();
+    pub(super) fn mark_unchanged(&mut self) {
+        self.changed.mark_unchanged();
         self.probes.mark_unchanged();
     }
 }
 
 impl Watcher {
     pub(super) fn new(shards: usize) -> Self {
-        let shard = |_| ShardNews { head: AtomicI64::new(0), news: watch::Sender::new(()) };
+        let shard = |_| WatchedShard { head: AtomicI64::new(0), changed: watch::Sender::new(()) };
         Self {
             shards: (0..shards).map(shard).collect(),
             probes: watch::Sender::new(()),
             poller_joined: Notify::new(),
-            ticks: AtomicU64::new(0),
+            announcements: AtomicU64::new(0),
         }
     }
 
     pub(super) fn poller(&self, shard: Shard) -> Poller {
         let poller = Poller {
-            news: self.shards[shard as usize].news.subscribe(),
+            changed: self.shards[shard as usize].changed.subscribe(),
             probes: self.probes.subscribe(),
         };
         self.poller_joined.notify_one();
@@ -96,16 +94,16 @@ impl Watcher {
     }
 
     pub(super) fn pollers(&self, shard: Shard) -> usize {
-        self.shards[shard as usize].news.receiver_count()
+        self.shards[shard as usize].changed.receiver_count()
     }
 
-    pub(super) fn ticks(&self) -> u64 {
-        self.ticks.load(Ordering::SeqCst)
+    pub(super) fn announcements(&self) -> u64 {
+        self.announcements.load(Ordering::SeqCst)
     }
 
-    fn announce(&self, news: &watch::Sender<()>) {
-        self.ticks.fetch_add(1, Ordering::SeqCst);
-        news.send_replace(());
+    fn announce(&self, to: &watch::Sender<()>) {
+        self.announcements.fetch_add(1, Ordering::SeqCst);
+        to.send_replace(());
     }
 
     /// A `seq` that the table is known to have reached.
@@ -113,106 +111,124 @@ impl Watcher {
         self.shards[shard as usize].head.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn run(&self, feeds: &Feeds) {
+    /// Runs for ever. While it is failing, every feed reads at each retry.
+    pub(super) async fn run(
+        &self,
+        pool: &Pool,
+        source: &dyn Source,
+        settings: Settings,
+        wal: &Wal,
+    ) {
         let mut retry = Alarm::new("watching the stream").retry();
         loop {
-            let Err(error) = match feeds.layout.centrifugo() {
-                Some(table) => self.watch_centrifugo(feeds, table, &mut retry).await,
-                None => self.watch(feeds, &mut retry).await,
+            let attempt = async {
+                let (client, limit) = (pool.connect().await?, settings.poll_interval + pool.lease);
+                // A frozen relay must not keep the wakeup lock, or keep the server from emptying
+                // its notification queue.
+                within(limit, end_session_when_idle(&client, limit)).await?;
+                let watch = Watch {
+                    watcher: self,
+                    source,
+                    settings,
+                    wal,
+                    client,
+                    limit,
+                    retry: &mut retry,
+                };
+                match source.notifications() {
+                    Notifications::OnRequest => watch.probe_or_sleep().await,
+                    Notifications::Always(channel) => watch.probe_when_notified(channel).await,
+                }
             };
-            self.shards.iter().for_each(|shard| self.announce(&shard.news));
+            let Err(error) = catch_panic(attempt).await;
+            self.shards.iter().for_each(|shard| self.announce(&shard.changed));
             tokio::time::sleep(retry.failed(&explain(&error))).await;
         }
     }
+}
 
-    /// Centrifugo notifies at every publish, so there is no bell.
-    async fn watch_centrifugo(
-        &self,
-        feeds: &Feeds,
-        table: &Centrifugo,
-        retry: &mut Retry,
-    ) -> Result<Infallible> {
-        let (mut client, settings) = (feeds.pool.connect().await?, feeds.settings);
-        let limit = settings.poll_interval + feeds.pool.lease;
-        let listen =
-            if settings.notify { format!("LISTEN \"{}\"", table.notify) } else { String::new() };
-        within(
-            limit,
-            client.batch(&format!("SET idle_session_timeout = {}; {listen}", limit.as_millis())),
-        )
-        .await?;
-        let probe = table.probe();
+impl Watch<'_> {
+    async fn probe_when_notified(mut self, channel: &str) -> Result<Infallible> {
+        if self.settings.notify {
+            within(self.limit, listen(&self.client, channel)).await?;
+        }
         loop {
-            while client.notifications.try_recv().is_ok() {}
-            let moved = within(limit, self.probe(&client, &probe, &feeds.wal)).await?.moved;
-            retry.worked();
+            while self.client.notifications.try_recv().is_ok() {}
+            let (_, moved) = self.probe().await?;
             tokio::time::sleep(PAUSE_PER_SHARD * moved).await;
             tokio::select! {
-                _ = client.notifications.recv(), if self.probes.receiver_count() > 0 => {}
-                () = self.poller_joined.notified() => {}
-                () = tokio::time::sleep(settings.poll_interval) => {}
+                _ = self.client.notifications.recv(), if self.watcher.probes.receiver_count() > 0 => {}
+                () = self.watcher.poller_joined.notified() => {}
+                () = tokio::time::sleep(self.settings.poll_interval) => {}
             }
         }
     }
 
-    async fn watch(&self, feeds: &Feeds, retry: &mut Retry) -> Result<Infallible> {
-        let (Feeds { pool, wal, .. }, settings) = (feeds, feeds.settings);
-        let mut client = pool.connect().await?;
-        let limit = settings.poll_interval + pool.lease;
-        let can_notify = within(limit, wakeup::prepare(&client, settings, limit)).await?;
-        let (mut wakeup, mut pace) = (Wakeup::Awake, Pace::new(settings));
+    async fn probe_or_sleep(mut self) -> Result<Infallible> {
+        let Self { watcher, settings, limit, .. } = self;
+        let is_listening = settings.notify && within(limit, wakeup::listen(&self.client)).await?;
+        let (mut sleep, mut pace) = (Sleep::Awake, Pace::new(settings));
         loop {
             let asked = Instant::now();
-            let probe = within(limit, self.probe(&client, PROBE, wal)).await?;
-            pace.note(asked.elapsed(), probe.drawn, probe.moved);
-            retry.worked();
-            let polling = self.probes.receiver_count() > 0;
-            let may_sleep = can_notify && polling && probe.commits_are_local;
-            match wakeup {
-                Wakeup::Awake if !polling => {
-                    let _ = timeout(settings.poll_interval, self.poller_joined.notified()).await;
+            let (probe, moved) = self.probe().await?;
+            pace.note(asked.elapsed(), probe.drawn, moved);
+            let has_pollers = watcher.probes.receiver_count() > 0;
+            // With a synchronous standby, a publisher that notified would hold NOTIFY's cluster-wide
+            // lock until the standby answered. So we never sleep there.
+            let may_sleep = is_listening && has_pollers && probe.commits_are_local;
+            match sleep {
+                Sleep::Awake if !has_pollers => {
+                    let _ = timeout(settings.poll_interval, watcher.poller_joined.notified()).await;
                 }
-                Wakeup::Awake => {
+                Sleep::Awake => {
                     if may_sleep && pace.is_quiet() {
-                        wakeup = within(limit, wakeup::take(&mut client)).await?;
+                        sleep = within(limit, Sleep::try_begin(&mut self.client)).await?;
                     }
-                    if wakeup == Wakeup::Awake {
+                    if sleep == Sleep::Awake {
                         tokio::time::sleep(pace.pause()).await;
                     }
                 }
-                Wakeup::Held | Wakeup::Guest => {
-                    let pass_on = |shard: usize| {
-                        self.shards.get(shard).map(|shard| self.announce(&shard.news)).is_some()
+                Sleep::HoldingLock | Sleep::Following => {
+                    let wake = |shard: usize| {
+                        watcher
+                            .shards
+                            .get(shard)
+                            .map(|shard| watcher.announce(&shard.changed))
+                            .is_some()
                     };
-                    let stays = may_sleep
-                        && wakeup.sleep(&mut client, settings.poll_interval, pass_on).await;
-                    if !stays {
-                        wakeup = within(limit, wakeup.release(&client)).await?;
+                    if !(may_sleep
+                        && sleep.wait(&mut self.client, settings.poll_interval, wake).await)
+                    {
+                        sleep = within(limit, sleep.end(&self.client)).await?;
                     }
                 }
             }
         }
     }
 
-    /// Wakes the feeds of shards with new rows.
-    async fn probe(&self, client: &Client, sql: &str, wal: &Wal) -> Result<Probe> {
-        let known =
-            (0..).zip(&self.shards).map(|(number, shard)| match shard.news.receiver_count() {
-                0 => wal.head(number).map_or(Seq::MAX, |head| head.max(self.head(number))),
-                _ => self.head(number),
-            });
-        let rows = client.query(sql, &[&known.collect::<Vec<_>>()]).await?;
+    /// Wakes the feeds of the shards that have new rows. Also returns how many shards those are.
+    async fn probe(&mut self) -> Result<(Probe, u32)> {
+        let Self { watcher, wal, .. } = *self;
+        let known = (0..).zip(&watcher.shards).map(|(number, shard)| {
+            match shard.changed.receiver_count() {
+                0 => wal.head(number).map_or(Seq::MAX, |head| head.max(watcher.head(number))),
+                _ => watcher.head(number),
+            }
+        });
+        let known: Vec<_> = known.collect();
+        let probe = within(self.limit, self.source.probe(&self.client, &known)).await?;
+        self.retry.worked();
+        // One announcement covers all shards. With one for each, a read that began after the first
+        // shard's would look out of date after the second's, and could not be shared.
+        watcher.announce(&watcher.probes);
         let mut moved = 0;
-        // Once for all shards, or a read that the first one's news began would seem out of date.
-        self.announce(&self.probes);
-        for (row, shard) in rows.iter().zip(&self.shards) {
-            if let Some(head) = row.get(1) {
-                shard.head.store(head, Ordering::Relaxed);
-                shard.news.send_replace(());
+        for (head, shard) in probe.heads.iter().zip(&watcher.shards) {
+            if let Some(head) = head {
+                shard.head.store(*head, Ordering::Relaxed);
+                shard.changed.send_replace(());
                 moved += 1;
             }
         }
-        let drawn = rows.iter().map(|row| row.get(0)).fold(0, Seq::wrapping_add);
-        Ok(Probe { drawn, moved, commits_are_local: rows.iter().all(|row| row.get(2)) })
+        Ok((probe, moved))
     }
 }

@@ -6,54 +6,22 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
-use super::{Lock, Locks};
+use super::locks::{Lock, Locks};
+use crate::cursor::Shard;
 use crate::registry::BuiltSink;
-use crate::store::Shard;
+use crate::store::installation::ShardMap;
+use crate::store::locks as statements;
+use crate::tasks::joined;
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A relay is a *member* of a sink while it shares that sink's key. For each sink this gives the
-/// members, the free shards, the shards with letters due and with a replay asked for, and whether it
-/// is paused. It also tries for the maintenance lock.
-const HEARTBEAT_QUERY: &str = "
-    WITH held AS MATERIALIZED (SELECT key, pid FROM @schema@.advisory_locks)
-    SELECT pg_backend_pid() AS own_pid, @schema@.era(),
-           (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))) AS maintains,
-           ARRAY(SELECT pid FROM held WHERE key = @schema@.member_key(name) ORDER BY pid) AS members,
-           ARRAY(SELECT shard::smallint FROM generate_series(0, $3::integer - 1) AS shard
-                 WHERE @schema@.lead_key(name, shard) NOT IN (SELECT key FROM held)) AS free,
-           ARRAY(SELECT shard FROM @schema@.cursors c WHERE sink = name AND parkings > 0 AND EXISTS (
-                     SELECT FROM @schema@.dead_letters d
-                     WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0)) AS letters_due,
-           ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun') AS replay_asked,
-           EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0) AS paused
-    FROM unnest($1::text[]) AS u (name)";
-
-const JOIN: &str = "SELECT @schema@.join_sink($1, $2, $3)::text";
-const LEAVE: &str =
-    "SELECT pg_advisory_unlock_shared(@schema@.member_key(name)) FROM unnest($1::text[]) AS name";
-const TAKE: &str = "SELECT pg_try_advisory_lock(@schema@.lead_key($1::text, $2::smallint))";
-const RELEASE: &str = "
-    WITH vacated AS (UPDATE @schema@.cursors SET leader = NULL, feed = NULL, last_error = NULL WHERE sink = $1 AND shard = $2)
-    SELECT pg_advisory_unlock(@schema@.lead_key($1::text, $2::smallint))";
-
-/// The shards that a session leads.
-#[derive(Clone, Copy)]
-pub(crate) struct Shards {
-    pub(crate) in_use: usize,
-    /// With those that a reshard has taken out of use, which may still have rows to deliver.
-    pub(crate) ever: usize,
-    /// How many reshards there have been.
-    pub(crate) era: i32,
-}
-
-/// Work that a lock entitles this process to.
+/// Work that this process does while it holds a lock.
 pub(crate) enum Job {
     /// Deliver a shard of the sink at this index, until `drain` is cancelled.
     Lead { sink: usize, lock: Arc<Lock>, drain: CancellationToken },
@@ -67,22 +35,23 @@ type Unit = (usize, Shard);
 struct Election<'a, F> {
     locks: &'a Arc<Locks>,
     sinks: &'a [String],
-    shards: Shards,
+    shards: ShardMap,
     start: F,
-    /// Advisory locks stack, so one that is listed here is never taken again.
+    /// A session that takes an advisory lock twice has to release it twice, so one that is listed
+    /// here is never taken again.
     held: BTreeMap<Unit, (Arc<Lock>, CancellationToken)>,
     leaders: JoinSet<(Unit, Result<()>)>,
     maintenance: JoinSet<Result<()>>,
     stop: CancellationToken,
 }
 
-/// Takes part in the election for `sinks`, running what `start` makes of each [`Job`]. Returns once
-/// `stop` is cancelled or the shards have changed, and all are drained and unlocked. Dropping it
-/// aborts every job.
+/// Competes for the shards of these sinks, and runs the future that `start` returns for each [`Job`]
+/// that it wins. When `stop` is cancelled or a reshard is noticed, it drains and unlocks every shard,
+/// and returns. Dropping it aborts every job.
 pub(crate) async fn elect(
     locks: &Arc<Locks>,
     configs: &[BuiltSink],
-    shards: Shards,
+    shards: ShardMap,
     stop: &CancellationToken,
     start: impl Fn(Job) -> Work,
 ) -> Result<()> {
@@ -99,7 +68,7 @@ pub(crate) async fn elect(
         stop: stop.child_token(),
     };
     for sink in configs {
-        locks.client.query(JOIN, &[&sink.name, &locks.identity, &sink.digests]).await?;
+        statements::join(&locks.client, &sink.name, &locks.identity, &sink.digests).await?;
     }
     let [mut heartbeat, mut checkpoint] = [HEARTBEAT.min(locks.lease / 5), CHECKPOINT_INTERVAL]
         .map(|period| {
@@ -114,15 +83,19 @@ pub(crate) async fn elect(
             biased;
             () = election.stop.cancelled(), if member => {
                 member = false;
-                locks.client.query(LEAVE, &[&sinks]).await?;
+                statements::leave(&locks.client, sinks).await?;
             }
             Some(ended) = election.leaders.join_next() => {
-                let (unit, result) = ended?;
+                let (unit, result) = joined("a shard's leader", ended)?;
                 election.release(unit).await?;
                 if result.is_err() {
                     election.stop.cancel();
                     outcome = result;
                 }
+            }
+            Some(ended) = election.maintenance.join_next() => {
+                joined("maintenance", ended)??;
+                bail!("maintenance ended unexpectedly");
             }
             _ = heartbeat.tick() => election.heartbeat(member).await?,
             () = locks.moved.notified(), if !unwritten => unwritten = true,
@@ -138,45 +111,37 @@ pub(crate) async fn elect(
 impl<F: Fn(Job) -> Work> Election<'_, F> {
     async fn heartbeat(&mut self, member: bool) -> Result<()> {
         let asked = Instant::now();
-        let rows = self
-            .locks
-            .client
-            .query(
-                HEARTBEAT_QUERY,
-                &[&self.sinks, &self.maintenance.is_empty(), &(self.shards.ever as i32)],
-            )
-            .await?;
-        for (sink, row) in rows.iter().enumerate() {
-            if row.get::<_, i32>("era") != self.shards.era {
+        let (client, try_maintenance) = (&self.locks.client, self.maintenance.is_empty());
+        let all =
+            statements::heartbeat(client, self.sinks, self.shards.ever, try_maintenance).await?;
+        for (sink, found) in all.into_iter().enumerate() {
+            if found.shard_map_version != self.shards.version {
                 self.stop.cancel();
             }
-            let members: Vec<i32> = row.get("members");
-            let rank = members.iter().position(|pid| *pid == row.get::<_, i32>("own_pid"));
             ensure!(
-                rank.is_some() || !member,
+                found.rank.is_some() || !member,
                 "the session lost its locks; behind a pooler, set direct_url"
             );
             self.locks.renew(asked);
-            if row.get("maintains") && self.maintenance.is_empty() {
+            if found.won_maintenance && self.maintenance.is_empty() {
                 self.maintenance.spawn((self.start)(Job::Maintain));
             }
-            for shard in row.get::<_, Vec<Shard>>("letters_due") {
-                self.held.get(&(sink, shard)).inspect(|(lock, _)| lock.redelivery_due.notify_one());
+            let signals = |shard: &Shard| Some(&self.held.get(&(sink, *shard))?.0.signals);
+            for signals in found.redelivery_due.iter().filter_map(signals) {
+                signals.redelivery_due.notify_one();
             }
-            for shard in row.get::<_, Vec<Shard>>("replay_asked") {
-                self.held
-                    .get(&(sink, shard))
-                    .inspect(|(lock, _)| lock.replay_requested.notify_one());
+            for signals in found.replay_requested.iter().filter_map(signals) {
+                signals.replay_requested.notify_one();
             }
-            let Some(rank) = rank.filter(|_| !self.stop.is_cancelled()) else { continue };
+            let Some(rank) = found.rank.filter(|_| !self.stop.is_cancelled()) else { continue };
+            // Shards that are out of use have little to do, so they are shared out separately.
             let (in_use, ever) = (self.shards.in_use as Shard, self.shards.ever as Shard);
             for group in [0..in_use, in_use..ever] {
-                let share = if row.get("paused") {
-                    0
-                } else {
-                    share(group.len(), members.len(), rank, &self.sinks[sink])
+                let share = match found.paused {
+                    true => 0,
+                    false => share(group.len(), found.members, rank, &self.sinks[sink]),
                 };
-                self.rebalance(sink, group, share, row.get("free")).await?;
+                self.rebalance(sink, group, share, found.free.clone()).await?;
             }
         }
         Ok(())
@@ -197,9 +162,7 @@ impl<F: Fn(Job) -> Work> Election<'_, F> {
         let (name, mut count) = (&self.sinks[sink], mine.len());
         for shard in free {
             let asked = Instant::now();
-            if count >= share
-                || !self.locks.client.query_one(TAKE, &[name, &shard]).await?.get::<_, bool>(0)
-            {
+            if count >= share || !statements::try_lead(&self.locks.client, name, shard).await? {
                 continue;
             }
             self.locks.renew(asked);
@@ -219,16 +182,16 @@ impl<F: Fn(Job) -> Work> Election<'_, F> {
     async fn release(&mut self, unit: Unit) -> Result<()> {
         let Some((lock, _)) = self.held.remove(&unit) else { return Ok(()) };
         let asked = Instant::now();
-        self.locks.flush(vec![lock.clone()]).await?;
-        self.locks.client.query(RELEASE, &[&lock.sink, &lock.shard]).await?;
+        lock.flush().await?;
+        statements::stop_leading(&self.locks.client, &lock.sink, lock.shard).await?;
         self.locks.renew(asked);
         tracing::debug!(sink = lock.sink, shard = lock.shard, "handed over");
         Ok(())
     }
 }
 
-/// How many shards the member at `rank` should lead. The sink's name decides who gets the odd
-/// ones, so that they do not all fall to one relay.
+/// How many shards the member at `rank` should lead. If they do not divide evenly, the sink's
+/// name decides who gets the extra ones, so that one relay does not get those of every sink.
 fn share(shards: usize, members: usize, rank: usize, sink: &str) -> usize {
     let turn = rank + sink.bytes().map(usize::from).sum::<usize>();
     shards / members + usize::from(turn % members < shards % members)

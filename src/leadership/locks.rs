@@ -3,61 +3,56 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use parking_lot::{Mutex, MutexGuard};
+use anyhow::{Result, anyhow, ensure};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::cursor::{Cursor, FeedMode};
+use crate::cursor::{Cursor, FeedMode, Shard};
 use crate::postgres::Client;
-use crate::store::Shard;
+use crate::store::cursors::{self, Checkpoint, TermStart};
+use crate::store::locks::end_session_when_idle;
 
-const CHECKPOINT: &str = "
-    UPDATE @schema@.cursors c
-    SET highest = u.highest, highest_id = u.highest_id, holes = u.holes::int8multirange,
-        feed = u.feed, last_error = u.error, delivered = c.delivered + u.delivered, updated_at = now()
-    FROM unnest($1::text[], $2::smallint[], $3::bigint[], $4::bigint[], $5::uuid[], $6::text[], $7::text[], $8::text[], $9::bigint[])
-         WITH ORDINALITY AS u (sink, shard, term, highest, highest_id, holes, feed, error, delivered, place)
-    WHERE (c.sink, c.shard, c.term) = (u.sink, u.shard, u.term)
-    RETURNING place";
-
-/// The session that holds this process's locks. It never listens and never reads a payload: the
-/// server's idle timeout does not fire while it is blocked writing to a frozen client.
+/// The session that holds this process's locks.
+///
+/// It never uses LISTEN and never reads a payload. If the relay froze, the server could otherwise
+/// block while writing to it, and a blocked session is not idle, so its timeout would not fire.
 pub(crate) struct Locks {
-    pub(super) client: Client,
+    pub(super) client: Arc<Client>,
     /// How `cursors.leader` names this process.
     pub(super) identity: String,
     pub(super) lease: Duration,
-    /// Signalled when some lock's progress is to be written.
+    /// Signalled when some lock has a checkpoint to be written.
     pub(super) moved: Notify,
     valid_until: Mutex<Instant>,
-    /// Keeps a new term from loading a cursor while its last checkpoint is on the way.
+    /// Keeps a new term from loading a cursor while the last term's checkpoint is being written.
     writing: tokio::sync::Mutex<()>,
 }
 
-/// The held lock of one sink and shard. Only the election makes one.
+/// The lock of one sink and shard, while this process holds it.
 pub(crate) struct Lock {
-    pub(super) locks: Arc<Locks>,
+    locks: Arc<Locks>,
     pub(crate) sink: String,
     pub(crate) shard: Shard,
-    /// Signalled when dead letters wait to be retried or discarded.
-    pub(crate) redelivery_due: Notify,
-    /// Signalled when a replay is to begin or to be cancelled.
-    pub(crate) replay_requested: Notify,
-    /// Signalled when a checkpoint found another term in the database.
-    pub(super) superseded: Notify,
-    progress: Mutex<Progress>,
+    pub(crate) signals: Signals,
+    latest: Mutex<Latest>,
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Progress {
-    pub(super) term: i64,
-    pub(super) cursor: Cursor,
-    pub(super) mode: FeedMode,
-    pub(super) error: Option<String>,
-    /// How many messages since the last write.
-    pub(super) delivered: i64,
-    unwritten: bool,
+/// How the database gets the attention of a shard's leader.
+#[derive(Default)]
+pub(crate) struct Signals {
+    /// Dead letters are due to be redelivered or discarded.
+    pub(crate) redelivery_due: Notify,
+    /// A replay is to be started or cancelled.
+    pub(crate) replay_requested: Notify,
+    /// A checkpoint was refused, because the database has another term.
+    pub(crate) superseded: Notify,
+}
+
+#[derive(Default)]
+struct Latest {
+    checkpoint: Checkpoint,
+    is_unwritten: bool,
 }
 
 impl Locks {
@@ -65,7 +60,7 @@ impl Locks {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let identity = format!("{}:{}", host.to_string_lossy(), std::process::id());
         let locks = Self {
-            client,
+            client: Arc::new(client),
             identity,
             lease,
             moved: Notify::new(),
@@ -73,12 +68,12 @@ impl Locks {
             writing: tokio::sync::Mutex::default(),
         };
         locks.renew(Instant::now());
-        let sql = format!("SET idle_session_timeout = {}", lease.as_millis());
-        tokio::time::timeout(lease, locks.client.batch(&sql)).await??;
+        tokio::time::timeout(lease, end_session_when_idle(&locks.client, lease)).await??;
         Ok(Arc::new(locks))
     }
 
-    /// The server's lease runs from its answer, and ours from before we asked, less a margin.
+    /// Call after any answer from the server. The server counts the lease from when it answered. We
+    /// count from when we `asked`, and take off a fifth, so our lease always ends first.
     pub(super) fn renew(&self, asked: Instant) {
         *self.valid_until.lock() = asked + self.lease * 4 / 5;
     }
@@ -87,7 +82,7 @@ impl Locks {
         *self.valid_until.lock()
     }
 
-    pub(super) fn are_held(&self) -> bool {
+    fn are_held(&self) -> bool {
         Instant::now() < self.valid_until() && !self.client.closed.is_cancelled()
     }
 
@@ -103,7 +98,7 @@ impl Locks {
         }
     }
 
-    /// Writes, in one statement, the checkpoints of `held` that have moved.
+    /// Writes, in one statement, those checkpoints of `held` that have changed.
     pub(super) async fn flush(&self, held: Vec<Arc<Lock>>) -> Result<()> {
         let _writing = self.writing.lock().await;
         let moved: Vec<_> =
@@ -111,28 +106,11 @@ impl Locks {
         if moved.is_empty() {
             return Ok(());
         }
-        let (sinks, shards): (Vec<_>, Vec<_>) =
-            moved.iter().map(|(lock, _)| (lock.sink.as_str(), lock.shard)).unzip();
-        let progress = || moved.iter().map(|(_, progress)| progress);
-        let (terms, errors): (Vec<_>, Vec<_>) =
-            progress().map(|p| (p.term, p.error.as_deref())).unzip();
-        let (highest, ids): (Vec<_>, Vec<_>) =
-            progress().map(|p| (p.cursor.highest(), p.cursor.highest_id())).unzip();
-        let (holes, feeds): (Vec<_>, Vec<_>) =
-            progress().map(|p| (p.cursor.gaps_text(), p.mode.name())).unzip();
-        let delivered: Vec<_> = progress().map(|p| p.delivered).collect();
-        let written = self
-            .client
-            .query(
-                CHECKPOINT,
-                &[&sinks, &shards, &terms, &highest, &ids, &holes, &feeds, &errors, &delivered],
-            )
-            .await?;
-        if written.len() < moved.len() {
-            let refused = (1..)
-                .zip(&moved)
-                .filter(|(place, _)| !written.iter().any(|row| row.get::<_, i64>(0) == *place));
-            refused.for_each(|(_, (lock, _))| lock.superseded.notify_waiters());
+        let rows = Vec::from_iter(
+            moved.iter().map(|(lock, checkpoint)| (lock.sink.as_str(), lock.shard, checkpoint)),
+        );
+        for refused in cursors::write_checkpoints(&self.client, &rows).await? {
+            moved[refused].0.signals.superseded.notify_waiters();
         }
         Ok(())
     }
@@ -140,41 +118,79 @@ impl Locks {
 
 impl Lock {
     pub(super) fn new(locks: Arc<Locks>, sink: String, shard: Shard) -> Self {
-        Self {
-            locks,
-            sink,
-            shard,
-            redelivery_due: Notify::new(),
-            replay_requested: Notify::new(),
-            superseded: Notify::new(),
-            progress: Mutex::default(),
-        }
+        Self { locks, sink, shard, signals: Signals::default(), latest: Mutex::default() }
     }
 
-    pub(super) fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.progress.lock()
+    /// The connection that holds the lock. A write on it cannot happen after the lock is lost.
+    pub(crate) fn connection(&self) -> &Arc<Client> {
+        &self.locks.client
     }
 
-    fn take_unwritten(&self) -> Option<Progress> {
-        let mut progress = self.progress();
-        std::mem::take(&mut progress.unwritten).then(|| Progress {
-            delivered: std::mem::take(&mut progress.delivered),
-            ..progress.clone()
-        })
+    /// Whether no other relay can have the lock yet. A process that was frozen may have lost its
+    /// lease without having noticed.
+    pub(crate) fn is_held(&self) -> bool {
+        self.locks.are_held()
     }
 
-    /// Changes the progress, and has it written at the next checkpoint.
-    pub(super) fn note(&self, change: impl FnOnce(&mut Progress)) {
-        let mut progress = self.progress();
-        change(&mut progress);
-        progress.unwritten = true;
-        self.locks.moved.notify_one();
+    /// See [`cursors::begin_term`].
+    pub(crate) async fn begin_term(
+        self: &Arc<Self>,
+        above: i64,
+        copied: bool,
+    ) -> Result<TermStart> {
+        let Self { locks, sink, shard, .. } = &**self;
+        self.flush().await?;
+        let (start, is_stranded) =
+            cursors::begin_term(&locks.client, sink, *shard, &locks.identity, above, copied)
+                .await?;
+        self.update(|checkpoint| {
+            (checkpoint.term, checkpoint.mode) = (start.term.number, FeedMode::Polling);
+            checkpoint.cursor.clone_from(&start.cursor);
+        });
+        ensure!(
+            !is_stranded,
+            "the cursor of shard {shard} is ahead of the stream, as after a partial restore, and going on \
+             would skip rows; see \"A stranded cursor\" in the manual"
+        );
+        Ok(start)
+    }
+
+    /// Has `cursor` written to the database within 100 ms.
+    pub(crate) fn checkpoint(&self, cursor: &Cursor, mode: FeedMode) {
+        self.update(|checkpoint| {
+            checkpoint.cursor.clone_from(cursor);
+            checkpoint.mode = mode;
+        });
+    }
+
+    pub(crate) fn count_delivered(&self, messages: usize) {
+        self.latest.lock().checkpoint.delivered += messages as i64;
     }
 
     /// Sets or clears the shard's `last_error`.
     pub(crate) fn report(&self, error: Option<&str>) {
-        if self.progress().error.as_deref() != error {
-            self.note(|progress| progress.error = error.map(Into::into));
+        if self.latest.lock().checkpoint.error.as_deref() != error {
+            self.update(|checkpoint| checkpoint.error = error.map(Into::into));
         }
+    }
+
+    /// Writes the checkpoint now.
+    pub(crate) async fn flush(self: &Arc<Self>) -> Result<()> {
+        self.locks.flush(vec![self.clone()]).await
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Checkpoint)) {
+        let mut latest = self.latest.lock();
+        change(&mut latest.checkpoint);
+        latest.is_unwritten = true;
+        self.locks.moved.notify_one();
+    }
+
+    fn take_unwritten(&self) -> Option<Checkpoint> {
+        let Latest { checkpoint, is_unwritten } = &mut *self.latest.lock();
+        std::mem::take(is_unwritten).then(|| Checkpoint {
+            delivered: std::mem::take(&mut checkpoint.delivered),
+            ..checkpoint.clone()
+        })
     }
 }

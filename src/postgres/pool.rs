@@ -13,28 +13,31 @@ use tokio_util::sync::CancellationToken;
 use super::client::Params;
 use super::{Client, Connector};
 
-/// A proxy can keep a dead connection open for ever, so no wait is endless.
+/// A proxy can keep a dead connection open for ever, so every query has a time limit.
 pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const SLOW_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 const LARGE_ROW: usize = 2 << 20;
 
-/// Connections to the very server that holds this process's locks.
+/// Connections to the same running server that holds this process's locks.
 ///
-/// A server that restarted or took over may have gone back in time, and a cursor in memory must
-/// never be used on it. So the lock connection holds a random advisory key, and a new connection
-/// joins only if it finds that key taken.
+/// After a restart or a failover, the same address can lead to a server that has lost its latest
+/// commits. Suppose our cursor in memory is at 100 and that server is at 90. Reading from it would
+/// skip the next ten messages, which get the numbers 91 to 100 again. So the lock connection holds
+/// an advisory lock with a random key, the *session token*, and a new connection is used only if it
+/// finds that lock taken.
 pub(crate) struct Pool {
     pub(crate) connector: Connector,
     pub(crate) lease: Duration,
     session_token: i64,
-    /// Cancelled on meeting another server.
+    /// Cancelled when a new connection does not find the session token.
     session: CancellationToken,
     idle: Mutex<Vec<Client>>,
     slots: Semaphore,
 }
 
-/// A connection on pooled. It is closed unless it is handed back, since it may be in mid-statement.
+/// A borrowed connection. If it is dropped rather than handed back, it is closed, since it may be in
+/// the middle of a statement.
 pub(crate) struct PooledConnection<'a> {
     pub(crate) client: Client,
     pool: &'a Pool,
@@ -62,12 +65,12 @@ impl Pool {
         })
     }
 
-    /// Whether a session sees the lock connection's key: a query that answers `t` or `f`.
+    /// A query that answers `t` if its session sees the session token, and `f` otherwise.
     pub(crate) fn session_token_query(&self) -> String {
         format!("SELECT NOT pg_try_advisory_xact_lock_shared({})", self.session_token)
     }
 
-    /// A connection outside the pool's count.
+    /// A connection of the caller's own, which does not count towards the pool's size.
     pub(crate) async fn connect(&self) -> Result<Client> {
         let client = self.connector.connect().await?;
         let same_server = within(QUERY_TIMEOUT, async {

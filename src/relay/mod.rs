@@ -1,12 +1,14 @@
 //! The relay: one session with the database after another, until it is told to stop.
 
 mod session;
-mod shard;
+mod shard_store;
 
 use std::sync::Arc;
 
+use anyhow::Result;
+use futures_util::future::join_all;
 use pgcourier_sinks::Failure;
-use tokio::task::JoinSet;
+use session::Session;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
@@ -16,15 +18,15 @@ use crate::metrics::Metrics;
 use crate::postgres::{Fatal, explain};
 use crate::registry::BuiltSink;
 use crate::retry::Alarm;
+use crate::tasks::{Task, catch_panic};
 use crate::telemetry::Telemetry;
-use session::Session;
 
 /// Relays to `sinks` until `stop` completes, then drains, checkpoints and unlocks.
 pub(crate) async fn serve(
     config: &Config,
     sinks: &[BuiltSink],
     stop: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
+) -> Result<()> {
     let stopping = CancellationToken::new();
     let forward = async {
         stop.await;
@@ -43,31 +45,56 @@ pub(crate) async fn serve(
     result
 }
 
+/// Runs what outlives a database session, beside the sessions. If any of it dies, so does the relay.
 async fn supervise(
     config: &Config,
-    built: &[BuiltSink],
+    sinks: &[BuiltSink],
     telemetry: &Option<Telemetry>,
     stop: &CancellationToken,
-) -> anyhow::Result<()> {
+) -> Result<()> {
     let metrics = Arc::new(Metrics::new());
     let state = |sink: &BuiltSink| {
-        let (budget, meters) = (Budget::for_one_of(built.len()), metrics.of_sink(&sink.name));
+        let (budget, meters) = (Budget::for_one_of(sinks.len()), metrics.of_sink(&sink.name));
         Arc::new(SinkState::new(sink.clone(), budget, meters, telemetry.clone()))
     };
-    let sinks: Vec<_> = built.iter().map(state).collect();
-    let _http = crate::http::serve(config, metrics.clone()).await?;
-    let _checks: JoinSet<()> = sinks.iter().cloned().map(check).collect();
+    let sinks: Vec<_> = sinks.iter().map(state).collect();
+    let listener = crate::http::serve(config, metrics.clone()).await?;
+    let listener_failure = async {
+        match listener {
+            Some(handle) => Task::adopt("the HTTP listener", handle).failure().await,
+            None => std::future::pending().await,
+        }
+    };
+    let checks = join_all(sinks.iter().cloned().map(check));
+    let mut checks = Task::spawn("checking the sinks", async {
+        checks.await;
+        std::future::pending().await
+    });
+    tokio::select! {
+        result = run_sessions(config, &sinks, &metrics, stop) => result,
+        error = listener_failure => Err(error),
+        error = checks.failure() => Err(error),
+    }
+}
+
+async fn run_sessions(
+    config: &Config,
+    sinks: &[Arc<SinkState>],
+    metrics: &Arc<Metrics>,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let built: Vec<_> = sinks.iter().map(|sink| sink.config.clone()).collect();
     let mut retry = Alarm::new("the database").retry();
     let mut first = true;
     loop {
-        let error = match stop.run_until_cancelled(Session::open(config, built, first)).await {
+        let error = match stop.run_until_cancelled(Session::open(config, &built, first)).await {
             None => return Ok(()),
             Some(Err(error)) => error,
             Some(Ok(session)) => {
                 first = false;
                 retry.worked();
                 metrics.connected.set(1);
-                let ended = session.run(config, &sinks, &metrics, stop).await;
+                let ended = session.run(sinks, metrics, stop).await;
                 metrics.connected.set(0);
                 match ended {
                     Ok(()) if stop.is_cancelled() => return Ok(()),
@@ -83,13 +110,12 @@ async fn supervise(
     }
 }
 
-/// Reaches the sink once, so that a wrong address shows before anything is published.
+/// Tries to reach the sink until that works, so that a wrong address is logged even if nothing has
+/// been published yet.
 async fn check(sink: Arc<SinkState>) {
     let mut retry = sink.alarm.retry();
-    loop {
-        match sink.config.destination.check().await {
-            Ok(()) => return retry.worked(),
-            Err(failure) => tokio::time::sleep(retry.failed(&failure.to_string())).await,
-        }
+    while let Err(error) = catch_panic(async { Ok(sink.config.destination.check().await?) }).await {
+        tokio::time::sleep(retry.failed(&error.to_string())).await;
     }
+    retry.worked();
 }

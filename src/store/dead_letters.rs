@@ -1,17 +1,22 @@
-//! Reading the dead letters for a shard's leader.
+//! The dead letters, as a shard's leader reads and writes them.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use anyhow::Result;
-use pgcourier_sinks::Message;
+use async_trait::async_trait;
+use pgcourier_sinks::{Message, Rejection};
 
-use super::{Shard, row};
-use crate::cursor::Seq;
-use crate::postgres::Pool;
+use super::row;
+use crate::cursor::{Seq, Shard};
+use crate::postgres::{Client, Pool};
 
-/// A FROM clause. For each due skipped letter, itself; for each due held channel, its letters from the first on,
-/// as far as they are of one era and so of this shard. The channels share the batch, since a sink may
-/// send each one's messages in turn. Unless $5, it ends before a letter of more than $4 bytes.
+/// A FROM clause that gives up to $3 dead letters, and about $4 bytes, to redeliver.
+///
+/// A skipped dead letter that is due comes alone. For a held channel that is due, its dead letters
+/// come in order from the first, as far as they are of one shard-map version and so of this shard.
+/// The channels get equal shares of the batch, because some sinks send each channel's messages one
+/// at a time. Unless $5 is true, the batch ends before any dead letter of more than $4 bytes.
 const DUE: &str = "
     FROM (
         SELECT l.*, sum(l.size) OVER so_far AS total, max(l.size) OVER so_far AS largest
@@ -33,23 +38,75 @@ const DUE: &str = "
     ) AS page
     WHERE total - size < $4 AND ($5 OR largest <= $4)";
 
-/// One sink's letters on one shard.
-pub(crate) struct Letters<'a> {
-    pub(crate) pool: &'a Pool,
-    pub(crate) sink: &'a str,
-    pub(crate) shard: Shard,
+/// A message to be made a dead letter, or one that has been rejected again.
+pub(crate) struct DeadLetter {
+    pub(crate) message: Message,
+    /// Whether later messages on its channel wait behind it.
+    pub(crate) holds: bool,
+    /// Absent for a message that only waits behind another.
+    pub(crate) rejection: Option<Rejection>,
 }
 
-impl Letters<'_> {
-    /// Whether any letter may concern this shard. After a reshard, another shard's can hold its channels.
-    pub(crate) async fn any(&self) -> Result<bool> {
+/// The dead letters of one sink and shard.
+#[async_trait]
+pub(crate) trait DeadLetterStore: Send + Sync {
+    /// Whether any dead letter may concern this shard. After a reshard, one in another shard can hold
+    /// a channel that has moved to this one.
+    async fn any(&self) -> Result<bool>;
+
+    /// Which of these messages' channels are held, and from which `seq` on.
+    async fn holds(&self, messages: &[Message]) -> Result<HashMap<String, Seq>>;
+
+    /// Which of these messages are parked already, by a leader that did not get to checkpoint.
+    async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>>;
+
+    /// The dead letters that an exactly-once sink stored after its first `releases` redeliveries.
+    async fn redelivered_after(&self, releases: i64) -> Result<Vec<Seq>>;
+
+    /// Up to `rows` dead letters that an operator has discarded.
+    async fn discarded(&self, rows: usize) -> Result<Vec<Seq>>;
+
+    async fn any_due(&self) -> Result<bool>;
+
+    /// The next dead letters to redeliver, in order, each with whether it holds its channel. One of
+    /// more than `bytes` is returned only if `large` is set.
+    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<(Message, bool)>>;
+
+    /// Adds dead letters. Returns the cursor's new `parkings`, or `None` if `term` is over.
+    async fn park(&self, term: i64, parked: &[DeadLetter]) -> Result<Option<i64>>;
+
+    /// Deletes the dead letters that are `gone`, and records the new errors of those that `failed`.
+    /// `committed` says that an exactly-once sink stored the former, which adds one to the cursor's
+    /// `releases`. Returns that count, or `None` if `term` is over.
+    async fn settle(
+        &self,
+        term: i64,
+        gone: &[Seq],
+        committed: bool,
+        failed: &[DeadLetter],
+    ) -> Result<Option<i64>>;
+}
+
+/// The table `dead_letters`. Reads use the pool. Writes use the connection that holds the shard's
+/// lock, so that they cannot happen after the lock is lost.
+pub(crate) struct Table {
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) lock_connection: Arc<Client>,
+    pub(crate) sink: String,
+    pub(crate) shard: Shard,
+    /// Whether parking has to send each message, because the server cannot copy it from our stream.
+    pub(crate) copies_from_memory: bool,
+}
+
+#[async_trait]
+impl DeadLetterStore for Table {
+    async fn any(&self) -> Result<bool> {
         let sql = "(SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 ORDER BY seq LIMIT 1)
                    UNION ALL (SELECT FROM @schema@.dead_letters WHERE sink = $1 AND holds AND @schema@.era() > 0 ORDER BY channel LIMIT 1)";
         Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
     }
 
-    /// Which of these messages' channels are held, and from which `seq` on.
-    pub(crate) async fn holds(&self, messages: &[Message]) -> Result<HashMap<String, Seq>> {
+    async fn holds(&self, messages: &[Message]) -> Result<HashMap<String, Seq>> {
         let mut channels: Vec<&str> =
             messages.iter().map(|message| message.channel.as_str()).collect();
         channels.sort_unstable();
@@ -63,52 +120,88 @@ impl Letters<'_> {
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
-    /// Which of these messages are parked already, by a leader that did not get to checkpoint.
-    pub(crate) async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
+    async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
         let seqs: Vec<Seq> = messages.iter().map(|message| message.seq).collect();
         let sql = "SELECT seq FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND seq = ANY ($3)";
         let rows = self.pool.query(sql, &[&self.sink, &self.shard, &seqs]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
-    /// The letters that a once-only sink took after its first `releases` releases.
-    pub(crate) async fn released_after(&self, releases: i64) -> Result<Vec<Seq>> {
+    async fn redelivered_after(&self, releases: i64) -> Result<Vec<Seq>> {
         let sql = "SELECT unnest(seqs) FROM @schema@.releases WHERE sink = $1 AND shard = $2 AND release > $3";
         let rows = self.pool.query(sql, &[&self.sink, &self.shard, &releases]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
-    /// Up to `rows` letters that an operator has discarded.
-    pub(crate) async fn discarded(&self, rows: usize) -> Result<Vec<Seq>> {
+    async fn discarded(&self, rows: usize) -> Result<Vec<Seq>> {
         let sql = "SELECT seq FROM @schema@.dead_letters
                    WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND discarded LIMIT $3";
         let found = self.pool.query(sql, &[&self.sink, &self.shard, &(rows as i64)]).await?;
         Ok(found.iter().map(|row| row.get(0)).collect())
     }
 
-    pub(crate) async fn any_due(&self) -> Result<bool> {
+    async fn any_due(&self) -> Result<bool> {
         let sql = "SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded LIMIT 1";
         Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
     }
 
-    /// The next letters to send again, in order, each with whether it holds its channel. One of
-    /// more than `bytes` comes only if `large` ones may.
-    pub(crate) async fn due(
-        &self,
-        rows: usize,
-        bytes: usize,
-        large: bool,
-    ) -> Result<Vec<(Message, bool)>> {
+    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<(Message, bool)>> {
         let sql = format!("SELECT {}, holds {DUE}", row::COLUMNS.join(", "));
         let found = self
             .pool
             .query(&sql, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
             .await?;
-        let letters = found
+        let due = found
             .into_iter()
             .map(|found| Ok((row::decode(row::values(&found))?.0, found.get(row::COLUMNS.len()))));
-        let mut letters = letters.collect::<Result<Vec<(Message, bool)>>>()?;
-        letters.sort_by_key(|(message, _)| message.seq);
-        Ok(letters)
+        let mut due = due.collect::<Result<Vec<(Message, bool)>>>()?;
+        due.sort_by_key(|(message, _)| message.seq);
+        Ok(due)
     }
+
+    async fn park(&self, term: i64, parked: &[DeadLetter]) -> Result<Option<i64>> {
+        let (seqs, holds, errors, transient) = columns(parked);
+        let copies: Option<serde_json::Value> = self
+            .copies_from_memory
+            .then(|| parked.iter().map(|one| row::copy_of(&one.message)).collect());
+        let sql = "SELECT @schema@.park($1, $2, $3, $4, $5, $6, $7, $8)";
+        let (sink, shard) = (&self.sink, &self.shard);
+        let row = self
+            .lock_connection
+            .query_one(sql, &[sink, shard, &term, &seqs, &holds, &errors, &transient, &copies])
+            .await?;
+        Ok(row.get(0))
+    }
+
+    async fn settle(
+        &self,
+        term: i64,
+        gone: &[Seq],
+        committed: bool,
+        failed: &[DeadLetter],
+    ) -> Result<Option<i64>> {
+        let (seqs, holds, errors, transient) = columns(failed);
+        let sql = "SELECT @schema@.settle_letters($1, $2, $3, $4, $5, $6, $7, $8, $9)";
+        let (sink, shard) = (&self.sink, &self.shard);
+        let row = self
+            .lock_connection
+            .query_one(
+                sql,
+                &[sink, shard, &term, &gone, &committed, &seqs, &holds, &errors, &transient],
+            )
+            .await?;
+        Ok(row.get(0))
+    }
+}
+
+/// `seq`, `holds`, the error, and whether that is transient.
+type Columns<'a> = (Vec<Seq>, Vec<bool>, Vec<Option<&'a str>>, Vec<bool>);
+
+fn columns(all: &[DeadLetter]) -> Columns<'_> {
+    let rows = all.iter().map(|DeadLetter { message, holds, rejection }| {
+        let rejection = rejection.as_ref();
+        let reason = rejection.map(|rejection| rejection.reason.as_str());
+        (message.seq, *holds, reason, rejection.is_some_and(Rejection::is_transient))
+    });
+    rows.collect()
 }

@@ -1,18 +1,20 @@
-//! The queries on the stream and the dead letters, and the rows that they return.
+//! The SQL statements of the relay and its commands, as typed functions, and the rows that they
+//! return. Nothing here decides when or how often a statement runs.
 
 pub(crate) mod admin;
+pub(crate) mod capture;
 pub(crate) mod centrifugo;
+pub(crate) mod cursors;
 pub(crate) mod dead_letters;
-mod layout;
+pub(crate) mod installation;
+pub(crate) mod locks;
+pub(crate) mod maintenance;
 mod ranges;
+pub(crate) mod read;
 pub(crate) mod replay;
+pub(crate) mod replication;
 pub(crate) mod row;
 pub(crate) mod settings;
 pub(crate) mod status;
 pub(crate) mod stream;
-
-pub(crate) use layout::Layout;
-pub(crate) use ranges::Ranges;
-
-/// A shard's number, as the database has it.
-pub(crate) type Shard = i16;
+pub(crate) mod wakeup;

@@ -1,4 +1,4 @@
-//! An `int8multirange` of `seq` values, such as a cursor's holes.
+//! An `int8multirange` of `seq` values, such as a cursor's gaps.
 
 use bytes::Buf;
 use postgres_protocol::types::{Range, RangeBound, int8_from_sql, range_from_sql};
@@ -6,8 +6,8 @@ use tokio_postgres::types::{FromSql, Type};
 
 use crate::cursor::Seq;
 
-/// Each from its start to just past its end, in order.
-pub(crate) struct Ranges(pub(crate) Vec<(Seq, Seq)>);
+/// Half-open ranges, in order.
+pub(super) struct Ranges(pub(super) Vec<(Seq, Seq)>);
 
 impl FromSql<'_> for Ranges {
     fn from_sql(

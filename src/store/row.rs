@@ -1,5 +1,5 @@
-//! A row of the stream as a [`Message`]. SQL and pgoutput both give values in PostgreSQL's binary
-//! form, so one decoder serves both feeds.
+//! Decoding a row of the stream into a [`Message`]. Queries and pgoutput both give values in
+//! PostgreSQL's binary format, so one decoder serves both polling and the WAL.
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -27,8 +27,8 @@ pub(crate) const COLUMNS: [&str; 16] = [
     "previous_bytes",
 ];
 
-/// [`COLUMNS`] as a select list. A row whose `size` is over `limit`, an expression, comes without
-/// what makes it large. `removed` is null for false, which costs the server less.
+/// [`COLUMNS`] as a select list. A row whose `size` is over `limit`, a SQL expression, comes without
+/// its headers and payloads. `removed` is null in place of false, which costs the server less.
 pub(crate) fn columns_up_to(limit: &str) -> String {
     let selected = COLUMNS.map(|name| match name {
         "headers" | "payload" | "payload_bytes" | "previous" | "previous_bytes" => {
@@ -40,7 +40,10 @@ pub(crate) fn columns_up_to(limit: &str) -> String {
     selected.join(", ")
 }
 
-/// What a message takes in memory beyond its `size`.
+/// Gives a row's value in binary format, by its column's index, or `None` for a null.
+pub(crate) type Values<'f, 'a> = &'f dyn Fn(usize) -> Option<&'a [u8]>;
+
+/// How many bytes a message takes in memory beyond its `size`.
 pub(crate) const OVERHEAD: usize = 384;
 
 /// The message, and how many bytes it counts for in a memory budget.
@@ -75,8 +78,8 @@ pub(crate) fn values<'a>(row: &'a Row) -> impl Fn(usize) -> Option<&'a [u8]> {
     |column| row.get::<_, Option<Binary<'_>>>(column).map(|binary| binary.0)
 }
 
-/// A message as the `copies` of `park` take it.
-pub(crate) fn copy_of(message: &Message) -> serde_json::Value {
+/// A message as an element of the `copies` argument of the SQL function `park`.
+pub(super) fn copy_of(message: &Message) -> serde_json::Value {
     let mut copy = serde_json::json!({
         "id": message.id, "channel": message.channel, "channel_offset": message.offset, "epoch": message.epoch,
         "key": message.key, "type": message.kind, "headers": message.headers, "removed": message.removed,

@@ -1,7 +1,8 @@
 //! The settings that belong to the installation rather than to one relay.
 //!
-//! One that a relay's configuration leaves out stays as it is, so a relay started without the file
-//! neither resets a limit nor prunes by the defaults. `[retention]` counts as one setting.
+//! A setting that a relay's configuration leaves out keeps its stored value. So a relay that is
+//! started without the file does not reset a limit, or delete rows by the default retention. The
+//! whole of `[retention]` counts as one setting.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! A logical replication connection, which tokio-postgres does not have.
+//! A replication connection: logging in, running commands, and the messages of the stream.
 
 use std::time::Duration;
 
@@ -14,13 +14,13 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
 
-use super::dial::{Stream, dial};
-use super::{Client, Connector, DETECT_DISCONNECT, Pool};
+use crate::postgres::dial::{Stream, dial};
+use crate::postgres::{Client, Connector, DETECT_DISCONNECT, Pool};
 
 const READ_SIZE: usize = 64 << 10;
 
-/// After this much silence either side gives the other up. A walsender that is replaying a giant
-/// transaction answers only every half of it.
+/// After this long without a message, either side closes the connection. It cannot be much shorter:
+/// a walsender that is decoding a huge transaction answers only once in half this time.
 pub(crate) const SILENCE: Duration = Duration::from_secs(20);
 
 /// Why this server or role cannot use logical replication, and what to do about it.
@@ -52,7 +52,8 @@ pub(crate) struct Replication {
 }
 
 impl Replication {
-    /// A session on the very server that `pool` is on, which ends if this process freezes or dies.
+    /// Connects to the same running server as `pool`. The server ends the session if this process
+    /// freezes or dies.
     pub(crate) async fn beside(pool: &Pool) -> Result<Self> {
         let mut connection = Self::connect(&pool.connector).await?;
         let setup = async {
@@ -168,28 +169,29 @@ impl Replication {
         }
     }
 
-    /// Runs a `START_REPLICATION` command.
-    pub(crate) async fn start(&mut self, command: &str) -> Result<()> {
-        frontend::query(command, &mut self.output)?;
+    /// Starts streaming from `slot`, with these `options` for pgoutput.
+    pub(crate) async fn start(&mut self, slot: &str, options: &str) -> Result<()> {
+        let command = format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})");
+        frontend::query(&command, &mut self.output)?;
         while self.exchange().await?.is_some() {}
         Ok(())
     }
 
     /// The next message of the stream. Nothing is lost if this is cancelled.
-    pub(crate) async fn next(&mut self) -> Result<Bytes> {
+    pub(super) async fn next(&mut self) -> Result<Bytes> {
         loop {
             match self.receive().await? {
                 Some(Message::CopyData(data)) => return Ok(data.into_bytes()),
                 Some(Message::ParameterStatus(_)) => {}
-                // PostgreSQL 18 only warns of a missing publication, and leaves its rows out.
+                // PostgreSQL 18 only warns of a missing publication, and then sends none of its rows.
                 Some(Message::NoticeResponse(notice)) => bail!(text_of(notice.fields())?),
                 _ => bail!("the server ended replication"),
             }
         }
     }
 
-    /// Lets the server recycle the WAL before `position`, and asks it for a sign of life.
-    pub(crate) async fn confirm(&mut self, position: u64, ask_reply: bool) -> Result<()> {
+    /// Lets the server recycle the WAL before `position`. With `ask_reply`, it answers at once.
+    pub(super) async fn confirm(&mut self, position: u64, ask_reply: bool) -> Result<()> {
         let mut update = vec![b'r'];
         // Written, flushed, applied, and a clock that only fills a column of pg_stat_replication.
         [position, position, position, 0].into_iter().for_each(|field| update.put_u64(field));
@@ -222,7 +224,7 @@ impl Replication {
                 bail!(text_of(error.fields())?);
             }
             if self.input.is_empty() && self.input.try_reclaim(16 * READ_SIZE) {
-                // Gives back the room that a large row took.
+                // Frees the buffer after a large row has made it grow.
                 self.input = BytesMut::new();
             }
             if self.input.capacity() - self.input.len() < READ_SIZE / 16 {

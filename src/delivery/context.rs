@@ -1,0 +1,88 @@
+//! What the leader of a shard is given to work with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::sink_state::SinkState;
+use crate::cursor::{Cursor, FeedMode, Seq, Shard};
+use crate::feed::Batches;
+use crate::leadership::Signals;
+use crate::store::cursors::TermStart;
+use crate::store::dead_letters::DeadLetterStore;
+use crate::store::replay::Replay;
+use crate::tick::Ticks;
+
+/// The error when the database has begun another term.
+pub(super) const SUPERSEDED: &str = "the cursor was changed by someone else";
+
+/// One shard of one sink, for as long as this process holds its lock.
+pub(crate) struct ShardContext {
+    pub(crate) sink: Arc<SinkState>,
+    pub(crate) shard: Shard,
+    pub(crate) installation: Uuid,
+    pub(crate) store: Box<dyn ShardStore>,
+    pub(crate) dead_letters: Box<dyn DeadLetterStore>,
+    /// The most dead letters to redeliver at a time.
+    pub(crate) batch_size: usize,
+    pub(crate) ticks: Ticks,
+    /// Cancelled when the shard is to be handed over.
+    pub(crate) drain: CancellationToken,
+    /// How long the batch in flight may then still take.
+    pub(crate) drain_timeout: Duration,
+}
+
+/// The database's side of one shard of one sink: its lock, its rows and its cursor.
+#[async_trait]
+pub(crate) trait ShardStore: Send + Sync {
+    fn signals(&self) -> &Signals;
+
+    /// Whether no other relay can be leading the shard yet.
+    fn has_lease(&self) -> bool;
+
+    /// Writes the last checkpoint, and begins a term that is higher than both the last one and
+    /// `above`. `copied` says that a broker will keep a copy of the cursor.
+    async fn begin_term(&self, above: i64, copied: bool) -> Result<TermStart>;
+
+    /// The rows that `cursor` does not cover, now and as they commit.
+    fn feed(&self, cursor: Cursor) -> Box<dyn Batches>;
+
+    /// The `id` of the message at `seq`, if there is one.
+    async fn id_at(&self, seq: Seq) -> Result<Option<Uuid>>;
+
+    /// Has `cursor` stored soon, under the current term.
+    fn checkpoint(&self, cursor: &Cursor, mode: FeedMode);
+
+    /// Stores the last checkpoint now.
+    async fn flush(&self) -> Result<()>;
+
+    /// Adds to the count that `status` shows.
+    fn count_delivered(&self, messages: usize);
+
+    /// Sets or clears the error that `status` shows.
+    fn report(&self, error: Option<&str>);
+
+    /// The replay that was started last.
+    async fn replay(&self) -> Result<Replay>;
+
+    /// Starts or cancels a replay, if a command has asked for that. If this returns true, the stored
+    /// cursor has changed and `term` is over.
+    async fn apply_replay_request(&self, term: i64) -> Result<bool>;
+}
+
+impl ShardContext {
+    pub(super) fn sink_name(&self) -> &str {
+        &self.sink.config.name
+    }
+
+    /// Call before every call to the sink: a process that was frozen may have lost its lease without
+    /// having noticed.
+    pub(super) fn require_lease(&self) -> Result<()> {
+        ensure!(self.store.has_lease(), "the lease has run out");
+        Ok(())
+    }
+}

@@ -1,0 +1,121 @@
+//! Leading one shard of one sink: one term after another, until the shard is handed over.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use pgcourier_sinks::Failure;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::backoff::Backoff;
+use super::context::{SUPERSEDED, ShardContext};
+use super::pipeline::{Memory, Pipeline};
+use crate::cursor::FeedMode;
+use crate::feed::{Batch, Batches};
+use crate::postgres::explain;
+use crate::tasks::catch_panic;
+
+const IDLE_CHECK: Duration = Duration::from_secs(2);
+
+/// Delivers until the shard is drained. After an error it pauses and begins a new term. Only a sink
+/// that is closed for good makes it fail.
+pub(crate) async fn lead(shard: ShardContext) -> Result<()> {
+    let terms = async {
+        let (mut backoff, mut memory) = (Backoff::new(&shard), Memory::default());
+        while !shard.drain.is_cancelled() {
+            match catch_panic(serve_term(&shard, &mut backoff, &mut memory)).await {
+                Ok(()) => {}
+                Err(error) if matches!(error.downcast_ref(), Some(Failure::Closed(_))) => {
+                    return Err(error);
+                }
+                Err(error) => drop(backoff.failed(explain(&error)).await),
+            }
+        }
+        Ok(())
+    };
+    let timeout = async {
+        shard.drain.cancelled().await;
+        sleep(shard.drain_timeout).await;
+        tracing::warn!(
+            sink = shard.sink_name(),
+            shard = shard.shard,
+            "the batch in flight outlasted drain_timeout and will be sent again"
+        );
+    };
+    // Here and below, `biased` keeps the order of events the same in every run of the simulation.
+    tokio::select! {
+        biased;
+        result = terms => result,
+        () = timeout => Ok(()),
+    }
+}
+
+/// Returns when the shard is drained, or a replay has moved its cursor.
+async fn serve_term<'s>(
+    shard: &'s ShardContext,
+    backoff: &mut Backoff<'s>,
+    memory: &mut Memory,
+) -> Result<()> {
+    let begun = shard.drain.run_until_cancelled(Pipeline::begin(shard, backoff, memory)).await;
+    let Some(pipeline) = begun.transpose()? else { return Ok(()) };
+    tokio::select! {
+        biased;
+        () = shard.store.signals().superseded.notified() => bail!(SUPERSEDED),
+        result = handle_events(shard, pipeline) => result,
+    }
+}
+
+async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> Result<()> {
+    let (mut batches, _reader) = read_ahead(shard.store.feed(pipeline.cursor().clone()));
+    let (signals, meters) = (shard.store.signals(), &shard.sink.meters);
+    let mut _leading = meters.leading(FeedMode::Polling);
+    // When there are both new messages and dead letters to send, they take turns.
+    let mut was_redelivery = false;
+    loop {
+        let deadline = pipeline.commit_deadline();
+        let is_committed = deadline.is_none();
+        let may_redeliver = !std::mem::take(&mut was_redelivery) || batches.is_empty();
+        tokio::select! {
+            biased;
+            () = shard.drain.cancelled() => return pipeline.commit().await,
+            () = signals.replay_requested.notified(), if is_committed => {
+                if pipeline.apply_replay_request().await? {
+                    return Ok(());
+                }
+            }
+            () = signals.redelivery_due.notified(), if is_committed && may_redeliver => {
+                pipeline.redeliver().await?;
+                was_redelivery = true;
+            }
+            batch = batches.recv() => {
+                let batch = batch.context("the feed ended")??;
+                _leading = meters.leading(batch.mode);
+                pipeline.deliver(batch).await?;
+            }
+            () = sleep_until(deadline.unwrap_or_else(|| shard.ticks.next(IDLE_CHECK))) => match deadline {
+                Some(_) => pipeline.commit().await?,
+                None => pipeline.verify().await?,
+            },
+        }
+    }
+}
+
+/// Reads the next batch while the one before it is being delivered. An error or a panic of the feed
+/// is the last item.
+fn read_ahead(
+    mut feed: Box<dyn Batches>,
+) -> (mpsc::Receiver<Result<Batch>>, AbortOnDropHandle<()>) {
+    let (sender, batches) = mpsc::channel(1);
+    let reader = tokio::spawn(async move {
+        while let Ok(slot) = sender.reserve().await {
+            let batch = catch_panic(feed.next()).await;
+            let failed = batch.is_err();
+            slot.send(batch);
+            if failed {
+                break;
+            }
+        }
+    });
+    (batches, AbortOnDropHandle::new(reader))
+}

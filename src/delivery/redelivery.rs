@@ -1,0 +1,121 @@
+//! Choosing the dead letters to send again, when a command or a timer has made them due.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::Result;
+use pgcourier_sinks::{Message, Rejection};
+use tokio::sync::SemaphorePermit;
+
+use super::context::ShardContext;
+use super::dead_letters::DeadLetters;
+use super::sink_state::REDELIVERY_PERMITS;
+use crate::config::OnReject;
+use crate::cursor::{Cursor, Seq};
+use crate::store::dead_letters::DeadLetter;
+
+/// How long a shard waits for a permit, with its new messages waiting too. If it gets none, it tries
+/// again at the next heartbeat.
+const PERMIT_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// One batch of dead letters that are being sent again.
+pub(super) struct Redelivery<'a> {
+    /// Those that will go on holding their channel if they are rejected again.
+    holding: HashSet<Seq>,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl<'a> Redelivery<'a> {
+    /// Deletes some discarded dead letters, and loads some that are due. `cursor` is the shard's.
+    pub(super) async fn load(
+        shard: &'a ShardContext,
+        dead_letters: &mut DeadLetters<'_>,
+        cursor: &Cursor,
+    ) -> Result<Option<(Self, Vec<Message>)>> {
+        let (store, rows, bytes) =
+            (&shard.dead_letters, shard.batch_size, shard.sink.budget.batch_bytes);
+        let acquire = |permits| {
+            tokio::time::timeout(
+                PERMIT_TIMEOUT,
+                shard.sink.redelivery_permits.acquire_many(permits),
+            )
+        };
+        let Ok(mut permit) = acquire(1).await else { return Ok(None) };
+        // A dead letter may be deleted only once the stored cursor covers it. Otherwise, after a
+        // crash, the next leader would read it from the stream and send or park it again.
+        shard.store.flush().await?;
+        let mut discarded = store.discarded(rows).await?;
+        discarded.retain(|seq| cursor.covers(*seq));
+        if !discarded.is_empty() {
+            dead_letters.discard(&discarded).await?;
+        }
+        let mut due = store.due(rows, bytes, false).await?;
+        if due.is_empty() && store.any_due().await? {
+            drop(permit);
+            let Ok(all) = acquire(REDELIVERY_PERMITS).await else { return Ok(None) };
+            (permit, due) = (all, store.due(rows, bytes, true).await?);
+        }
+        keep_deliverable(&mut due, cursor);
+        if !due.is_empty() || !discarded.is_empty() {
+            // There may be more, which should not have to wait for a heartbeat.
+            shard.store.signals().redelivery_due.notify_one();
+        }
+        let may_hold = shard.sink.config.on_reject != OnReject::Skip;
+        let holding =
+            due.iter().filter(|(_, holds)| *holds && may_hold).map(|(message, _)| message.seq);
+        let redelivery = Self { holding: holding.collect(), _permit: permit? };
+        Ok(Some((redelivery, due.into_iter().map(|(message, _)| message).collect())))
+    }
+
+    /// Returns those of `rejected` whose new errors are to be recorded, and takes out of `rest` the
+    /// messages that stay parked behind them.
+    pub(super) fn rejected_again(
+        &self,
+        rejected: Vec<(Message, Rejection)>,
+        rest: &mut Vec<Message>,
+    ) -> Vec<DeadLetter> {
+        let (mut failed, mut held) = (Vec::new(), HashMap::new());
+        for (message, rejection) in rejected {
+            let holds = self.holding.contains(&message.seq);
+            if !holds || *held.entry(message.channel.clone()).or_insert(message.seq) == message.seq
+            {
+                failed.push(DeadLetter { message, holds, rejection: Some(rejection) });
+            }
+        }
+        // A channel's messages from before the rejected one may still be unsent, and do not wait.
+        rest.retain(|message| held.get(&message.channel).is_none_or(|first| message.seq < *first));
+        failed
+    }
+}
+
+/// A dead letter that the cursor does not cover, as during a replay, has to wait until it does. If it
+/// holds its channel, the ones behind it wait too.
+fn keep_deliverable(due: &mut Vec<(Message, bool)>, cursor: &Cursor) {
+    let mut waiting = HashSet::new();
+    due.retain(|(message, holds)| {
+        let covered = cursor.covers(message.seq);
+        if *holds && !covered {
+            waiting.insert(message.channel.clone());
+        }
+        covered && !(*holds && waiting.contains(&message.channel))
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_held_dead_letter_passes_one_that_a_replay_has_yet_to_reach() {
+        let entry = |(seq, channel, holds): (i64, &str, bool)| {
+            let mut message = Message::default();
+            (message.seq, message.channel) = (seq, channel.into());
+            (message, holds)
+        };
+        let parked =
+            [(2, "a", true), (5, "a", true), (6, "b", false), (20, "a", true), (21, "b", true)];
+        let mut due = Vec::from(parked.map(entry));
+        keep_deliverable(&mut due, &Cursor::new(30, None, [(4, 10)]));
+        assert_eq!(Vec::from_iter(due.iter().map(|(message, _)| message.seq)), [2, 21]);
+    }
+}

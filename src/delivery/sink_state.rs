@@ -1,0 +1,62 @@
+//! What all the shards of one sink share, for as long as the process runs.
+
+use std::sync::Arc;
+
+use pgcourier_sinks::Message;
+use tokio::sync::Semaphore;
+
+use super::steps::{AddHeaders, Step};
+use crate::feed::Budget;
+use crate::metrics::Meters;
+use crate::registry::BuiltSink;
+use crate::retry::Alarm;
+use crate::telemetry::Telemetry;
+
+/// How many of a sink's shards may have a batch of dead letters in memory at once. A dead letter
+/// that is larger than a batch takes all of these permits.
+pub(super) const REDELIVERY_PERMITS: u32 = 8;
+
+pub(crate) struct SinkState {
+    pub(crate) config: BuiltSink,
+    pub(crate) budget: Budget,
+    pub(crate) alarm: Alarm,
+    pub(super) meters: Meters,
+    /// Applied in order.
+    pub(super) transforms: Vec<Arc<dyn Step>>,
+    /// Sets each message's `encoded` body. The formats that can neither fail nor wait have no
+    /// encoder: the sink writes them straight into its own buffer, which saves a copy.
+    pub(super) encoder: Option<Arc<dyn Step>>,
+    pub(super) redelivery_permits: Semaphore,
+    telemetry: Option<Telemetry>,
+}
+
+impl SinkState {
+    pub(crate) fn new(
+        config: BuiltSink,
+        budget: Budget,
+        meters: Meters,
+        telemetry: Option<Telemetry>,
+    ) -> Self {
+        Self {
+            alarm: Alarm::new(format!("sink {}", config.name)),
+            transforms: vec![Arc::new(AddHeaders(config.route.clone()))],
+            encoder: None,
+            redelivery_permits: Semaphore::new(REDELIVERY_PERMITS as usize),
+            config,
+            budget,
+            meters,
+            telemetry,
+        }
+    }
+
+    /// Records each message's delay and its span, unless it was sent by a replay.
+    pub(super) fn observe_sent(&self, sent: &[Message]) {
+        let now = jiff::Timestamp::now();
+        for message in sent.iter().filter(|message| message.generation == 0) {
+            self.meters.delay.observe(now.duration_since(message.time).as_secs_f64().max(0.0));
+            if let Some(telemetry) = &self.telemetry {
+                telemetry.delivered(&self.config.name, message);
+            }
+        }
+    }
+}

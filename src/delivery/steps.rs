@@ -1,0 +1,41 @@
+//! The transform and encode stages, which change messages on their way to the sink.
+
+use async_trait::async_trait;
+use pgcourier_sinks::{Failure, Message, Rejection};
+
+use crate::config::Route;
+
+/// A transform or an encoder. It may wait, as for a schema registry.
+///
+/// A message that is sent again passes through it again, from its original form.
+#[async_trait]
+pub(super) trait Step: Send + Sync {
+    /// Changes `messages` in order, and pushes a result for each onto `results`.
+    ///
+    /// A [`Rejection`] is about that one message, which becomes a dead letter. A [`Failure`] is an
+    /// outage: the step must leave the messages that have no result unchanged, and is called with
+    /// those again after a pause.
+    async fn apply(
+        &self,
+        messages: &mut [Message],
+        results: &mut Vec<Result<(), Rejection>>,
+    ) -> Result<(), Failure>;
+}
+
+/// The sink's `add_headers`.
+pub(super) struct AddHeaders(pub(super) Route);
+
+#[async_trait]
+impl Step for AddHeaders {
+    async fn apply(
+        &self,
+        messages: &mut [Message],
+        results: &mut Vec<Result<(), Rejection>>,
+    ) -> Result<(), Failure> {
+        for message in messages {
+            self.0.decorate(message);
+            results.push(Ok(()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The copy of the cursor that an exactly-once sink keeps, and when to trust it over the database's.
+//!
+//! The broker stores its copy in the same commit as the messages, and the database's follows up to
+//! 100 ms later. Say that a relay commits rows up to 50 and is killed, with the database still at 40.
+//! The next leader must continue from the broker's 50, or ten messages would be stored twice.
+//!
+//! The copy wins even when it is behind. If the database says 50 and the broker 40, the broker has
+//! lost its latest writes, as in a Redis failover, and rows 41 to 50 are sent again.
+
+use anyhow::{Context, Result};
+use pgcourier_sinks::{CheckpointKey, Claim, Message, OnceSink};
+use serde::{Deserialize, Serialize};
+
+use super::interface::{Origin, Request};
+use crate::cursor::{Cursor, FeedMode, Seq};
+use crate::delivery::context::{SUPERSEDED, ShardContext};
+use crate::store::cursors::{DeadLetterCounts, Term, TermStart};
+
+/// Stored in brokers as JSON, so fields may be added but never changed.
+#[derive(Serialize, Deserialize)]
+pub(super) struct BrokerCursor {
+    term: i64,
+    generation: i64,
+    parkings: i64,
+    releases: i64,
+    cursor: Cursor,
+    /// The dead letters that this commit delivered. The cursor covered them already, so it cannot
+    /// show that.
+    released: Vec<Seq>,
+}
+
+impl BrokerCursor {
+    /// The copy to commit together with `messages`.
+    pub(super) fn after_storing(messages: &[Message], term: Term, request: Request<'_>) -> Self {
+        let Request { origin, progress, counts: DeadLetterCounts { parkings, releases } } = request;
+        let (cursor, released) = match origin {
+            Origin::Stream { deferred, .. } => (progress.preview(deferred), Vec::new()),
+            Origin::DeadLetters => {
+                (progress.cursor().clone(), messages.iter().map(|message| message.seq).collect())
+            }
+        };
+        let releases = releases + i64::from(!released.is_empty());
+        Self {
+            term: term.number,
+            generation: term.generation,
+            parkings,
+            releases,
+            cursor,
+            released,
+        }
+    }
+
+    /// After a restore or a failover of the database, the copy may cover rows that now hold other
+    /// messages, or count on dead letters that no longer exist. Trusting it would lose those.
+    async fn is_trusted(&self, shard: &ShardContext, own: &TermStart) -> Result<bool> {
+        let is_current = own.term.copied_since.is_some_and(|since| self.term >= since);
+        if self.generation != own.term.generation
+            || self.parkings > own.counts.parkings
+            || !is_current
+        {
+            return Ok(false);
+        }
+        let (highest, id) = (self.cursor.highest(), self.cursor.highest_id());
+        // Retention may have deleted that row, but then the database's own cursor has its id.
+        Ok((highest, id) == (own.cursor.highest(), own.cursor.highest_id())
+            || (id.is_some() && shard.store.id_at(highest).await? == id))
+    }
+
+    /// Makes this copy the cursor of `start`, and brings the dead letters into line with it.
+    async fn adopt(mut self, shard: &ShardContext, start: &mut TermStart) -> Result<()> {
+        if self.releases > start.counts.releases {
+            // The last leader committed these dead letters, and died before it could delete them.
+            let settled = shard.dead_letters.settle(start.term.number, &self.released, true, &[]);
+            start.counts.releases = settled.await?.context(SUPERSEDED)?;
+        } else if self.releases < start.counts.releases {
+            let lost = shard.dead_letters.redelivered_after(self.releases).await?;
+            tracing::warn!(
+                sink = shard.sink_name(),
+                shard = shard.shard,
+                count = lost.len(),
+                "the broker has lost redelivered dead letters; reading them from the stream again"
+            );
+            lost.into_iter().for_each(|seq| self.cursor.reopen(seq));
+        }
+        // Store the copy even if its highest row is the same, because it may have fewer gaps. After a
+        // reshard, every shard waits until the stored cursors have no gap over an older row, and
+        // this shard may have no further batch that would cause a checkpoint.
+        if self.cursor.highest() >= start.cursor.highest() {
+            shard.store.checkpoint(&self.cursor, FeedMode::Polling);
+        }
+        start.cursor = self.cursor;
+        Ok(())
+    }
+}
+
+/// Begins a term that is higher than both the database's and the broker's, which shuts out earlier
+/// leaders, and chooses the cursor to continue from.
+pub(super) async fn claim(
+    shard: &ShardContext,
+    sink: &dyn OnceSink,
+) -> Result<(Box<dyn Claim>, TermStart)> {
+    let key = CheckpointKey::new(shard.installation, shard.sink_name(), shard.shard as u16);
+    let mut above = 0;
+    let (mut start, claim, stored) = loop {
+        let start = shard.store.begin_term(above, true).await?;
+        shard.require_lease()?;
+        let (claim, stored) = sink.claim(&key, start.term.number).await?;
+        if stored.term < start.term.number {
+            break (start, claim, stored);
+        }
+        above = stored.term;
+    };
+    match stored.position.as_deref().map(serde_json::from_str::<BrokerCursor>) {
+        None => {}
+        Some(Ok(copy)) if copy.is_trusted(shard, &start).await? => {
+            copy.adopt(shard, &mut start).await?
+        }
+        // A replay has moved the database's cursor on purpose.
+        Some(Ok(copy)) if copy.generation < start.term.generation => {}
+        Some(_) => tracing::warn!(
+            sink = key.sink,
+            shard = key.shard,
+            "the broker's cursor does not fit this database; using the database's"
+        ),
+    }
+    Ok((claim, start))
+}

@@ -1,0 +1,7 @@
+//! Logical replication, which tokio-postgres does not support.
+
+mod connection;
+mod receive;
+
+pub(crate) use connection::{Replication, SILENCE, obstacle_to_replication};
+pub(crate) use receive::{Consumer, receive};

@@ -1,0 +1,87 @@
+//! Connecting delivery to PostgreSQL, for one shard whose lock this process holds.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use crate::cursor::{Cursor, FeedMode, Seq};
+use crate::delivery::ShardStore;
+use crate::feed::{Batches, Budget, Feed, Feeds};
+use crate::leadership::{Lock, Signals};
+use crate::store::cursors::TermStart;
+use crate::store::dead_letters;
+use crate::store::replay::{self, Replay};
+
+pub(super) struct PostgresShard {
+    pub(super) lock: Arc<Lock>,
+    pub(super) feeds: Arc<Feeds>,
+    pub(super) budget: Budget,
+}
+
+impl PostgresShard {
+    pub(super) fn dead_letters(&self) -> dead_letters::Table {
+        dead_letters::Table {
+            pool: self.feeds.pool.clone(),
+            lock_connection: self.lock.connection().clone(),
+            sink: self.lock.sink.clone(),
+            shard: self.lock.shard,
+            copies_from_memory: self.feeds.source.external_table().is_some(),
+        }
+    }
+}
+
+#[async_trait]
+impl ShardStore for PostgresShard {
+    fn signals(&self) -> &Signals {
+        &self.lock.signals
+    }
+
+    fn has_lease(&self) -> bool {
+        self.lock.is_held()
+    }
+
+    async fn begin_term(&self, above: i64, copied: bool) -> Result<TermStart> {
+        self.lock.begin_term(above, copied).await
+    }
+
+    fn feed(&self, cursor: Cursor) -> Box<dyn Batches> {
+        let Self { lock, feeds, budget } = self;
+        Box::new(Feed::new(
+            feeds.clone(),
+            budget.clone(),
+            Some(lock.sink.clone()),
+            lock.shard,
+            cursor,
+        ))
+    }
+
+    async fn id_at(&self, seq: Seq) -> Result<Option<Uuid>> {
+        self.feeds.source.id_at(&self.feeds.pool, self.lock.shard, seq).await
+    }
+
+    fn checkpoint(&self, cursor: &Cursor, mode: FeedMode) {
+        self.lock.checkpoint(cursor, mode);
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.lock.flush().await
+    }
+
+    fn count_delivered(&self, messages: usize) {
+        self.lock.count_delivered(messages);
+    }
+
+    fn report(&self, error: Option<&str>) {
+        self.lock.report(error);
+    }
+
+    async fn replay(&self) -> Result<Replay> {
+        replay::load(&self.feeds.pool, &self.lock.sink, self.lock.shard).await
+    }
+
+    async fn apply_replay_request(&self, term: i64) -> Result<bool> {
+        replay::apply_request(self.lock.connection(), &self.lock.sink, self.lock.shard, term).await
+    }
+}

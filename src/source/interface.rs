@@ -1,0 +1,94 @@
+//! What the relay needs from a table of messages.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use pgcourier_sinks::Message;
+use uuid::Uuid;
+
+use crate::config::Start;
+use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::postgres::{Client, Pool};
+use crate::store::installation::ShardMap;
+use crate::store::read::{Limits, Probe, Rows};
+use crate::store::row::Values;
+
+/// When the writers of a source send a NOTIFY.
+pub(crate) enum Notifications<'a> {
+    /// Only while a relay holds the wakeup lock.
+    OnRequest,
+    /// At every publish, on this channel.
+    Always(&'a str),
+}
+
+/// A table whose rows are messages, divided into shards, and numbered by `seq` within each.
+#[async_trait]
+pub(crate) trait Source: Send + Sync {
+    /// The table's qualified name, or `None` for our own stream, which the SQL functions read directly.
+    fn external_table(&self) -> Option<&str>;
+
+    /// Whether a row can commit after one with a higher `seq` in its shard. If not, a gap is never
+    /// filled, and can be closed as soon as it is seen.
+    fn has_late_commits(&self) -> bool;
+
+    fn notifications(&self) -> Notifications<'_>;
+
+    /// The names of the columns that [`decode`](Self::decode) reads, in its order.
+    fn columns(&self) -> &'static [&'static str];
+
+    /// Returns the message, and how many bytes it counts for in a memory budget.
+    fn decode(&self, values: Values<'_, '_>) -> Result<(Message, usize)>;
+
+    /// The table's shards, given those of the `installation`.
+    async fn shard_map(&self, pool: &Pool, installation: ShardMap) -> Result<ShardMap>;
+
+    /// The `seq` after which each shard of a new sink starts. Empty if the database works that out.
+    async fn starts(
+        &self,
+        pool: &Pool,
+        shards: usize,
+        sink: &str,
+        start: Start,
+    ) -> Result<Vec<Seq>>;
+
+    /// For each shard, a cursor that covers everything committed so far.
+    async fn latest_cursors(&self, client: &Client) -> Result<Vec<Cursor>>;
+
+    /// Checks that the stored cursors of `sinks` still fit the table. Called before they are used.
+    async fn check_cursors(&self, pool: &Pool, sinks: &[String]) -> Result<()>;
+
+    /// Runs while the relay delivers. Returns if the table no longer has `shards` shards, for a
+    /// reason other than a reshard.
+    async fn monitor(&self, pool: &Pool, sinks: &[String], shards: usize);
+
+    /// Finds the shards that have rows above their `known` heads.
+    async fn probe(&self, client: &Client, known: &[Seq]) -> Result<Probe>;
+
+    /// Reads the rows that are pending for `cursor`. They are durable when this returns.
+    async fn read(
+        &self,
+        pool: &Pool,
+        shard: Shard,
+        cursor: &Cursor,
+        limits: Limits,
+    ) -> Result<Rows>;
+
+    /// The transactions that may still add rows to `shard`.
+    async fn in_flight(&self, pool: &Pool, shard: Shard) -> Result<BTreeSet<Transaction>>;
+
+    /// Whether any of the cursor's gaps up to `through` has a row in it.
+    async fn any_gap_is_filled(
+        &self,
+        pool: &Pool,
+        shard: Shard,
+        cursor: &Cursor,
+        through: Seq,
+    ) -> Result<bool>;
+
+    /// The `id` of the message at `seq`, if there is one.
+    async fn id_at(&self, pool: &Pool, shard: Shard, seq: Seq) -> Result<Option<Uuid>> {
+        let rows = self.read(pool, shard, &Cursor::new(seq - 1, None, []), Limits::ONE_ROW).await?;
+        Ok(rows.messages.first().filter(|message| message.seq == seq).map(|message| message.id))
+    }
+}

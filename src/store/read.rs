@@ -1,0 +1,170 @@
+//! Reading the rows that a cursor has not covered yet, from any source's table.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use pgcourier_sinks::Message;
+use tokio_postgres::Row;
+
+use super::ranges::Ranges;
+use super::row::OVERHEAD;
+use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::postgres::{Client, Pool, QUERY_TIMEOUT};
+
+/// While no row is larger than this, a read asks for as many rows as should fit, and drops any that
+/// do not. The server then needs no running sum of their sizes, which is a third of its work.
+pub(super) const SMALL_ROW: usize = 8 << 10;
+
+/// A FROM clause that gives up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
+///
+/// The gaps and the rows above them must be read by one statement, and so in one snapshot. With two,
+/// a channel's offsets 4 (in a gap) and 5 could both commit in between, and only 5 would be seen.
+/// The obvious `seq > x OR seq = ANY (gaps)` would be sorted whole before its LIMIT, whereas the
+/// lateral join is an ordered index scan for each range.
+pub(super) fn pending_rows(rows: &str, shard: &str, seq: &str) -> String {
+    format!(
+        "unnest($2::bigint[], $3::bigint[]) AS pending (first, past), LATERAL (
+             {rows} WHERE {shard} = $1 AND {seq} >= pending.first AND {seq} < pending.past ORDER BY {seq} LIMIT $4
+         ) AS s"
+    )
+}
+
+/// A query for `columns` of the first $4 [`pending_rows`]. It stops after the row that takes their
+/// total size past $5 bytes.
+pub(super) fn within_bytes(columns: &str, pending: &str) -> String {
+    format!(
+        "SELECT {columns} FROM (
+             SELECT s.*, sum(s.size + {OVERHEAD}) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM {pending} LIMIT $4
+         ) AS page
+         WHERE total - size - {OVERHEAD} < $5::integer"
+    )
+}
+
+/// How much to read: at most `rows`, and at most one row past `bytes`.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    /// Whether to expect [small rows](SMALL_ROW) only. The read then ends before any larger one.
+    pub(super) small: bool,
+    /// How many rows to allocate room for.
+    expected: usize,
+}
+
+impl Limits {
+    pub(crate) const ONE_ROW: Self =
+        Self { rows: 1, bytes: i32::MAX as usize, small: false, expected: 1 };
+
+    pub(crate) fn new(rows: usize, bytes: usize) -> Self {
+        Self { rows: rows.min(bytes / OVERHEAD), bytes, small: true, expected: 0 }
+    }
+
+    /// These limits, adjusted for rows the size of those in `last`, so that the server does not
+    /// fetch rows that would be dropped.
+    pub(crate) fn after(self, last: &Rows) -> Self {
+        let fitting = (self.bytes * last.messages.len()).checked_div(last.bytes);
+        Self {
+            rows: fitting.map_or(self.rows, |fitting| self.rows.min(fitting + 1)),
+            bytes: last.oversized.unwrap_or(self.bytes),
+            small: last.largest <= SMALL_ROW,
+            expected: last.messages.len() * 9 / 8,
+        }
+    }
+}
+
+/// The result of one read.
+#[derive(Clone, Default)]
+pub(crate) struct Rows {
+    pub(crate) messages: Vec<Message>,
+    /// What they count for in a memory budget.
+    pub(crate) bytes: usize,
+    /// Every visible pending row up to this `seq` is in `messages`. `Seq::MAX` if there are no more.
+    pub(crate) reached: Seq,
+    /// What the next row counts for, if that is more memory than this read was allowed.
+    pub(crate) oversized: Option<usize>,
+    /// The size of the largest row that the read met.
+    largest: usize,
+}
+
+/// A statement built on [`pending_rows`].
+pub(super) struct Query<'a> {
+    pub(super) sql: &'a str,
+    /// A row larger than this comes without its payload, and ends the read.
+    pub(super) whole_up_to: usize,
+    /// The column that says whether a row's commit may not have reached the disk yet.
+    pub(super) async_commit: usize,
+}
+
+/// Reads the rows that are pending for `cursor`. They are durable when this returns.
+pub(super) async fn read(
+    pool: &Pool,
+    Query { sql, whole_up_to, async_commit }: Query<'_>,
+    decode: impl Fn(&Row) -> Result<(Message, usize)>,
+    shard: Shard,
+    cursor: &Cursor,
+    Limits { rows, bytes, expected, .. }: Limits,
+) -> Result<Rows> {
+    let mut found = Rows { messages: Vec::with_capacity(expected.min(rows)), ..Rows::default() };
+    let mut maybe_unflushed = false;
+    let take = |row: Row| {
+        if found.largest > whole_up_to || found.bytes >= bytes {
+            return Ok(());
+        }
+        maybe_unflushed |= row.get::<_, Option<bool>>(async_commit) == Some(true);
+        let (message, weight) = decode(&row)?;
+        ensure!(message.seq > found.reached, "the stream was not read in order");
+        found.largest = found.largest.max(weight - OVERHEAD);
+        if found.largest <= whole_up_to {
+            found.reached = message.seq;
+            found.bytes += weight;
+            found.messages.push(message);
+        } else if found.largest > bytes {
+            found.oversized = Some(weight);
+        }
+        Ok(())
+    };
+    let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.pending().unzip();
+    let (limit, size) = (rows as i64, i32::try_from(whole_up_to)?);
+    pool.for_each(QUERY_TIMEOUT, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
+    if maybe_unflushed {
+        // With `synchronous_commit = off`, a crash could undo a row that we have already read. A
+        // synchronous commit of our own flushes the WAL past every commit that we have seen.
+        pool.query("UPDATE @schema@.installation SET flushed_at = now()", &[]).await?;
+    }
+    if found.largest <= whole_up_to && found.messages.len() < rows && found.bytes < bytes {
+        found.reached = Seq::MAX;
+    }
+    Ok(found)
+}
+
+/// What one look at the end of every shard found.
+pub(crate) struct Probe {
+    /// For each shard, its highest `seq` if that is above the one that the caller knew.
+    pub(crate) heads: Vec<Option<Seq>>,
+    /// The sum of the shards' sequences. It rises with every publish, committed or not.
+    pub(crate) drawn: Seq,
+    /// Whether commits wait for no synchronous standby.
+    pub(crate) commits_are_local: bool,
+}
+
+/// `sql` takes each shard's `known` head, and gives a row for each shard: its sequence's value, its
+/// new head, and whether commits are local.
+pub(super) async fn probe(client: &Client, sql: &str, known: &[Seq]) -> Result<Probe> {
+    let rows = client.query(sql, &[&known]).await?;
+    Ok(Probe {
+        heads: rows.iter().map(|row| row.get(1)).collect(),
+        drawn: rows.iter().map(|row| row.get(0)).fold(0, Seq::wrapping_add),
+        commits_are_local: rows.iter().all(|row| row.get(2)),
+    })
+}
+
+/// `sql` gives a row for each shard, with a cursor's highest `seq` and its gaps.
+pub(super) async fn cursors(client: &Client, sql: &str) -> Result<Vec<Cursor>> {
+    let cursor = |row: &Row| Ok(Cursor::new(row.get(0), None, row.try_get::<_, Ranges>(1)?.0));
+    client.query(sql, &[]).await?.iter().map(cursor).collect()
+}
+
+/// Decodes the rows of the SQL function `writers_of`.
+pub(super) fn transactions(rows: &[Row]) -> BTreeSet<Transaction> {
+    rows.iter().map(|row| Transaction { id: row.get(0), prepared: row.get(1) }).collect()
+}
