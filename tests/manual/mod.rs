@@ -1,1 +1,3 @@
-//! The commands that the manual shows.
+//! Tests of the manual itself: the commands that it shows work, and its links lead somewhere.
+
+mod tutorial;
