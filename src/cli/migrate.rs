@@ -8,13 +8,13 @@ use crate::postgres::migrate::{self, LATEST};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Print the SQL for your own migration tool, and connect to nothing
+    /// Print the SQL for your own migration tool, without connecting to the database
     #[arg(long, conflicts_with = "check")]
     print: bool,
-    /// With --print, leave out the migrations up to this version
+    /// With --print, print the upgrade of a schema that is at this version
     #[arg(long, value_name = "VERSION", requires = "print", default_value_t = 0)]
     after: u32,
-    /// Change nothing; exit with 1 unless the schema is ready for this relay
+    /// Change nothing, and exit with status 1 unless the schema is ready for this relay
     #[arg(long)]
     check: bool,
 }

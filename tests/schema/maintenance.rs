@@ -78,7 +78,7 @@ async fn retention_waits_for_every_sink() {
 }
 
 #[tokio::test]
-async fn a_row_in_a_hole_keeps_its_partition() {
+async fn a_row_in_a_gap_keeps_its_partition() {
     let db = Db::new().await;
     db.publish("a", 1).await;
     db.exec(&format!(
@@ -114,7 +114,7 @@ async fn a_commit_while_the_drop_waits_keeps_the_partition() {
 }
 
 #[tokio::test]
-async fn retention_max_drops_what_is_owed_and_says_so() {
+async fn retention_max_drops_undelivered_rows_and_says_so() {
     let db = Db::new().await;
     db.publish("a", 1).await;
     db.exec(&format!(

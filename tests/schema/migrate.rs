@@ -122,13 +122,14 @@ async fn an_upgrade_gives_up_rather_than_queue_for_a_lock() {
     assert!(db.run("migrate").await.contains("upgraded"));
 }
 
-/// Rows are written straight into the tables, since an early version lacks the functions.
+/// Versions 1 to 16 are what the first 16 migrations make, with no definitions applied. Rows are
+/// written straight into the tables, since an early version lacks the functions.
 #[tokio::test]
 async fn a_database_of_each_earlier_version_upgrades_with_nothing_lost() {
     let script = Db::empty().await.run("migrate --print").await;
     // So that a database of any encoding takes it.
     assert!(script.is_ascii());
-    for (version, (end, _)) in script.match_indices("\n-- 00").enumerate().skip(1) {
+    for (version, (end, _)) in script.match_indices("\n-- 00").enumerate().skip(1).take(16) {
         let db = Db::empty().await;
         db.exec(&script[..end]).await;
         db.exec(
@@ -138,7 +139,7 @@ async fn a_database_of_each_earlier_version_upgrades_with_nothing_lost() {
              FROM generate_series(1, 6) n",
         )
         .await;
-        // The first is delivered, the second perhaps parked, the third a hole, and from the fifth a backlog.
+        // The first is delivered, the second perhaps parked, the third in a gap, and from the fifth a backlog.
         let mut expected = vec![1, 2, 3, 4, 5, 6, 7];
         if version >= 4 {
             db.exec(

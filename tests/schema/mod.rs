@@ -1,4 +1,6 @@
 //! Installing, upgrading and maintaining the schema.
 
+mod files;
 mod maintenance;
 mod migrate;
+mod new_columns;

@@ -1,0 +1,138 @@
+-- Dead letters: messages that a sink rejected, and later messages of the same channel that wait
+-- behind them.
+--
+-- A channel is held, for one sink, exactly while it has rows in dead_letters with `holds` set. The
+-- commands never deliver or delete anything. They mark rows, by setting `retry_at` and `discarded`,
+-- and the shard's leader acts on the marks.
+
+-- When to retry a held message whose error is transient: after 1 second, doubling up to a minute.
+CREATE OR REPLACE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANGUAGE sql STABLE AS $$
+    SELECT now() + make_interval(secs => least(60, 2 ^ least(attempts - 1, 6)))
+$$;
+
+-- Makes the leaders of a sink's shards change its dead letters one at a time, once there has been a
+-- reshard.
+--
+-- After a reshard, one channel can have dead letters in two shards. Without this lock, leader A
+-- could redeliver the channel's last dead letter and see none behind it, while leader B parks a new
+-- message behind that same dead letter. Neither would mark the new one as due, and it would wait
+-- for ever.
+CREATE OR REPLACE FUNCTION @schema@.take_turn_at_letters(p_sink text) RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock(@schema@.lock_key('letters ' || p_sink)) WHERE @schema@.era() > 0
+$$;
+
+-- Parks messages as dead letters. Returns the cursor's new `parkings`, or null if the caller is no
+-- longer the leader.
+--
+-- The arrays have one element for each message. Its error is null if it only waits behind another,
+-- and `may_mend` says that the error is transient. The messages are copied from the stream, or, for
+-- a Centrifugo table, from the JSON array `copies`.
+CREATE OR REPLACE FUNCTION @schema@.park(
+    p_sink text, p_shard smallint, p_term bigint,
+    seqs bigint[], p_holds boolean[], errors text[], may_mend boolean[], copies jsonb
+) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    counted bigint;
+    copied  bigint;
+    names   text[];
+BEGIN
+    UPDATE @schema@.cursors SET parkings = parkings + 1
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING parkings INTO counted;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    PERFORM @schema@.take_turn_at_letters(p_sink);
+    WITH originals AS (
+        SELECT s.*, u.holds, u.error, u.transient
+        FROM unnest(seqs, p_holds, errors, may_mend) WITH ORDINALITY AS u (seq, holds, error, transient, place),
+             LATERAL (
+                 (SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload,
+                         payload_bytes, removed, created_at, previous, previous_bytes, size
+                  FROM @schema@.stream WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
+                 UNION ALL
+                 SELECT p_shard, u.seq, id, channel, channel_offset, epoch, key, type, headers, payload::jsonb,
+                        payload_bytes, removed, created_at, previous::jsonb, previous_bytes, size
+                 FROM jsonb_to_record(copies -> (u.place::integer - 1)) AS c (
+                     id uuid, channel text, channel_offset bigint, epoch text, key text, type text, headers jsonb,
+                     payload text, payload_bytes bytea, removed boolean, created_at timestamptz, previous text,
+                     previous_bytes bytea, size integer)
+                 WHERE copies IS NOT NULL) AS s
+    ), written AS (
+        INSERT INTO @schema@.dead_letters (
+            sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,
+            channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+            previous, previous_bytes)
+        SELECT p_sink, holds, error, (error IS NOT NULL)::integer,
+               CASE WHEN error IS NOT NULL THEN now() END,
+               CASE WHEN holds AND transient THEN @schema@.next_attempt(1) END, shard, seq, id, channel,
+               channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+               previous, previous_bytes
+        FROM originals
+        ON CONFLICT (sink, shard, seq) DO NOTHING
+    )
+    SELECT count(*), array_agg(DISTINCT channel) INTO copied, names FROM originals;
+    IF copied < cardinality(seqs) THEN
+        RAISE EXCEPTION 'a message to be parked is not in the stream';
+    END IF;
+    -- After a reshard, another shard's leader may just have redelivered the dead letter that these
+    -- messages were to wait behind. The first of them is then due at once.
+    UPDATE @schema@.dead_letters SET retry_at = now()
+    WHERE @schema@.era() > 0 AND letter = ANY (ARRAY(
+        SELECT first.letter FROM unnest(names) AS m (channel), LATERAL (
+            SELECT letter, error FROM @schema@.dead_letters
+            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
+        ) AS first WHERE first.error IS NULL));
+    RETURN counted;
+END $$;
+
+-- Records the result of redelivering dead letters. Those in `gone` were delivered or discarded, and
+-- those in `failed` were rejected again; the last three arrays describe `failed`, as in park.
+-- `copied` says that an exactly-once sink stored the redelivery together with its copy of the
+-- cursor. Returns the cursor's `releases`, or null if the caller is no longer the leader.
+CREATE OR REPLACE FUNCTION @schema@.settle_letters(
+    p_sink text, p_shard smallint, p_term bigint,
+    gone bigint[], copied boolean, failed bigint[], p_holds boolean[], errors text[], may_mend boolean[]
+) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    counted bigint;
+    moved   text[];
+BEGIN
+    UPDATE @schema@.cursors SET releases = releases + copied::integer
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING releases INTO counted;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF copied THEN
+        DELETE FROM @schema@.releases
+        WHERE sink = p_sink AND shard = p_shard AND release <= counted - 1000;
+        INSERT INTO @schema@.releases (sink, shard, release, seqs) VALUES (p_sink, p_shard, counted, gone);
+    END IF;
+    PERFORM @schema@.take_turn_at_letters(p_sink);
+    WITH deleted AS (
+        DELETE FROM @schema@.dead_letters WHERE sink = p_sink AND shard = p_shard AND seq = ANY (gone)
+        RETURNING channel, holds
+    ), updated AS (
+        UPDATE @schema@.dead_letters AS d
+        SET error = u.error, attempts = attempts + 1, attempted_at = now(), holds = u.holds,
+            retry_at = CASE WHEN discarded THEN now()
+                            WHEN u.holds AND u.transient THEN @schema@.next_attempt(attempts + 1) END
+        FROM unnest(failed, p_holds, errors, may_mend) AS u (seq, holds, error, transient)
+        WHERE d.sink = p_sink AND d.shard = p_shard AND d.seq = u.seq
+        RETURNING d.channel, d.holds
+    )
+    SELECT ARRAY(SELECT channel FROM deleted WHERE holds UNION SELECT channel FROM updated)
+    INTO moved;
+    -- Only the first dead letter of a held channel has a retry time. One that has just become the
+    -- first is due at once, unless it has just failed.
+    UPDATE @schema@.dead_letters SET retry_at = NULL
+    WHERE sink = p_sink AND shard = p_shard AND retry_at IS NOT NULL AND holds AND NOT discarded
+      AND channel = ANY (ARRAY(SELECT channel FROM @schema@.dead_letters
+                               WHERE sink = p_sink AND shard = p_shard AND seq = ANY (failed) AND holds))
+      AND seq <> ALL (failed);
+    UPDATE @schema@.dead_letters SET retry_at = now()
+    WHERE letter = ANY (ARRAY(
+        SELECT first.letter FROM unnest(moved) AS m (channel), LATERAL (
+            SELECT letter, shard, seq FROM @schema@.dead_letters
+            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
+        ) AS first WHERE first.shard <> p_shard OR first.seq <> ALL (failed)));
+    RETURN counted;
+END $$;

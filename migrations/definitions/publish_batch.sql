@@ -1,0 +1,130 @@
+-- Publishing many messages in one call. The rules at the top of publish.sql hold here too.
+
+-- Why a JSON value is not an object of publish's arguments, or null if it is one.
+CREATE OR REPLACE FUNCTION @schema@.problem_with_item(item jsonb) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN jsonb_typeof(item) <> 'object' THEN 'not an object'
+        WHEN item - '{channel,payload,key,type,headers,id,idempotency_key,sequenced}'::text[] <> '{}'
+            THEN 'unknown argument ' || left(jsonb_path_query_first(
+                item - '{channel,payload,key,type,headers,id,idempotency_key,sequenced}'::text[],
+                '$.keyvalue().key')::text, 64)
+        WHEN jsonb_typeof(item -> 'channel') <> 'string' THEN 'channel must be a string'
+        WHEN jsonb_typeof(item -> 'key') NOT IN ('string', 'number', 'null')
+            THEN 'key must be a string'
+        WHEN jsonb_typeof(item -> 'type') NOT IN ('string', 'null') THEN 'type must be a string'
+        WHEN jsonb_typeof(item -> 'idempotency_key') NOT IN ('string', 'number', 'null')
+            THEN 'idempotency_key must be a string'
+        WHEN jsonb_typeof(item -> 'sequenced') NOT IN ('boolean', 'null')
+            THEN 'sequenced must be true or false'
+        WHEN item ->> 'id' !~* '^[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}$' THEN 'id must be a UUID'
+    END
+$$;
+
+-- Checks a batch and converts it to rows. An error names the first bad item by its index.
+CREATE OR REPLACE FUNCTION @schema@.batch_items(publications jsonb) RETURNS @schema@.batch_item[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    items   @schema@.batch_item[];
+    problem text;
+BEGIN
+    IF jsonb_typeof(publications) IS DISTINCT FROM 'array' THEN
+        PERFORM @schema@.refuse('publications must be an array');
+    ELSIF jsonb_array_length(publications) > 100000 THEN
+        PERFORM @schema@.refuse('publications must hold at most 100000 items');
+    ELSIF NOT @schema@.is_unicode() THEN
+        PERFORM @schema@.require_unicode('publications', publications::text);
+    END IF;
+    SELECT format('publications[%s]: %s', place - 1, @schema@.problem_with_item(item)) INTO problem
+    FROM jsonb_array_elements(publications) WITH ORDINALITY AS e (item, place)
+    WHERE @schema@.problem_with_item(item) IS NOT NULL LIMIT 1;
+    IF problem IS NULL THEN
+        items := ARRAY(
+            SELECT ROW(
+                place, item ->> 'channel', item -> 'payload', octet_length((item -> 'payload')::text),
+                item ->> 'key', item ->> 'type', nullif(item -> 'headers', 'null'),
+                coalesce((item ->> 'id')::uuid, gen_random_uuid()), item ->> 'idempotency_key',
+                coalesce((item ->> 'sequenced')::boolean, true))::@schema@.batch_item
+            FROM jsonb_array_elements(publications) WITH ORDINALITY AS e (item, place));
+        SELECT format('publications[%s]: %s', place - 1, found_problem) INTO problem
+        FROM unnest(items), @schema@.problem_with(
+            channel, payload_size, key, type, headers, idempotency_key, sequenced) AS found_problem
+        WHERE found_problem IS NOT NULL LIMIT 1;
+    END IF;
+    IF problem IS NOT NULL THEN
+        PERFORM @schema@.refuse(problem);
+    END IF;
+    RETURN items;
+END $$;
+
+-- Publishes a JSON array of messages, and returns one result for each, in the same order.
+--
+-- Channels are locked in sorted order, so two batches cannot deadlock on them. Each channel's row
+-- is written at most twice, however many items it has: every update of a row within one transaction
+-- leaves a version behind, and makes the next update slower.
+CREATE OR REPLACE FUNCTION @schema@.publish_batch(publications jsonb) RETURNS SETOF @schema@.published
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    items    @schema@.batch_item[] := @schema@.batch_items(publications);
+    names    text[];
+    tops     bigint[];
+    counts   bigint[];
+    epochs   text[];
+    results  @schema@.published[];
+    result   @schema@.published;
+    item     record;
+BEGIN
+    WITH locked AS (
+        INSERT INTO @schema@.channels AS c (channel, top_offset)
+        SELECT DISTINCT channel, 0 FROM unnest(items) WHERE sequenced ORDER BY channel
+        ON CONFLICT (channel) DO UPDATE SET used_at = now()
+        RETURNING channel, top_offset, @schema@.epoch_on(@schema@.primary_timeline(), epoch_seed) AS epoch
+    )
+    SELECT array_agg(channel ORDER BY channel), array_agg(top_offset ORDER BY channel),
+           array_agg(epoch ORDER BY channel), array_agg(0)
+    INTO names, tops, epochs, counts FROM locked;
+
+    -- `slot` is the channel's index in the arrays above.
+    results := array_fill(NULL::@schema@.published, ARRAY[cardinality(items)]);
+    FOR item IN
+        SELECT place, channel, id, idempotency_key, sequenced,
+               dense_rank() OVER (PARTITION BY sequenced ORDER BY channel) AS slot
+        FROM unnest(items)
+        -- Unsequenced items lock no channel, so their idempotency keys are locked in sorted order too.
+        -- Otherwise two batches could deadlock on them.
+        ORDER BY channel, CASE WHEN NOT sequenced THEN idempotency_key END, place
+    LOOP
+        result := ROW(item.id, NULL, NULL, NULL);
+        IF item.sequenced THEN
+            result.channel_offset := tops[item.slot] + counts[item.slot] + 1;
+            result.epoch := epochs[item.slot];
+        END IF;
+        IF item.idempotency_key IS NOT NULL THEN
+            result := @schema@.claim_key(item.channel, item.idempotency_key, result);
+        END IF;
+        IF item.sequenced AND result.suppressed IS NULL THEN
+            counts[item.slot] := counts[item.slot] + 1;
+        END IF;
+        results[item.place] := result;
+    END LOOP;
+
+    INSERT INTO @schema@.channels AS c (channel, top_offset)
+    SELECT * FROM unnest(names, counts) AS used (channel, count) WHERE count > 0
+    ON CONFLICT (channel) DO UPDATE SET top_offset = c.top_offset + excluded.top_offset;
+
+    -- unnest returns the items in the array's order, so they take their seq in that order.
+    WITH written AS (
+        INSERT INTO @schema@.stream (
+            shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, size)
+        SELECT @schema@.shard_of(channel), @schema@.next_seq(channel),
+               id, channel, channel_offset, epoch, key, type, headers, payload,
+               @schema@.size_of(channel, payload_size, key, type, headers)
+        FROM unnest(items, results) AS u (
+            place, channel, payload, payload_size, key, type, headers, asked_id, idempotency_key,
+            sequenced, id, channel_offset, epoch, suppressed)
+        WHERE suppressed IS NULL
+        RETURNING shard
+    )
+    SELECT count(@schema@.ring(shard)) INTO item FROM (SELECT DISTINCT shard FROM written) AS shards;
+
+    RETURN QUERY SELECT * FROM unnest(results);
+END $$;
