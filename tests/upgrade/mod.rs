@@ -1,1 +1,8 @@
-//! Compatibility with the released binary.
+//! Compatibility with the release: its binary is built from its commit by `scripts/with-servers`.
+
+mod access;
+mod catalog;
+mod files;
+mod locks;
+mod release;
+mod rolling;
