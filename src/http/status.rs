@@ -86,7 +86,7 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
     });
     per_sink(
         "overtaken_timestamp_seconds",
-        "When Centrifugo's retention last deleted rows that the sink had not read",
+        "When Centrifugo's retention last deleted rows that the sink may not have delivered",
         |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),
     );
     let broken = status
