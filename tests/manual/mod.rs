@@ -1,3 +1,4 @@
 //! Tests of the manual itself: the commands that it shows work, and its links lead somewhere.
 
+mod links;
 mod tutorial;
