@@ -33,6 +33,7 @@ pub(crate) struct Metrics {
 }
 
 /// The metrics of one sink.
+#[derive(Clone)]
 pub(crate) struct Meters {
     pub(crate) delivered: Counter,
     pub(crate) retries: Counter,

@@ -51,8 +51,8 @@ pub(crate) trait ShardStore: Send + Sync {
     /// The rows that `cursor` does not cover, now and as they commit.
     fn feed(&self, cursor: Cursor) -> Box<dyn Batches>;
 
-    /// The `id` of the message at `seq`, if there is one.
-    async fn id_at(&self, seq: Seq) -> Result<Option<Uuid>>;
+    /// The `seq` and `id` of the first visible row that is pending for `cursor`.
+    async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>>;
 
     /// Has `cursor` stored soon, under the current term.
     fn checkpoint(&self, cursor: &Cursor, mode: FeedMode);

@@ -38,6 +38,8 @@ mod leader;
 mod pipeline;
 mod progress;
 mod redelivery;
+#[cfg(test)]
+mod simulation;
 mod sink_state;
 mod steps;
 mod writer;

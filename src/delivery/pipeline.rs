@@ -14,7 +14,6 @@ use super::progress::Progress;
 use super::redelivery::Redelivery;
 use super::steps::Step;
 use super::writer::{self, Origin, Request, SendResult, Writer};
-use crate::config::OnReject;
 use crate::cursor::{Cursor, Seq};
 use crate::feed::Batch;
 use crate::store::cursors::{Term, TermStart};
@@ -104,29 +103,14 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         }
         // Say that a step rejects a channel's offset 5. If 5 were parked at once and the sink then
         // failed on 4, a checkpoint could cover 5 but not 4, and a retry of 5 could overtake 4. So
-        // what comes before a rejected message is written first.
-        let mut behind = self.take_behind(&rejected, &mut messages);
+        // what comes before a rejected message is written first, and what comes after it, last.
+        let mut behind = take_behind(&rejected, &mut messages);
         let deferred: Vec<_> = seqs(&behind, &rejected).collect();
-        self.write(messages, &deferred, false).await?;
+        if !messages.is_empty() || self.commit_deadline().is_some() {
+            self.write(messages, &deferred, false).await?;
+        }
         self.dead_letters.reject(rejected, &mut behind).await?;
         self.write(behind, &[], false).await
-    }
-
-    /// Takes out of `messages` those that must not pass one of `rejected`.
-    fn take_behind(
-        &self,
-        rejected: &[(Message, Rejection)],
-        messages: &mut Vec<Message>,
-    ) -> Vec<Message> {
-        let mut firsts = HashMap::new();
-        for (message, _) in rejected {
-            firsts.entry(&message.channel).or_insert(message.seq);
-        }
-        let keeps_order = self.shard.sink.config.on_reject != OnReject::Skip;
-        let is_behind = |message: &mut Message| {
-            keeps_order && firsts.get(&message.channel).is_some_and(|first| message.seq > *first)
-        };
-        messages.extract_if(.., is_behind).collect()
     }
 
     /// Takes out of `messages`, and returns in order of `seq`, those that a step rejects.
@@ -247,7 +231,9 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
 
     /// Starts or cancels a replay, if that has been asked for. If so, returns true: the term is over.
     pub(super) async fn apply_replay_request(&mut self) -> Result<bool> {
-        // The replay changes the stored cursor, so that has to be up to date.
+        // The replay changes the stored cursor, so that has to be up to date. It also makes the broker's
+        // copy invalid, which is our only way to notice that the broker has lost messages.
+        self.writer.verify().await?;
         self.checkpoint([], true);
         self.shard.store.flush().await?;
         self.shard.store.apply_replay_request(self.term.number).await
@@ -259,6 +245,18 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         self.backoff.succeeded();
         Ok(())
     }
+}
+
+/// Takes out of `messages` those that come after one of `rejected` on its channel.
+fn take_behind(rejected: &[(Message, Rejection)], messages: &mut Vec<Message>) -> Vec<Message> {
+    let mut firsts = HashMap::new();
+    for (message, _) in rejected {
+        firsts.entry(&message.channel).or_insert(message.seq);
+    }
+    let is_behind = |message: &mut Message| {
+        firsts.get(&message.channel).is_some_and(|first| message.seq > *first)
+    };
+    messages.extract_if(.., is_behind).collect()
 }
 
 fn seqs<'a>(

@@ -12,7 +12,7 @@ use super::dead_letters::DeadLetters;
 use super::sink_state::REDELIVERY_PERMITS;
 use crate::config::OnReject;
 use crate::cursor::{Cursor, Seq};
-use crate::store::dead_letters::DeadLetter;
+use crate::store::dead_letters::{DeadLetter, Due};
 
 /// How long a shard waits for a permit, with its new messages waiting too. If it gets none, it tries
 /// again at the next heartbeat.
@@ -56,15 +56,22 @@ impl<'a> Redelivery<'a> {
             (permit, due) = (all, store.due(rows, bytes, true).await?);
         }
         keep_deliverable(&mut due, cursor);
+        // Say that offset 1 of a held channel was redelivered, and the broker then lost it. It is now
+        // a gap in the cursor, and the dead letter with offset 2 must wait until it has been read again.
+        if cursor.has_gaps()
+            && !due.is_empty()
+            && let Some((unread, _)) = shard.store.first_pending(cursor).await?
+        {
+            due.retain(|due| !due.holds || due.message.seq < unread);
+        }
         if !due.is_empty() || !discarded.is_empty() {
             // There may be more, which should not have to wait for a heartbeat.
             shard.store.signals().redelivery_due.notify_one();
         }
         let may_hold = shard.sink.config.on_reject != OnReject::Skip;
-        let holding =
-            due.iter().filter(|(_, holds)| *holds && may_hold).map(|(message, _)| message.seq);
+        let holding = due.iter().filter(|due| due.holds && may_hold).map(|due| due.message.seq);
         let redelivery = Self { holding: holding.collect(), _permit: permit? };
-        Ok(Some((redelivery, due.into_iter().map(|(message, _)| message).collect())))
+        Ok(Some((redelivery, due.into_iter().map(|due| due.message).collect())))
     }
 
     /// Returns those of `rejected` whose new errors are to be recorded, and takes out of `rest` the
@@ -88,16 +95,23 @@ impl<'a> Redelivery<'a> {
     }
 }
 
-/// A dead letter that the cursor does not cover, as during a replay, has to wait until it does. If it
-/// holds its channel, the ones behind it wait too.
-fn keep_deliverable(due: &mut Vec<(Message, bool)>, cursor: &Cursor) {
-    let mut waiting = HashSet::new();
-    due.retain(|(message, holds)| {
+/// Leaves out the dead letters that must wait for a later batch. If one of those holds its channel,
+/// the ones behind it wait too. There are two reasons to wait:
+///
+/// - The cursor does not cover it, as during a replay.
+/// - It has been rejected before, and others of its channel come before it. Say that offsets 1 and 2
+///   are sent in one transaction, and Kafka refuses 2. The producer can then be unusable, so the
+///   attempt to send 1 alone fails and ends the term. If the next term sent both again, 1 would
+///   never be delivered.
+fn keep_deliverable(due: &mut Vec<Due>, cursor: &Cursor) {
+    let mut is_blocked = HashMap::new();
+    due.retain(|Due { message, holds, was_rejected }| {
         let covered = cursor.covers(message.seq);
-        if *holds && !covered {
-            waiting.insert(message.channel.clone());
+        if !holds {
+            return covered;
         }
-        covered && !(*holds && waiting.contains(&message.channel))
+        let channel = is_blocked.entry(message.channel.clone());
+        !*channel.and_modify(|blocked| *blocked |= *was_rejected || !covered).or_insert(!covered)
     });
 }
 
@@ -110,12 +124,12 @@ mod tests {
         let entry = |(seq, channel, holds): (i64, &str, bool)| {
             let mut message = Message::default();
             (message.seq, message.channel) = (seq, channel.into());
-            (message, holds)
+            Due { message, holds, was_rejected: false }
         };
         let parked =
             [(2, "a", true), (5, "a", true), (6, "b", false), (20, "a", true), (21, "b", true)];
         let mut due = Vec::from(parked.map(entry));
         keep_deliverable(&mut due, &Cursor::new(30, None, [(4, 10)]));
-        assert_eq!(Vec::from_iter(due.iter().map(|(message, _)| message.seq)), [2, 21]);
+        assert_eq!(Vec::from_iter(due.iter().map(|due| due.message.seq)), [2, 21]);
     }
 }

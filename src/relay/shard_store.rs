@@ -57,8 +57,8 @@ impl ShardStore for PostgresShard {
         ))
     }
 
-    async fn id_at(&self, seq: Seq) -> Result<Option<Uuid>> {
-        self.feeds.source.id_at(&self.feeds.pool, self.lock.shard, seq).await
+    async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>> {
+        self.feeds.source.first_pending(&self.feeds.pool, self.lock.shard, cursor).await
     }
 
     fn checkpoint(&self, cursor: &Cursor, mode: FeedMode) {

@@ -86,9 +86,14 @@ pub(crate) trait Source: Send + Sync {
         through: Seq,
     ) -> Result<bool>;
 
-    /// The `id` of the message at `seq`, if there is one.
-    async fn id_at(&self, pool: &Pool, shard: Shard, seq: Seq) -> Result<Option<Uuid>> {
-        let rows = self.read(pool, shard, &Cursor::new(seq - 1, None, []), Limits::ONE_ROW).await?;
-        Ok(rows.messages.first().filter(|message| message.seq == seq).map(|message| message.id))
+    /// The `seq` and `id` of the first visible row that is pending for `cursor`.
+    async fn first_pending(
+        &self,
+        pool: &Pool,
+        shard: Shard,
+        cursor: &Cursor,
+    ) -> Result<Option<(Seq, Uuid)>> {
+        let rows = self.read(pool, shard, cursor, Limits::ONE_ROW).await?;
+        Ok(rows.messages.first().map(|message| (message.seq, message.id)))
     }
 }

@@ -47,6 +47,14 @@ pub(crate) struct DeadLetter {
     pub(crate) rejection: Option<Rejection>,
 }
 
+/// A dead letter that may be sent again.
+pub(crate) struct Due {
+    pub(crate) message: Message,
+    pub(crate) holds: bool,
+    /// Whether it has been rejected itself, rather than only waiting behind another.
+    pub(crate) was_rejected: bool,
+}
+
 /// The dead letters of one sink and shard.
 #[async_trait]
 pub(crate) trait DeadLetterStore: Send + Sync {
@@ -68,9 +76,9 @@ pub(crate) trait DeadLetterStore: Send + Sync {
 
     async fn any_due(&self) -> Result<bool>;
 
-    /// The next dead letters to redeliver, in order, each with whether it holds its channel. One of
-    /// more than `bytes` is returned only if `large` is set.
-    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<(Message, bool)>>;
+    /// The next dead letters to redeliver, in order. One of more than `bytes` is returned only if
+    /// `large` is set.
+    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<Due>>;
 
     /// Adds dead letters. Returns the cursor's new `parkings`, or `None` if `term` is over.
     async fn park(&self, term: i64, parked: &[DeadLetter]) -> Result<Option<i64>>;
@@ -145,17 +153,21 @@ impl DeadLetterStore for Table {
         Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
     }
 
-    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<(Message, bool)>> {
-        let sql = format!("SELECT {}, holds {DUE}", row::COLUMNS.join(", "));
+    async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<Due>> {
+        let sql = format!(
+            "SELECT {}, holds, error IS NOT NULL AS was_rejected {DUE}",
+            row::COLUMNS.join(", ")
+        );
         let found = self
             .pool
             .query(&sql, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
             .await?;
-        let due = found
-            .into_iter()
-            .map(|found| Ok((row::decode(row::values(&found))?.0, found.get(row::COLUMNS.len()))));
-        let mut due = due.collect::<Result<Vec<(Message, bool)>>>()?;
-        due.sort_by_key(|(message, _)| message.seq);
+        let decode = |found: tokio_postgres::Row| {
+            let message = row::decode(row::values(&found))?.0;
+            Ok(Due { message, holds: found.get("holds"), was_rejected: found.get("was_rejected") })
+        };
+        let mut due = found.into_iter().map(decode).collect::<Result<Vec<_>>>()?;
+        due.sort_by_key(|due| due.message.seq);
         Ok(due)
     }
 

@@ -62,8 +62,12 @@ impl BrokerCursor {
         }
         let (highest, id) = (self.cursor.highest(), self.cursor.highest_id());
         // Retention may have deleted that row, but then the database's own cursor has its id.
-        Ok((highest, id) == (own.cursor.highest(), own.cursor.highest_id())
-            || (id.is_some() && shard.store.id_at(highest).await? == id))
+        if (highest, id) == (own.cursor.highest(), own.cursor.highest_id()) {
+            return Ok(true);
+        }
+        let Some(id) = id else { return Ok(false) };
+        let from_there = Cursor::new(highest - 1, None, []);
+        Ok(shard.store.first_pending(&from_there).await? == Some((highest, id)))
     }
 
     /// Makes this copy the cursor of `start`, and brings the dead letters into line with it.

@@ -1,0 +1,62 @@
+//! What the simulated broker has stored, and which messages are rejected.
+
+use std::collections::BTreeMap;
+
+use pgcourier_sinks::{Message, Rejection};
+use uuid::Uuid;
+
+use crate::cursor::Shard;
+
+#[derive(Default)]
+pub(super) struct Broker {
+    /// Every write, in order.
+    pub(super) log: Vec<Write>,
+    /// For each shard, the highest term that has claimed it.
+    pub(super) terms: BTreeMap<Shard, i64>,
+    /// How many times it has gone back in time. That ends every claim.
+    pub(super) failovers: u32,
+    pub(super) poison: BTreeMap<Uuid, Poison>,
+}
+
+pub(super) struct Write {
+    pub(super) shard: Shard,
+    pub(super) messages: Vec<Message>,
+    /// The relay's cursor, in an exactly-once sink.
+    pub(super) position: Option<String>,
+}
+
+/// Why a message cannot be delivered, until the script removes the cause.
+#[derive(Clone, Copy)]
+pub(super) struct Poison {
+    pub(super) rejected_by: Rejecter,
+    pub(super) is_transient: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rejecter {
+    Transform,
+    Encoder,
+    /// The sink knows before it sends anything, as with a missing topic.
+    Client,
+    /// Only the broker can tell, and that aborts the transaction.
+    Broker,
+}
+
+impl Broker {
+    pub(super) fn stored(&self) -> impl Iterator<Item = &Message> {
+        self.log.iter().flat_map(|write| &write.messages)
+    }
+
+    pub(super) fn position(&self, shard: Shard) -> Option<&String> {
+        self.log.iter().rfind(|write| write.shard == shard)?.position.as_ref()
+    }
+
+    pub(super) fn rejection(&self, message: &Message, by: Rejecter) -> Option<Rejection> {
+        let poison = self.poison.get(&message.id).filter(|poison| poison.rejected_by == by)?;
+        Some(if poison.is_transient {
+            Rejection::transient("poison")
+        } else {
+            Rejection::permanent("poison")
+        })
+    }
+}
