@@ -6,7 +6,7 @@ use crate::support::{Broker, Db, Kind, Seen, assert_in_order, on_sinks, port_of}
 
 on_sinks!(a_rejected_message_holds_only_its_channel: redis_pubsub, redis_streams, nats, jetstream, kafka, kafka_once);
 on_sinks!(a_limit_that_only_the_broker_knows_keeps_order: jetstream, kafka, kafka_once);
-on_sinks!(a_missing_topic_mends_itself: jetstream, kafka, kafka_once);
+on_sinks!(a_missing_topic_is_retried_until_it_exists: jetstream, kafka, kafka_once);
 on_sinks!(skip_parks_the_message_and_goes_on: nats, redis_streams);
 on_sinks!(stop_halts_the_shard_and_skips_nothing: nats, kafka, redis_streams);
 
@@ -21,12 +21,12 @@ async fn publish_with_poison(db: &Db, bytes: usize) {
     .await;
 }
 
-async fn letters(db: &Db, arguments: &[&str]) -> String {
+async fn dead_letters(db: &Db, arguments: &[&str]) -> String {
     db.command(&[&["dead-letters"], arguments].concat()).ends_with(0).await.output()
 }
 
 async fn list(db: &Db) -> Vec<Value> {
-    serde_json::from_str(&letters(db, &["list", "--json"]).await).unwrap()
+    serde_json::from_str(&dead_letters(db, &["list", "--json"]).await).unwrap()
 }
 
 fn on_channel(seen: &[Seen], channel: &str) -> Vec<i64> {
@@ -55,20 +55,20 @@ async fn a_rejected_message_holds_only_its_channel(kind: Kind) {
     );
     assert!(letter["error"].as_str().unwrap().contains("too large"), "{letter}");
     let id = letter["id"].to_string();
-    let whole: Value = serde_json::from_str(&letters(&db, &["show", &id]).await).unwrap();
+    let whole: Value = serde_json::from_str(&dead_letters(&db, &["show", &id]).await).unwrap();
     assert_eq!(
         (whole["data"].as_str().unwrap().len(), &whole["key"]),
         ((1 << 20) - 12, &json!("k"))
     );
-    letters(&db, &["retry", &id]).await;
+    dead_letters(&db, &["retry", &id]).await;
     db.until("SELECT max(attempts) = 2 FROM courier.dead_letters").await;
-    letters(&db, &["discard", letter["message_id"].as_str().unwrap()]).await;
+    dead_letters(&db, &["discard", letter["message_id"].as_str().unwrap()]).await;
     db.until(NO_LETTERS).await;
     db.publish("a", 7).await;
     assert_eq!(on_channel(&broker.sees(6).await, "a"), [1, 3, 4, 5]);
 }
 
-/// The limit is also far below a batch's size, so innocent batches are refused whole.
+/// The limit is also far below a batch's size, so batches of valid messages are refused whole.
 async fn a_limit_that_only_the_broker_knows_keeps_order(kind: Kind) {
     let db = Db::with_one_shard().await;
     let broker = Broker::on(kind, &db, port_of(if kind.is_kafka() { "KAFKA" } else { "NATS" }));
@@ -85,7 +85,7 @@ async fn a_limit_that_only_the_broker_knows_keeps_order(kind: Kind) {
     assert_eq!(list(&db).await.len(), 1);
 }
 
-async fn a_missing_topic_mends_itself(kind: Kind) {
+async fn a_missing_topic_is_retried_until_it_exists(kind: Kind) {
     let db = Db::new().await;
     let broker = Broker::on(kind, &db, port_of(if kind.is_kafka() { "KAFKA" } else { "NATS" }));
     db.publish_many(30, 3).await;
@@ -107,10 +107,12 @@ async fn skip_parks_the_message_and_goes_on(kind: Kind) {
     publish_with_poison(&db, 2 << 20).await;
     let _relay = db.relay(&format!("{}on_reject = 'skip'", broker.sink("s")));
     assert_eq!(on_channel(&broker.sees(3).await, "a"), [1, 3]);
-    assert!(letters(&db, &["list", "--sink", "s", "--channel", "a"]).await.contains("skipped"));
-    assert_eq!(letters(&db, &["list", "--channel", "b"]).await, "no dead letters\n");
+    assert!(
+        dead_letters(&db, &["list", "--sink", "s", "--channel", "a"]).await.contains("skipped")
+    );
+    assert_eq!(dead_letters(&db, &["list", "--channel", "b"]).await, "no dead letters\n");
     db.exec("UPDATE courier.dead_letters SET payload = '2'").await;
-    letters(&db, &["retry", "--all"]).await;
+    dead_letters(&db, &["retry", "--all"]).await;
     db.until(NO_LETTERS).await;
     assert_eq!(on_channel(&broker.sees(4).await, "a"), [1, 3, 2]);
 }
@@ -129,7 +131,7 @@ async fn stop_halts_the_shard_and_skips_nothing(kind: Kind) {
 }
 
 #[tokio::test]
-async fn a_long_queue_behind_a_letter_costs_no_memory_and_outlives_retention() {
+async fn a_long_queue_behind_a_dead_letter_costs_no_memory_and_outlives_retention() {
     let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::RedisStreams, &db).await;
     let mut redis = broker.redis().get_connection().unwrap();
@@ -143,7 +145,7 @@ async fn a_long_queue_behind_a_letter_costs_no_memory_and_outlives_retention() {
     assert_eq!(list(&db).await[0]["waiting"], 99_999);
     db.exec("TRUNCATE courier.stream").await;
     redis::cmd("DEL").arg(&key).exec(&mut redis).unwrap();
-    letters(&db, &["retry", "--all"]).await;
+    dead_letters(&db, &["retry", "--all"]).await;
     db.until(NO_LETTERS).await;
     assert!(relay.peak_memory() < 64, "{} MB", relay.peak_memory());
     let seen = broker.seen().await;
@@ -152,7 +154,7 @@ async fn a_long_queue_behind_a_letter_costs_no_memory_and_outlives_retention() {
 }
 
 #[tokio::test]
-async fn old_skipped_letters_are_pruned_and_held_ones_never() {
+async fn old_skipped_dead_letters_are_pruned_and_held_ones_never() {
     let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::Nats, &db).await;
     publish_with_poison(&db, 2 << 20).await;
@@ -173,7 +175,7 @@ async fn the_commands_explain_what_they_cannot_do() {
     .await;
     let _relay = db.relay(&broker.sink("s").replace("{channel}", "{key}"));
     db.drained().await;
-    let table = letters(&db, &["list"]).await;
+    let table = dead_letters(&db, &["list"]).await;
     assert!(table.contains("a\\u{1b}[2J") && table.contains("needs {key}"), "{table}");
     let waiting = db
         .value::<i64>("SELECT letter FROM courier.dead_letters WHERE error IS NULL")
@@ -204,7 +206,7 @@ async fn a_bad_message_among_the_waiting_holds_the_channel_again() {
     publish_with_poison(&db, 2 << 20).await;
     let _relay = db.relay(&broker.sink("s"));
     db.drained().await;
-    letters(&db, &["discard", "--all"]).await;
+    dead_letters(&db, &["discard", "--all"]).await;
     db.until("SELECT array_agg(channel_offset ORDER BY seq) = '{5,6}' AND count(retry_at) = 0 FROM courier.dead_letters").await;
     assert_eq!(on_channel(&broker.seen().await, "a"), [1, 3, 4]);
 }
@@ -227,9 +229,9 @@ async fn a_stopped_shard_lets_nothing_pass_and_stops_no_other() {
     assert_eq!(broker.sees(elsewhere as usize).await.len(), elsewhere as usize);
 }
 
-/// JetStream takes one message of a channel at a time, so a batch of one channel would crawl.
+/// JetStream takes one message of a channel at a time, so a batch of one channel would be very slow.
 #[tokio::test]
-async fn held_channels_are_released_side_by_side() {
+async fn held_channels_are_redelivered_side_by_side() {
     let db = Db::new().await;
     db.run("reshard 1").await;
     db.publish_many(40, 2).await;

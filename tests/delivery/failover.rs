@@ -29,7 +29,7 @@ async fn replicated(db: &Db) {
         .await;
 }
 
-/// Lists the standby first, so that the relay has to pass it over.
+/// Lists the standby first, so that the relay has to skip it.
 fn name_both(db: &mut Db, standby: &Cluster) {
     db.url = format!(
         "postgres://app@127.0.0.1:{},127.0.0.1:{}/{}?target_session_attrs=read-write",

@@ -6,15 +6,15 @@ use crate::support::{Db, Mode, assert_in_order, eventually, in_both_modes};
 
 in_both_modes!(
     a_late_commit_arrives_after_a_restart,
-    an_unrelated_transaction_leaves_no_holes,
+    an_unrelated_transaction_leaves_no_gaps,
     commit_order_wins_over_transaction_ids,
     a_prepared_transaction_is_waited_for,
     a_million_rows_in_one_transaction_take_little_memory,
     large_payloads_take_little_memory,
-    a_new_sink_at_latest_is_owed_what_is_in_flight,
+    a_new_sink_at_latest_gets_what_is_in_flight,
     a_clean_restart_repeats_nothing,
     lost_connections_lose_nothing,
-    unsequenced_publications_keep_causal_order,
+    unsequenced_messages_keep_causal_order,
 );
 
 const NO_HOLES: &str = "SELECT bool_and(holes = '{}') FROM courier.cursors";
@@ -38,7 +38,7 @@ async fn a_late_commit_arrives_after_a_restart(mode: Mode) {
     db.drained().await;
     drop(relay);
     let _relay = db.relay(&mode.to_stdout());
-    // Enough rounds for the new leader to look for suspects several times.
+    // Enough rounds for the new leader to look for in-flight transactions several times.
     for n in 2..=12 {
         db.publish(&channel, n).await;
         db.drained().await;
@@ -49,7 +49,7 @@ async fn a_late_commit_arrives_after_a_restart(mode: Mode) {
     db.until(NO_HOLES).await;
 }
 
-async fn an_unrelated_transaction_leaves_no_holes(mode: Mode) {
+async fn an_unrelated_transaction_leaves_no_gaps(mode: Mode) {
     let db = Db::alone("").await;
     let _relay = db.relay_in(mode).await;
     let _unrelated = db.begin("SELECT pg_current_xact_id()").await;
@@ -143,7 +143,7 @@ async fn large_payloads_take_little_memory(mode: Mode) {
     assert_eq!(written / 10_000_000, 500);
 }
 
-async fn a_new_sink_at_latest_is_owed_what_is_in_flight(mode: Mode) {
+async fn a_new_sink_at_latest_gets_what_is_in_flight(mode: Mode) {
     let db = Db::alone("").await;
     let (slow_channel, channel) = neighbours(&db).await;
     let slow = db.begin(&format!("SELECT courier.publish('{slow_channel}', '1')")).await;
@@ -201,7 +201,7 @@ async fn lost_connections_lose_nothing(mode: Mode) {
     db.led_in(mode, &relay).await;
 }
 
-async fn unsequenced_publications_keep_causal_order(mode: Mode) {
+async fn unsequenced_messages_keep_causal_order(mode: Mode) {
     let db = Db::alone("").await;
     let _relay = db.relay_in(mode).await;
     let publish = |n| format!("SELECT courier.publish('hot', '{n}', sequenced => false)");
@@ -215,11 +215,11 @@ async fn unsequenced_publications_keep_causal_order(mode: Mode) {
 }
 
 #[tokio::test]
-async fn writers_ring_only_while_a_relay_sleeps() {
+async fn writers_notify_only_while_a_relay_sleeps() {
     let db = Db::new().await;
     let would_ring = "NOT pg_try_advisory_xact_lock_shared(courier.lock_key('bell'))";
     assert!(!db.value::<bool>(&format!("SELECT {would_ring}")).await);
-    // With the timer out of the way only a ring can wake the holder of the bell, and its guest.
+    // With so long a poll_interval, only a notification can wake either relay.
     let config = |sink| format!("source.poll_interval = '1h'\n[sinks.{sink}]\ntype = 'stdout'");
     let relays = [db.relay(&config("one")), db.relay(&config("two"))];
     db.until("SELECT count(leader) = 16 FROM courier.cursors").await;

@@ -28,17 +28,17 @@ struct Scripted(Arc<Mutex<Script>>);
 #[async_trait]
 impl Sink for Scripted {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let (script, mut wave) = (&mut *self.0.lock().unwrap(), InFlightWindow::default());
+        let (script, mut window) = (&mut *self.0.lock().unwrap(), InFlightWindow::default());
         for (index, message) in messages.iter().enumerate() {
             let n = message.key.as_ref().unwrap().parse().unwrap();
             let luck = script.flaky.as_mut().map_or(u8::MAX, |random| random.u8(..12));
             if script.stalled || luck == 0 {
                 return Err(Failure::unavailable("refused"));
-            } else if !wave.admits(message) {
+            } else if !window.admits(message) {
                 continue;
             } else if script.rejected.contains(&n) {
                 report.reject(index, Rejection::permanent("poison"));
-                wave.close(message);
+                window.close(message);
                 continue;
             }
             let stored = script.stored.entry(message.channel.clone()).or_default();

@@ -43,7 +43,7 @@ async fn no_deduplication_swallows_a_replay(kind: Kind) {
 }
 
 #[tokio::test]
-async fn a_replay_waits_for_a_relay_and_passes_over_nothing_that_is_owed() {
+async fn a_replay_waits_for_a_relay_and_passes_over_nothing_that_is_pending() {
     let db = Db::new().await;
     db.exec("SELECT courier.publish('a', '1'), courier.publish('b', '2')").await;
     let relay = db.relay(&Mode::Polling.to_stdout());

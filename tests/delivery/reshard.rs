@@ -36,7 +36,7 @@ async fn resharding_under_load_loses_and_reorders_nothing(mode: Mode) {
     tokio::join!(join_all(["READ COMMITTED", "REPEATABLE READ"].map(write)), reshard);
     let misplaced = "SELECT count(*) FROM courier.stream WHERE seq >> 48 = 3 AND shard <> courier.shard_of(channel)";
     assert_eq!(db.value::<i64>(misplaced).await, 0);
-    // A sink that starts now has four eras to go through.
+    // A sink that starts now has four shard-map versions to go through.
     let _third = db.relay(&late.sink("late"));
     let total = db.value::<i64>("SELECT count(*) FROM courier.stream").await as usize;
     for seen in [db.sees(total).await, once.sees(total).await, late.sees(total).await] {
@@ -89,7 +89,7 @@ async fn a_channel_that_is_held_across_reshards_holds_only_itself() {
 
 /// The relay died between the broker's commit of a replay's last rows and its own checkpoint.
 #[tokio::test]
-async fn a_checkpoint_that_is_behind_the_brokers_does_not_hold_up_the_next_era() {
+async fn a_checkpoint_that_is_behind_the_brokers_does_not_hold_up_the_new_shard_map() {
     let db = Db::with_one_shard().await;
     let broker = Broker::new(Kind::RedisStreams, &db).await;
     db.publish_many(10, 1).await;

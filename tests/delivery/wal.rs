@@ -7,7 +7,7 @@ use crate::support::{Broker, Db, Fault, Kind, Mode, assert_in_order, eventually}
 const NO_SLOT: &str = "NOT EXISTS (SELECT FROM pg_replication_slots)";
 
 #[tokio::test]
-async fn in_steady_state_no_row_is_read_and_no_writer_rings() {
+async fn in_steady_state_no_row_is_read_and_no_writer_notifies() {
     let db = Db::alone("").await;
     let _relay = db.relay_in(Mode::Logical).await;
     db.until("pg_try_advisory_xact_lock_shared(courier.lock_key('bell'))").await;
