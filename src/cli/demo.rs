@@ -39,7 +39,7 @@ pub(super) async fn run(options: Options) -> Result<()> {
         .or_else(|_| TcpListener::bind("127.0.0.1:0"))?
         .local_addr()?;
     config.http.listen = Some(console.to_string());
-    let shop = super::primary(&config).await?;
+    let shop = super::database::primary(&config).await?;
     migrate::apply(&shop, config.database.shards).await?;
     let stop = CancellationToken::new();
     let show = async {

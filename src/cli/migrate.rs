@@ -24,7 +24,7 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
     if options.print {
         return print(migrate::script(&database.schema, database.shards, options.after));
     }
-    let client = super::primary(config).await?;
+    let client = super::database::primary(config).await?;
     let name = database.schema.name();
     let found = match options.check {
         true => migrate::check(&client).await?,

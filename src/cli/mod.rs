@@ -2,6 +2,7 @@
 
 mod backfill;
 mod capture;
+mod database;
 mod dead_letters;
 mod demo;
 mod doctor;
@@ -23,12 +24,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use database::connect;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::config::file::Needs;
-use crate::postgres::{Client, Connector, explain};
-use crate::{Config, ConfigError, Loader, Registry, RunError};
+use crate::postgres::explain;
+use crate::{ConfigError, Loader, Registry, RunError};
 
 /// Delivers what you publish in PostgreSQL transactions to Redis, NATS and Kafka.
 #[derive(Parser)]
@@ -257,16 +259,4 @@ async fn dispatch(
             output::print(String::from_utf8_lossy(&script))
         }
     }
-}
-
-/// Connects to the primary. Commands use only unnamed statements, so they work through a pooler.
-async fn primary(config: &Config) -> Result<Client> {
-    Ok(Connector::find_primary(&config.database.target()?, &config.database.schema).await?.1)
-}
-
-/// Connects to the primary, and checks that the schema is installed and has a usable version.
-async fn connect(loader: Loader) -> Result<Client> {
-    let client = primary(&loader.load_only(Needs::Primary)?).await?;
-    crate::postgres::migrate::check(&client).await?;
-    Ok(client)
 }

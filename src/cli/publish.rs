@@ -50,7 +50,7 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
     };
     // The schema is checked only after a failure, because a role that may only publish is not
     // allowed to read the schema's version.
-    let client = super::primary(config).await?;
+    let client = super::database::primary(config).await?;
     match publish(&client, &message).await {
         Ok(result) => print(result),
         Err(error) => match migrate::installed(&client).await {
