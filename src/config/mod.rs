@@ -49,6 +49,7 @@ pub use secret::Secret;
 pub use sinks::brokers::{JetStream, Kafka, Nats, NewStream, Redis, RedisStreams, Stdout, Tls};
 pub use sinks::custom::{Custom, Table};
 pub(crate) use sinks::custom_types::{CustomTypes, Factory};
+pub(crate) use sinks::destination::Destination;
 pub(crate) use sinks::kind::FORMATS;
 pub use sinks::kind::SinkKind;
 pub use sinks::sink::{OnReject, SinkConfig, Start};

@@ -12,8 +12,8 @@ use super::telemetry::Telemetry;
 
 const MAX_SINKS: usize = 100;
 
-/// Everything that a relay is told. It holds no connection and no built sink, and its `Debug`
-/// output shows no secret. The default is the same as an empty file.
+/// Everything that a relay is told. It is plain data, and its `Debug` output shows no secret.
+/// The default is the same as an empty file.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Config {

@@ -70,10 +70,13 @@ impl Loader {
 
     /// Reads and checks everything, without connecting to anything.
     ///
-    /// To check a sink's settings it builds the sink and drops it. [`run`](crate::run) builds it
-    /// again, and knows the custom types that were given to this loader.
+    /// It builds each sink to check its settings. [`run`](crate::run) knows the custom types that
+    /// were given to this loader, and builds a custom sink again only if its settings have changed.
     pub fn load(self) -> Result<Config, ConfigError> {
-        self.load_with_sinks().map(|(config, _)| config)
+        let (mut config, built) = self.load_with_sinks()?;
+        let destinations = built.into_iter().map(|sink| sink.destination);
+        config.custom_types.keep_unused(config.sinks.iter().cloned().zip(destinations));
+        Ok(config)
     }
 
     /// Like [`load`](Self::load), for a caller that is about to use the sinks.

@@ -1,10 +1,6 @@
 //! A sink that is ready for the relay to use.
 
-use std::sync::Arc;
-
-use pgcourier_sinks::{Failure, OnceSink, Sink};
-
-use crate::config::{OnReject, Route, Start};
+use crate::config::{Destination, OnReject, Route, Start};
 
 #[derive(Clone)]
 pub(crate) struct BuiltSink {
@@ -18,21 +14,4 @@ pub(crate) struct BuiltSink {
     pub(crate) destination: Destination,
     /// A hash of each setting, for finding relays that configure this sink differently.
     pub(crate) digests: serde_json::Value,
-}
-
-#[derive(Clone)]
-pub(crate) enum Destination {
-    AtLeastOnce(Arc<dyn Sink>),
-    /// Exactly once.
-    Once(Arc<dyn OnceSink>),
-}
-
-impl Destination {
-    /// Connects to the broker without sending a message.
-    pub(crate) async fn check(&self) -> Result<(), Failure> {
-        match self {
-            Self::AtLeastOnce(sink) => sink.check().await,
-            Self::Once(sink) => sink.check().await,
-        }
-    }
 }

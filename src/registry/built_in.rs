@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pgcourier_sinks::{self as sinks, InvalidSetting, Template, TemplateError};
 
-use super::built::Destination;
+use crate::config::Destination;
 use crate::config::{self, ConfigError, Secret, SinkConfig, SinkKind, suggest};
 
 pub(super) fn build(sink: &SinkConfig) -> Result<Destination, ConfigError> {

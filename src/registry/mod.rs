@@ -6,11 +6,12 @@ mod digests;
 
 use std::sync::Arc;
 
-pub(crate) use built::{BuiltSink, Destination};
+pub(crate) use built::BuiltSink;
 use pgcourier_sinks::{OnceSink, Sink};
 
 use crate::config::{
-    Config, ConfigError, Custom, CustomTypes, Factory, Route, SinkConfig, SinkKind, Table,
+    Config, ConfigError, Custom, CustomTypes, Destination, Factory, Route, SinkConfig, SinkKind,
+    Table,
 };
 
 /// The types of sink that a relay can build: the built-in ones, and any that the program adds.
@@ -31,9 +32,8 @@ impl Registry {
 
     /// Adds a type of sink that delivers at least once, under `type = "<name>"`.
     ///
-    /// `build` reads the sink's own settings and returns the sink. It may be called only to check
-    /// the settings, and the sink then dropped unused. So it should not connect or change anything:
-    /// leave that to the sink's first call, where a failure is retried.
+    /// `build` reads the sink's own settings and returns the sink. `doctor` calls it too, so it
+    /// should change nothing. Leave connecting to the sink's first call, where a failure is retried.
     pub fn sink_type<S: Sink>(
         mut self,
         name: &str,
@@ -82,6 +82,9 @@ impl Registry {
     }
 
     fn build_custom(&self, sink: &SinkConfig, custom: &Custom) -> Result<Destination, ConfigError> {
+        if let Some(destination) = self.custom_types.take_unused(sink) {
+            return Ok(destination);
+        }
         let mut table = Table::new(custom, sink.shared_values());
         let destination = match self.custom_types.get(&custom.type_name)? {
             Factory::AtLeastOnce(build) => Destination::AtLeastOnce(build(&mut table)?),

@@ -200,3 +200,26 @@ async fn the_demo_shows_the_shop_takes_a_publish_and_cleans_up() {
     let directory = line.split(['=', '&']).nth(1).unwrap();
     assert!(directory.contains("pgcourier-demo") && !std::path::Path::new(directory).exists());
 }
+
+/// A factory may hand over something of which there is only one, such as a channel's sender.
+#[tokio::test]
+async fn load_and_run_together_call_a_factory_once_unless_the_settings_change() {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    for (change, expected) in [(false, 1), (true, 2)] {
+        let (db, calls) = (Db::new().await, std::sync::Arc::new(AtomicUsize::new(0)));
+        let counter = calls.clone();
+        let factory = move |_: &mut pgcourier::Table<'_>| {
+            counter.fetch_add(1, Ordering::SeqCst);
+            Ok(pgcourier::sinks::stdout::Stdout::new(Default::default()))
+        };
+        let loader =
+            pgcourier::Loader::new().file(db.file("sinks.s.type = 'own'")).database(&db.url);
+        let mut config = loader.sink_type("own", factory).load().unwrap();
+        if change {
+            config.sinks[0].exclude.push("other".into());
+        }
+        pgcourier::run(config, std::future::ready(())).await.unwrap();
+        assert_eq!(calls.load(Ordering::SeqCst), expected);
+    }
+}

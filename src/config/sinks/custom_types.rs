@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use pgcourier_sinks::{OnceSink, Sink};
 
 use super::custom::Table;
+use super::destination::Destination;
 use super::kind::SinkKind;
+use super::sink::SinkConfig;
 use crate::config::error::ConfigError;
 use crate::config::suggest::suggest;
 
@@ -18,24 +21,44 @@ pub(crate) enum Factory {
     ExactlyOnce(Build<dyn OnceSink>),
 }
 
-/// Factories by the name of their type.
 #[derive(Clone, Default)]
-pub(crate) struct CustomTypes(BTreeMap<String, Factory>);
+pub(crate) struct CustomTypes {
+    /// By the name of their type.
+    factories: BTreeMap<String, Factory>,
+    /// Sinks that `Loader::load` built in order to check their settings. They are kept for `run`,
+    /// because a program may count on its factory being called only once for each sink.
+    unused: Arc<Mutex<Vec<(SinkConfig, Destination)>>>,
+}
 
 impl CustomTypes {
     pub(crate) fn insert(&mut self, name: &str, factory: Factory) {
-        self.0.insert(name.into(), factory);
+        self.factories.insert(name.into(), factory);
     }
 
     /// Where both have a type of the same name, `other`'s replaces this one's.
     pub(crate) fn extend(&mut self, other: &Self) {
-        self.0.extend(other.0.clone());
+        self.factories.extend(other.factories.clone());
+        self.unused.lock().retain(|(sink, _)| {
+            !matches!(&sink.kind, SinkKind::Custom(custom) if other.factories.contains_key(&custom.type_name))
+        });
+    }
+
+    pub(crate) fn keep_unused(&mut self, sinks: impl Iterator<Item = (SinkConfig, Destination)>) {
+        let custom = sinks.filter(|(sink, _)| matches!(sink.kind, SinkKind::Custom(_)));
+        self.unused = Arc::new(Mutex::new(custom.collect()));
+    }
+
+    /// The sink that was built for exactly these settings, unless it has been taken already.
+    pub(crate) fn take_unused(&self, sink: &SinkConfig) -> Option<Destination> {
+        let mut unused = self.unused.lock();
+        let at = unused.iter().position(|(settings, _)| settings == sink)?;
+        Some(unused.swap_remove(at).1)
     }
 
     /// The error suggests a built-in or custom type with a similar name.
     pub(crate) fn get(&self, name: &str) -> Result<&Factory, ConfigError> {
-        self.0.get(name).ok_or_else(|| {
-            let custom = self.0.keys().map(String::as_str);
+        self.factories.get(name).ok_or_else(|| {
+            let custom = self.factories.keys().map(String::as_str);
             let known = Vec::from_iter(SinkKind::BUILT_IN.into_iter().chain(custom));
             ConfigError::at("type", "unknown type of sink", suggest(name, &known))
         })
@@ -51,6 +74,6 @@ impl PartialEq for CustomTypes {
 
 impl std::fmt::Debug for CustomTypes {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_set().entries(self.0.keys()).finish()
+        f.debug_set().entries(self.factories.keys()).finish()
     }
 }

@@ -15,12 +15,12 @@ use super::database::ReplayState;
 use super::sinks::{ScriptedSink, ScriptedStep};
 use super::store::Session;
 use super::world::{SinkKind, World};
-use crate::config::{self, Route, SinkConfig, Start};
+use crate::config::{self, Destination, Route, SinkConfig, Start};
 use crate::cursor::Shard;
 use crate::delivery::{ShardContext, ShardStore, SinkState, lead};
 use crate::feed::Budget;
 use crate::metrics::{Meters, Metrics};
-use crate::registry::{BuiltSink, Destination};
+use crate::registry::BuiltSink;
 use crate::tick::Ticks;
 
 const HEARTBEAT: Duration = Duration::from_millis(400);

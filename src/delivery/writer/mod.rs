@@ -11,8 +11,8 @@ pub(super) use interface::{Origin, Request, SendResult, Writer, take_rejected};
 use transactional::Transactional;
 
 use super::context::ShardContext;
+use crate::config::Destination;
 use crate::cursor::Seq;
-use crate::registry::Destination;
 use crate::store::cursors::TermStart;
 
 /// Begins a term, with the writer that the sink needs. `aborted_through` is kept between terms for
