@@ -6,6 +6,7 @@ mod failover;
 mod feed;
 mod leadership;
 mod models;
+mod panics;
 mod replay;
 mod reshard;
 mod wal;

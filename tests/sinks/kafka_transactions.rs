@@ -67,6 +67,27 @@ async fn a_rejection_that_ends_a_backlogs_first_batch_is_parked() {
     assert_eq!(db.value::<String>("SELECT channel FROM courier.dead_letters").await, "poisoned");
 }
 
+/// The refusal leaves the producer unusable, so the dead letters before the refused one can be stored
+/// only by a later term, and only if that term does not send the refused one with them again.
+#[tokio::test]
+async fn dead_letters_before_one_that_is_refused_again_are_delivered() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::on(Kind::KafkaOnce, &db, port_of("KAFKA"));
+    broker.create_topic(Some(5000)).await;
+    broker.listen().await;
+    let poison = "SELECT courier.publish('c:0', to_jsonb(repeat('x', 6000)))";
+    db.exec(poison).await;
+    let properties = "properties = { 'batch.size' = '4000', 'max.in.flight' = '1' }";
+    let _relay = db.relay(&(in_tens(&broker) + properties));
+    db.drained().await;
+    db.publish_many(5, 1).await;
+    db.exec(poison).await;
+    db.drained().await;
+    db.run("dead-letters discard --all").await;
+    db.until("SELECT array_agg(channel_offset) = '{7}' FROM courier.dead_letters").await;
+    assert_eq!(broker.sees(5).await.len(), 5);
+}
+
 #[tokio::test]
 async fn a_rejection_behind_filtered_batches_is_parked() {
     let db = Db::with_one_shard().await;
