@@ -16,10 +16,10 @@
 //! |---|---|
 //! | [`cli`] | the commands |
 //! | `run`, `loader` | the entry points for a program: run the relay; read and check a configuration |
-//! | `relay` | sessions with the database, and each shard's loop: read, deliver, checkpoint |
+//! | `relay` | sessions with the database, in which it connects delivery to the feeds and the locks |
 //! | `http` | probes, metrics, the API and the console |
 //! | [`channels`] | the SQL functions as typed calls, and subscriptions; re-exports `pgcourier-client` |
-//! | `delivery` | sending a batch to a sink: retries, dead letters and exactly-once writes |
+//! | `delivery` | each shard's pipeline: filter, hold, transform, encode, write, checkpoint |
 //! | `feed`, `leadership` | reading new messages by polling or from the WAL; choosing each shard's leader |
 //! | `maintenance`, `timers`, `capture` | retention; expiry and scheduled messages; tables captured from the WAL |
 //! | `source` | one trait over pgcourier's stream and Centrifugo's table |
