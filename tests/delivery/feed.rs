@@ -17,7 +17,7 @@ in_both_modes!(
     unsequenced_messages_keep_causal_order,
 );
 
-const NO_HOLES: &str = "SELECT bool_and(holes = '{}') FROM courier.cursors";
+const NO_GAPS: &str = "SELECT bool_and(holes = '{}') FROM courier.cursors";
 
 /// Two channels of one shard.
 async fn neighbours(db: &Db) -> (String, String) {
@@ -46,7 +46,7 @@ async fn a_late_commit_arrives_after_a_restart(mode: Mode) {
     slow.batch_execute("COMMIT").await.unwrap();
     db.sees(13).await;
     assert_eq!(numbers(&db), (1..=12).chain([0]).collect::<Vec<_>>());
-    db.until(NO_HOLES).await;
+    db.until(NO_GAPS).await;
 }
 
 async fn an_unrelated_transaction_leaves_no_gaps(mode: Mode) {
@@ -59,7 +59,7 @@ async fn an_unrelated_transaction_leaves_no_gaps(mode: Mode) {
     }
     assert_in_order(&db.sees(300).await);
     db.drained().await;
-    db.until(NO_HOLES).await;
+    db.until(NO_GAPS).await;
     assert!(!numbers(&db).contains(&0));
 }
 
@@ -217,14 +217,14 @@ async fn unsequenced_messages_keep_causal_order(mode: Mode) {
 #[tokio::test]
 async fn writers_notify_only_while_a_relay_sleeps() {
     let db = Db::new().await;
-    let would_ring = "NOT pg_try_advisory_xact_lock_shared(courier.lock_key('bell'))";
-    assert!(!db.value::<bool>(&format!("SELECT {would_ring}")).await);
+    let would_notify = "NOT pg_try_advisory_xact_lock_shared(courier.lock_key('bell'))";
+    assert!(!db.value::<bool>(&format!("SELECT {would_notify}")).await);
     // With so long a poll_interval, only a notification can wake either relay.
     let config = |sink| format!("source.poll_interval = '1h'\n[sinks.{sink}]\ntype = 'stdout'");
     let relays = [db.relay(&config("one")), db.relay(&config("two"))];
     db.until("SELECT count(leader) = 16 FROM courier.cursors").await;
     for round in 1..=5 {
-        db.until(would_ring).await;
+        db.until(would_notify).await;
         for n in 0..round * 2 {
             db.publish(&format!("c{n}"), n).await;
         }
@@ -233,7 +233,7 @@ async fn writers_notify_only_while_a_relay_sleeps() {
     for relay in relays {
         relay.stop().await;
     }
-    db.until(&format!("NOT ({would_ring})")).await;
+    db.until(&format!("NOT ({would_notify})")).await;
     assert_eq!(db.seen().len(), 60);
 }
 
