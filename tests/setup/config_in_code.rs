@@ -61,7 +61,7 @@ async fn it_runs_with_a_custom_sink() {
 }
 
 #[tokio::test]
-async fn a_loaded_config_holds_no_sink_but_can_still_build_it() {
+async fn a_loaded_config_gives_its_sink_to_the_first_run_and_builds_another_for_the_next() {
     let (db, collector) = (Db::new().await, Collector::default());
     let text = format!(
         "database.url = '{}'\nsinks.mine = {{ type = 'collector', password = 'x' }}",
@@ -70,10 +70,13 @@ async fn a_loaded_config_holds_no_sink_but_can_still_build_it() {
     let registry = collector.registry();
     let owners = Arc::strong_count(&collector.0);
     let config = load(&text, &registry).unwrap();
-    assert_eq!(Arc::strong_count(&collector.0), owners);
-    db.publish("c", 1).await;
-    let arrived = eventually("it arrives", async || !collector.0.lock().unwrap().is_empty());
-    pgcourier::run(config.clone(), arrived).await.unwrap();
+    assert_eq!(Arc::strong_count(&collector.0), owners + 1);
+    for run in 1..=2 {
+        db.publish("c", run as i64).await;
+        let arrived = eventually("it arrives", async || collector.0.lock().unwrap().len() >= run);
+        pgcourier::run(config.clone(), arrived).await.unwrap();
+        eventually("the sink is dropped", async || Arc::strong_count(&collector.0) == owners).await;
+    }
 }
 
 #[test]
