@@ -10,7 +10,7 @@ use tokio::sync::SemaphorePermit;
 use super::context::ShardContext;
 use super::dead_letters::DeadLetters;
 use super::sink_state::REDELIVERY_PERMITS;
-use crate::config::OnReject;
+use crate::config::{Destination, OnReject};
 use crate::cursor::{Cursor, Seq};
 use crate::store::dead_letters::{DeadLetter, Due};
 
@@ -56,9 +56,11 @@ impl<'a> Redelivery<'a> {
             (permit, due) = (all, store.due(rows, bytes, true).await?);
         }
         keep_deliverable(&mut due, cursor);
-        // Say that offset 1 of a held channel was redelivered, and the broker then lost it. It is now
-        // a gap in the cursor, and the dead letter with offset 2 must wait until it has been read again.
-        if cursor.has_gaps()
+        // Say that offset 1 of a held channel was redelivered to an exactly-once sink, which
+        // then lost it. It is now a gap in the cursor, and the dead letter with offset 2 must wait
+        // until it has been read again.
+        if matches!(shard.sink.config.destination, Destination::Once(_))
+            && cursor.has_gaps()
             && !due.is_empty()
             && let Some((unread, _)) = shard.store.first_pending(cursor).await?
         {

@@ -7,7 +7,9 @@ use crate::config::Route;
 
 /// A transform or an encoder. It may wait, as for a schema registry.
 ///
-/// A message that is sent again passes through it again, from its original form.
+/// A message that is sent again passes through it again, from its original form. The exception is a
+/// message of a Centrifugo table that a step or the sink rejects. It is parked as the steps left it, so
+/// a step that is used with that source must give the same result when it is applied twice.
 #[async_trait]
 pub(super) trait Step: Send + Sync {
     /// Changes `messages` in order, and pushes a result for each onto `results`.
