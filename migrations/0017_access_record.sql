@@ -52,6 +52,8 @@ BEGIN
         ) AS has (granted)
         GROUP BY c.rolname, access
         HAVING 2 * count(*) FILTER (WHERE typical AND granted) > count(*) FILTER (WHERE typical)
+           -- EXECUTE on all functions, granted by hand, must not pass for the right to read the stream.
+           AND (access <> 'read' OR bool_or(granted AND name = 'SELECT ON stream'))
     )
     SELECT coalesce(jsonb_agg(m), '[]') INTO grantees FROM matches m
     WHERE access = 'relay' OR role NOT IN (SELECT role FROM matches WHERE access = 'relay');

@@ -47,6 +47,17 @@ async fn upgrade_to_the_next_version(db: &Db) {
 }
 
 #[tokio::test]
+async fn a_role_that_may_execute_every_function_is_not_taken_for_a_reader_of_the_stream() {
+    let db = release::install(Db::empty().await, "").await;
+    let prefix = create_roles(&db, &["caller"]).await;
+    let setup = "GRANT USAGE ON SCHEMA courier TO #caller;
+                 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA courier TO #caller";
+    as_admin(&db, &prefix, setup).await;
+    release::upgrade(&db).await;
+    assert_eq!(grantees(&db, &prefix).await, ["caller publish {}"]);
+}
+
+#[tokio::test]
 async fn the_grantees_of_the_release_are_recovered_and_nothing_revoked_comes_back() {
     let db = release::install(Db::empty().await, "").await;
     let roles = ["It's both", "by_hand", "former", "limited", "monitor", "relay"];

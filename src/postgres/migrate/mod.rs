@@ -111,8 +111,8 @@ async fn warn_of_missing_privileges(client: &Client) -> Result<()> {
             role = row.get::<_, &str>(0),
             access = row.get::<_, &str>(1),
             missing = row.get::<_, &str>(2),
-            "the upgrade did not restore privileges that were revoked from this role; \
-             if it needs them, call grant_access again"
+            "this role lacks some privileges of its access level, and the upgrade did not grant them; \
+             if it should have them, call grant_access"
         );
     }
     Ok(())
@@ -121,7 +121,8 @@ async fn warn_of_missing_privileges(client: &Client) -> Result<()> {
 /// Adds the next step to the error of a script that started from version `found`.
 fn explain_failure(error: anyhow::Error, client: &Client, found: u32) -> anyhow::Error {
     if found > 0 && is_denied(&error) {
-        let hint = "run pgcourier migrate as the role that installed the schema";
+        let hint = "run pgcourier migrate as the role that installed the schema. If the error names an \
+                    object with another owner, first give it back with ALTER … OWNER TO that role";
         return Fatal::new(explain(&error), hint).into();
     }
     fatal_if_permanent(error, client)
