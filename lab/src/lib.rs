@@ -6,6 +6,8 @@
 
 pub mod bench;
 mod brokers;
+pub mod kafka_proxy;
+pub mod nats;
 pub mod peers;
 pub mod postgres;
 pub mod process;

@@ -22,6 +22,8 @@ pub enum Fault {
     /// Delays each chunk by this many milliseconds, and delivers it even if its sender has exited
     /// by then.
     Delay(u64),
+    /// Limits each connection to this many bytes a second in each direction.
+    Throttle(u64),
 }
 
 /// A connection that has lost bytes is closed when the fault ends.
@@ -88,7 +90,7 @@ async fn serve_connection(
     let mut changes = fault.clone();
     let ended = async {
         if changes
-            .wait_for(|fault| !matches!(fault, Fault::None | Fault::Delay(_)))
+            .wait_for(|fault| !matches!(fault, Fault::None | Fault::Delay(_) | Fault::Throttle(_)))
             .await
             .is_ok_and(|fault| *fault != Fault::Down)
         {
@@ -117,8 +119,10 @@ async fn forward(
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
         count.fetch_add(length, Ordering::Relaxed);
         let now = *fault.borrow();
-        if let Fault::Delay(milliseconds) = now {
-            crate::process::sleep(milliseconds).await;
+        match now {
+            Fault::Delay(milliseconds) => crate::process::sleep(milliseconds).await,
+            Fault::Throttle(rate) => crate::process::sleep(length as u64 * 1000 / rate).await,
+            _ => {}
         }
         // Once a connection has lost bytes, it must never forward later ones, even if the fault
         // ends at once. TCP does not deliver a stream with a gap in it.

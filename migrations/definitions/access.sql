@@ -42,6 +42,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('dead_letters', '{INSERT,UPDATE,DELETE}', NULL),
                      ('relays', '{INSERT,UPDATE,DELETE}', NULL),
                      ('replays', '{INSERT,UPDATE,DELETE}', NULL),
+                     ('broker_losses', '{INSERT,UPDATE,DELETE}', NULL),
                      ('releases', '{INSERT,DELETE}', NULL),
                      ('channels', '{UPDATE,DELETE}', NULL),
                      ('idempotency_keys', '{UPDATE,DELETE}', NULL),

@@ -97,6 +97,7 @@ CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE S
     )
     SELECT jsonb_build_object(
         'time', now(), 'shards', @schema@.shard_count(),
+        'installation', @schema@.identity_status(), 'broker_losses', @schema@.broker_losses_status(),
         'sinks', ARRAY(SELECT to_jsonb(s) FROM sinks s ORDER BY name),
         'open_transactions', ARRAY(SELECT to_jsonb(t) FROM @schema@.open_transactions t ORDER BY seconds DESC LIMIT 20),
         'captures', ARRAY(SELECT to_jsonb(c) FROM @schema@.capture_states c ORDER BY name))

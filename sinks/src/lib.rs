@@ -33,7 +33,7 @@ pub use async_trait::async_trait;
 pub use format::Format;
 pub use message::{Encoded, Message, Payload};
 pub use once::{CheckpointKey, Claim, Commit, OnceSink, Stage, Stored};
-pub use sink::{Failure, InFlightWindow, InvalidSetting, Outcome, Rejection, Report, Sink};
+pub use sink::{Blame, Failure, InFlightWindow, InvalidSetting, Outcome, Rejection, Report, Sink};
 pub use template::{Template, TemplateError};
 #[cfg(any(feature = "nats", feature = "redis"))]
 pub use tls::TlsFiles;

@@ -15,6 +15,8 @@ use crate::Message;
 /// |---|---|---|
 /// | The destination has the message. | [`Report::acknowledge`] | Counts it as delivered. |
 /// | The destination refuses this message, but works otherwise. | [`Report::reject`] | Parks it as a dead letter, and by default holds back the rest of its channel. |
+/// | It refuses this message with an error that the sink does not recognise. | Rejects it as [`unexplained`](Rejection::unexplained). | Retries it, and parks it if it keeps failing while others succeed. |
+/// | This message's topic can take nothing for now, but other topics may. | Rejects it as [`unavailable`](Rejection::unavailable). | Retries it for as long as it takes, and delivers other channels meanwhile. |
 /// | It was not sent, or no reply came. | Records nothing. | Offers it again. |
 /// | The destination is down. | Returns a [`Failure`]. | Keeps the outcomes recorded so far, and retries the rest after a backoff. |
 ///
@@ -35,6 +37,10 @@ use crate::Message;
 ///   channel's messages one at a time or in one atomic request. [`InFlightWindow`] helps to track
 ///   which messages may go out together.
 /// - **Time out.** If the destination stops answering, return a [`Failure`] after a bounded time.
+///   Count that time from the last sign of progress, or a large message on a slow link can never
+///   arrive.
+/// - **Return often.** Progress is saved, and the shard's other channels get their turn, only between
+///   calls. If a batch needs many round trips, send what fits in about 200 ms and leave the rest.
 ///
 /// # What the relay does
 ///
@@ -124,6 +130,20 @@ pub struct Rejection {
     /// Whether the rejection is transient.
     #[deprecated = "use `is_transient()`"]
     pub may_mend: bool,
+    /// Whose fault the refusal is.
+    pub blame: Blame,
+}
+
+/// Whose fault a [`Rejection`] is. That decides whether the message becomes a dead letter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Blame {
+    /// The message's own, or that of how its topic is set up.
+    Message,
+    /// The sink cannot tell. See [`Rejection::unexplained`].
+    Unknown,
+    /// The destination's. See [`Rejection::unavailable`].
+    Destination,
 }
 
 #[allow(deprecated, reason = "`may_mend` is still where the flag is stored")]
@@ -131,13 +151,32 @@ impl Rejection {
     /// A rejection that will repeat until someone acts, such as for a message that is too large.
     /// The dead letter waits for an operator to redeliver or discard it.
     pub fn permanent(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), may_mend: false }
+        Self { reason: reason.into(), may_mend: false, blame: Blame::Message }
     }
 
     /// A rejection that may stop without any change to the message, such as for a topic that does
     /// not exist yet. The relay retries the dead letter on a timer.
     pub fn transient(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), may_mend: true }
+        Self { reason: reason.into(), may_mend: true, blame: Blame::Message }
+    }
+
+    /// The destination answered this message with an error that the sink does not recognise, and did
+    /// not store it.
+    ///
+    /// The relay keeps trying it, and delivers other channels meanwhile. If it keeps failing while
+    /// other messages succeed, it is treated as a [`transient`](Self::transient) rejection. If none
+    /// succeeds, this is an outage and nothing is parked.
+    pub fn unexplained(reason: impl Into<String>) -> Self {
+        Self { blame: Blame::Unknown, ..Self::transient(reason) }
+    }
+
+    /// An outage of only this message's topic, which may be full, still being created, or without a
+    /// leader.
+    ///
+    /// The relay never parks the message for this. It keeps trying, and delivers other channels
+    /// meanwhile.
+    pub fn unavailable(reason: impl Into<String>) -> Self {
+        Self { blame: Blame::Destination, ..Self::transient(reason) }
     }
 
     /// Whether the relay should try the message again by itself.

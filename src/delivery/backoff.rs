@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::context::ShardContext;
+use crate::leadership::Trouble;
 use crate::retry::Retry;
 
 pub(super) struct Backoff<'a> {
@@ -17,8 +18,8 @@ impl<'a> Backoff<'a> {
 
     /// Shows `cause` in the status, the log and the metrics, and then pauses. If the shard is to be
     /// handed over, it returns `cause` as an error instead, since there should be no further attempt.
-    pub(super) async fn failed(&mut self, cause: String) -> Result<()> {
-        self.shard.store.report(Some(&cause));
+    pub(super) async fn failed(&mut self, cause: String, is_sink_outage: bool) -> Result<()> {
+        self.shard.store.report(Some(Trouble { cause: &cause, is_sink_outage }));
         self.shard.sink.meters.retries.inc();
         let pause = tokio::time::sleep(self.retry.failed(&cause));
         ensure!(self.shard.drain.run_until_cancelled(pause).await.is_some(), cause);

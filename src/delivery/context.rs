@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::sink_state::SinkState;
 use crate::cursor::{Cursor, FeedMode, Seq, Shard};
 use crate::feed::Batches;
-use crate::leadership::Signals;
+use crate::leadership::{Signals, Trouble};
 use crate::store::cursors::TermStart;
 use crate::store::dead_letters::DeadLetterStore;
 use crate::store::replay::Replay;
@@ -64,7 +64,7 @@ pub(crate) trait ShardStore: Send + Sync {
     fn count_delivered(&self, messages: usize);
 
     /// Sets or clears the error that `status` shows.
-    fn report(&self, error: Option<&str>);
+    fn report(&self, trouble: Option<Trouble<'_>>);
 
     /// The replay that was started last.
     async fn replay(&self) -> Result<Replay>;

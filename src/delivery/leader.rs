@@ -29,7 +29,7 @@ pub(crate) async fn lead(shard: ShardContext) -> Result<()> {
                 Err(error) if matches!(error.downcast_ref(), Some(Failure::Closed(_))) => {
                     return Err(error);
                 }
-                Err(error) => drop(backoff.failed(explain(&error)).await),
+                Err(error) => drop(backoff.failed(explain(&error), error.is::<Failure>()).await),
             }
         }
         Ok(())

@@ -142,7 +142,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
                 Err(closed @ Failure::Closed(_)) => bail!(closed),
                 // An open transaction blocks the broker's consumers, so it cannot wait for a step.
                 Err(failure) if self.commit_deadline().is_some() => bail!(failure),
-                Err(failure) => self.backoff.failed(failure.to_string()).await?,
+                Err(failure) => self.backoff.failed(failure.to_string(), true).await?,
             }
         }
         ensure!(results.len() == messages.len(), "a transform or encoder left out a message");
@@ -198,7 +198,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
                 let cause = result.failure.unwrap_or_else(|| {
                     "the sink neither acknowledged nor rejected any message".into()
                 });
-                self.backoff.failed(cause).await?;
+                self.backoff.failed(cause, true).await?;
                 continue;
             }
             if result.is_durable && result.failure.is_none() && result.rejected.is_empty() {

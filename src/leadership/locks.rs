@@ -49,6 +49,14 @@ pub(crate) struct Signals {
     pub(crate) superseded: Notify,
 }
 
+/// Why a shard is not delivering, or not on every channel.
+#[derive(Clone, Copy)]
+pub(crate) struct Trouble<'a> {
+    pub(crate) cause: &'a str,
+    /// Whether the sink as a whole is failing, as opposed to the database or particular messages.
+    pub(crate) is_sink_outage: bool,
+}
+
 #[derive(Default)]
 struct Latest {
     checkpoint: Checkpoint,
@@ -168,7 +176,8 @@ impl Lock {
     }
 
     /// Sets or clears the shard's `last_error`.
-    pub(crate) fn report(&self, error: Option<&str>) {
+    pub(crate) fn report(&self, trouble: Option<Trouble<'_>>) {
+        let error = trouble.map(|trouble| trouble.cause);
         if self.latest.lock().checkpoint.error.as_deref() != error {
             self.update(|checkpoint| checkpoint.error = error.map(Into::into));
         }

@@ -19,4 +19,4 @@ mod election;
 mod locks;
 
 pub(crate) use election::{Job, elect};
-pub(crate) use locks::{Lock, Locks, Signals};
+pub(crate) use locks::{Lock, Locks, Signals, Trouble};

@@ -1,5 +1,6 @@
 //! The relay: one session with the database after another, until it is told to stop.
 
+mod audit;
 mod session;
 mod shard_store;
 

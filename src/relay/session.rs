@@ -106,12 +106,13 @@ impl<'a> Session<'a> {
         tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
         let mut background = Task::spawn("the task that watches the stream and runs timers", {
             let (feeds, metrics, stop) = (feeds.clone(), metrics.clone(), stop.clone());
+            let audit = super::audit::run(feeds.pool.clone(), built.to_vec());
             async move {
                 let monitor = async {
                     feeds.source.monitor(&feeds.pool, &names, shards.ever).await;
                     stop.cancel();
                 };
-                tokio::join!(feeds.run(), timers::run(&feeds.pool, &metrics), monitor);
+                tokio::join!(feeds.run(), timers::run(&feeds.pool, &metrics), monitor, audit);
             }
         });
         let election = elect(&locks, built, shards, &stop, |job| match job {

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::cursor::{Cursor, FeedMode, Seq};
 use crate::delivery::ShardStore;
 use crate::feed::{Batches, Budget, Feed, Feeds};
-use crate::leadership::{Lock, Signals};
+use crate::leadership::{Lock, Signals, Trouble};
 use crate::store::cursors::TermStart;
 use crate::store::dead_letters;
 use crate::store::replay::{self, Replay};
@@ -73,8 +73,8 @@ impl ShardStore for PostgresShard {
         self.lock.count_delivered(messages);
     }
 
-    fn report(&self, error: Option<&str>) {
-        self.lock.report(error);
+    fn report(&self, trouble: Option<Trouble<'_>>) {
+        self.lock.report(trouble);
     }
 
     async fn replay(&self) -> Result<Replay> {

@@ -1,7 +1,11 @@
 //! The suite that every sink passes, and what is particular to each broker.
 
 mod kafka;
+mod kafka_cursors;
+mod kafka_refusals;
 mod kafka_transactions;
 mod nats;
+mod nats_faults;
 mod redis;
+mod redis_faults;
 mod suite;

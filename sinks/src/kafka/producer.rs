@@ -28,7 +28,7 @@ pub(super) struct Producer {
     pub(super) batch_size: usize,
     report_timeout: Duration,
     is_transactional: bool,
-    inner: Arc<Client>,
+    pub(super) inner: Arc<Client>,
     topics: Mutex<Topics>,
 }
 

@@ -138,7 +138,8 @@ impl ShardStore for Arc<Session> {
 
     fn count_delivered(&self, _: usize) {}
 
-    fn report(&self, error: Option<&str>) {
+    fn report(&self, trouble: Option<crate::leadership::Trouble<'_>>) {
+        let error = trouble.map(|trouble| trouble.cause);
         if let Some(error) = error.filter(|error| error.contains("panicked")) {
             self.world.state().violations.push(error.into());
         }

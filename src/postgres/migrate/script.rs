@@ -42,6 +42,10 @@ const MIGRATIONS: &[Migration] = &[
     Migration { file: embed!("0015_status"), oldest_relay: 1 },
     Migration { file: embed!("0016_access"), oldest_relay: 1 },
     Migration { file: embed!("0017_access_record"), oldest_relay: 1 },
+    Migration { file: embed!("0018_identity"), oldest_relay: 1 },
+    Migration { file: embed!("0019_broker_losses"), oldest_relay: 1 },
+    Migration { file: embed!("0020_relays"), oldest_relay: 1 },
+    Migration { file: embed!("0021_replay"), oldest_relay: 1 },
 ];
 
 /// The current functions and views. A file comes after those that its views and its `LANGUAGE sql`
@@ -50,6 +54,7 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/stream"),
     embed!("definitions/publish"),
     embed!("definitions/publish_batch"),
+    embed!("definitions/identity"),
     embed!("definitions/cursors"),
     embed!("definitions/dead_letters"),
     embed!("definitions/state"),
@@ -61,6 +66,7 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/capture_setup"),
     embed!("definitions/replay"),
     embed!("definitions/reshard"),
+    embed!("definitions/broker_losses"),
     embed!("definitions/status"),
     embed!("definitions/access"),
 ];

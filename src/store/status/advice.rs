@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::broker_losses::BrokerLoss;
 use super::quantities::{age, counted};
 use super::report::{Capture, OpenTransaction, Problem, Sink, Status};
 
@@ -15,12 +16,14 @@ impl Status {
         let sinks = self.sinks.iter().flat_map(|sink| sink.problems(self.time));
         let captures = self.captures.iter().filter_map(Capture::problem);
         let transactions = self.open_transactions.iter().map(OpenTransaction::problem);
-        sinks.chain(captures).chain(transactions).collect()
+        let losses = self.broker_losses.iter().map(BrokerLoss::problem);
+        let identity = self.installation.problem().into_iter();
+        identity.chain(sinks).chain(losses).chain(captures).chain(transactions).collect()
     }
 }
 
 /// Quotes `text`, if necessary, so that a shell reads it as one argument.
-fn shell_quote(text: &str) -> String {
+pub(super) fn shell_quote(text: &str) -> String {
     match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/=".contains(&byte)) {
         true => text.into(),
         false => format!("'{}'", text.replace('\'', r"'\''")),

@@ -4,6 +4,8 @@
 //! even when no relay is running.
 
 mod advice;
+mod broker_losses;
+mod identity;
 mod quantities;
 mod report;
 

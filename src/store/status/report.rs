@@ -6,6 +6,9 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::broker_losses::BrokerLoss;
+use super::identity::Identity;
+
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Status {
     pub(crate) time: Timestamp,
@@ -13,6 +16,10 @@ pub(crate) struct Status {
     pub(crate) sinks: Vec<Sink>,
     pub(crate) open_transactions: Vec<OpenTransaction>,
     pub(crate) captures: Vec<Capture>,
+    #[serde(default)]
+    pub(crate) installation: Identity,
+    #[serde(default)]
+    pub(crate) broker_losses: Vec<BrokerLoss>,
     #[serde(default)]
     pub(crate) problems: Vec<Problem>,
 }

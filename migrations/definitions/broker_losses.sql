@@ -1,0 +1,1 @@
+CREATE OR REPLACE FUNCTION @schema@.broker_losses_status() RETURNS jsonb LANGUAGE sql STABLE AS $$ SELECT '[]'::jsonb $$;
