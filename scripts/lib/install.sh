@@ -92,23 +92,52 @@ need_redis_servers() {
     export PGCOURIER_TEST_REDIS_SERVERS=${PGCOURIER_TEST_REDIS_SERVERS:-redis-server}
 }
 
-# Sets centrifugo to the server's path.
-need_centrifugo() {
-    centrifugo=$cache/centrifugo-6.9.1/centrifugo
-    [ ! -x "$centrifugo" ] || return 0
+# go_install PATH MODULE@VERSION: builds the program at PATH, unless it is there.
+go_install() {
+    [ ! -x "$1" ] || return 0
     if ! has go; then
         conda_install go go-nocgo
         PATH=$cache/go/bin:$PATH
     fi
-    say "Building Centrifugo with Go into $centrifugo"
-    CGO_ENABLED=0 GOBIN=$(dirname "$centrifugo") go install github.com/centrifugal/centrifugo/v6@v6.9.1 >&2
+    say "Building $2 with Go into $1"
+    CGO_ENABLED=0 GOBIN=$(dirname "$1") go install "$2" >&2
+}
+
+# Exports PGCOURIER_TEST_NATS_SERVERS: the system's nats-server, 2.10.29 and a current one. Also exports
+# PGCOURIER_TEST_NATS_SERVER, for the tests that use only one: the system's, or that of NATS_VERSION.
+need_nats_servers() {
+    need nats-server=nats-server
+    local version programs=nats-server
+    if [ -z "${PGCOURIER_TEST_NATS_SERVERS:-}" ]; then
+        for version in 2.10.29 2.15.3; do
+            build_nats_server "$version"
+            programs+=:$cache/nats-server-$version/nats-server
+        done
+        PGCOURIER_TEST_NATS_SERVERS=$programs
+    fi
+    if [ -n "${NATS_VERSION:-}" ]; then
+        build_nats_server "$NATS_VERSION"
+        PGCOURIER_TEST_NATS_SERVER=$cache/nats-server-$NATS_VERSION/nats-server
+    fi
+    export PGCOURIER_TEST_NATS_SERVERS PGCOURIER_TEST_NATS_SERVER=${PGCOURIER_TEST_NATS_SERVER:-nats-server}
+}
+
+build_nats_server() {
+    go_install "$cache/nats-server-$1/nats-server" "github.com/nats-io/nats-server/v2@v$1"
+}
+
+# Sets centrifugo to the server's path.
+need_centrifugo() {
+    centrifugo=$cache/centrifugo-6.9.1/centrifugo
+    go_install "$centrifugo" github.com/centrifugal/centrifugo/v6@v6.9.1
 }
 
 # Builds the relay and the lab, sets lab to its path, and exports what that needs.
 need_lab() {
     need_rust
     need_postgres
-    need redis-server=redis-server nats-server=nats-server
+    need redis-server=redis-server
+    need_nats_servers
     PGCOURIER_TEST_KAFKA_JARS=$(jars kafka)
     (cd "$root" && cargo build --locked --release)
     local built=${CARGO_TARGET_DIR:-$root/target}/release
