@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
+use futures_util::future::try_join_all;
 use nix::sys::signal::Signal;
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
@@ -60,41 +61,80 @@ impl Broker {
     /// Also returns the port of a second listener, for a proxy to forward to. That listener
     /// advertises the port `proxy`, so its clients keep going through the proxy.
     pub async fn kafka(directory: &Path, proxy: u16, java_options: &[&str]) -> Result<(Self, u16)> {
-        let ([port, proxied, controller], file) =
-            ([(); 3].map(|()| free_port()), directory.join("kafka.properties"));
-        let properties = format!(
-            "process.roles=broker,controller
-             node.id=1
-             controller.quorum.voters=1@127.0.0.1:{controller}
-             controller.listener.names=CONTROLLER
-             inter.broker.listener.name=DIRECT
-             listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied},CONTROLLER://127.0.0.1:{controller}
-             advertised.listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy}
-             listener.security.protocol.map=DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT
-             log.dirs={}/kafka
-             auto.create.topics.enable=false
-             offsets.topic.replication.factor=1
-             offsets.topic.num.partitions=2
-             transaction.state.log.replication.factor=1
-             transaction.state.log.min.isr=1
-             transaction.state.log.num.partitions=2",
-            directory.display()
-        );
-        std::fs::write(&file, properties)?;
-        let jars = format!("{}/*", setting("PGCOURIER_TEST_KAFKA_JARS")?);
-        let java = |arguments: &str| {
-            let mut java = Command::new("java");
-            java.args(java_options)
-                .args(["-Xmx1g", "-cp", &jars])
-                .args(arguments.split(' '))
-                .arg(&file);
-            java
-        };
-        output(java("kafka.tools.StorageTool format -t pgcourier-lab-cluster -c")).await?;
-        Ok((
-            Self::start(java("kafka.Kafka"), directory, port, "Kafka Server started").await?,
-            proxied,
-        ))
+        let java_options = [&["-Xmx1g"], java_options].concat();
+        Ok(Self::kafka_nodes(directory, &[proxy], "", &java_options).await?.remove(0))
+    }
+
+    /// Like [`kafka`](Self::kafka), but starts faster and uses less memory. `properties` has one
+    /// setting on each line, such as `auto.create.topics.enable=true`, and overrides the defaults.
+    pub async fn small_kafka(
+        directory: &Path,
+        proxy: u16,
+        properties: &str,
+    ) -> Result<(Self, u16)> {
+        Ok(Self::kafka_cluster(directory, &[proxy], properties).await?.remove(0))
+    }
+
+    /// A cluster with one [`small_kafka`](Self::small_kafka) node for each of `proxies`. Node ids
+    /// start at 1. By default a topic is on every node, and a write needs a majority of them.
+    pub async fn kafka_cluster(
+        directory: &Path,
+        proxies: &[u16],
+        properties: &str,
+    ) -> Result<Vec<(Self, u16)>> {
+        let java_options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
+        let properties = format!("log.cleaner.dedupe.buffer.size=8388608\n{properties}");
+        Self::kafka_nodes(directory, proxies, &properties, &java_options).await
+    }
+
+    async fn kafka_nodes(
+        directory: &Path,
+        proxies: &[u16],
+        extra_properties: &str,
+        java_options: &[&str],
+    ) -> Result<Vec<(Self, u16)>> {
+        let jars = &format!("{}/*", setting("PGCOURIER_TEST_KAFKA_JARS")?);
+        let (replicas, majority) = (proxies.len(), proxies.len() / 2 + 1);
+        let controllers = Vec::from_iter(proxies.iter().map(|_| free_port()));
+        let voters = (1..).zip(&controllers).map(|(id, port)| format!("{id}@127.0.0.1:{port}"));
+        let voters = &Vec::from_iter(voters).join(",");
+        let nodes = (1..).zip(proxies.iter().zip(&controllers));
+        try_join_all(nodes.map(|(id, (proxy, controller))| async move {
+            let (port, proxied) = (free_port(), free_port());
+            let data = directory.join(format!("kafka-{port}"));
+            let properties = format!(
+                "process.roles=broker,controller
+                 node.id={id}
+                 controller.quorum.voters={voters}
+                 controller.listener.names=CONTROLLER
+                 inter.broker.listener.name=DIRECT
+                 listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied},CONTROLLER://127.0.0.1:{controller}
+                 advertised.listeners=DIRECT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy}
+                 listener.security.protocol.map=DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT
+                 log.dirs={}
+                 auto.create.topics.enable=false
+                 default.replication.factor={replicas}
+                 min.insync.replicas={majority}
+                 offsets.topic.replication.factor={replicas}
+                 offsets.topic.num.partitions=2
+                 transaction.state.log.replication.factor={replicas}
+                 transaction.state.log.min.isr={majority}
+                 transaction.state.log.num.partitions=2
+                 {extra_properties}",
+                data.display()
+            );
+            let file = data.with_extension("properties");
+            std::fs::write(&file, properties)?;
+            let java = |arguments: &str| {
+                let mut java = Command::new("java");
+                java.args(java_options).args(["-cp", jars]).args(arguments.split(' ')).arg(&file);
+                java
+            };
+            output(java("kafka.tools.StorageTool format -t pgcourier-lab-cluster -c")).await?;
+            let node = Self::start(java("kafka.Kafka"), directory, port, "Kafka Server started");
+            anyhow::Ok((node.await?, proxied))
+        }))
+        .await
     }
 
     async fn start(
@@ -153,9 +193,10 @@ pub fn kafka(port: u16) -> ClientConfig {
     config
 }
 
+/// Creates a topic with the cluster's default number of replicas.
 pub async fn create_topic(port: u16, name: &str, partitions: i32) -> Result<()> {
     let admin: AdminClient<_> = kafka(port).create()?;
-    let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+    let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
     let created = admin.create_topics([&topic], &AdminOptions::new()).await?.remove(0);
     created.map(drop).map_err(|(name, code)| anyhow!("cannot create {name}: {code}"))
 }
