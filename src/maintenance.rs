@@ -54,6 +54,7 @@ async fn round(pool: &Pool, metrics: &Metrics, channel: &mut Option<String>) -> 
         trim_default(pool, metrics, retention).await,
         repeat(|| steps::prune_idempotency_keys(pool, idempotency)).await,
         repeat(|| steps::prune_skipped_dead_letters(pool, dead_letters)).await,
+        repeat(|| steps::prune_discards(pool)).await,
         prune_channels(pool, idle_channels, channel).await,
     ];
     results.into_iter().collect::<Result<()>>()?;

@@ -44,6 +44,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('replays', '{INSERT,UPDATE,DELETE}', NULL),
                      ('broker_losses', '{INSERT,UPDATE,DELETE}', NULL),
                      ('releases', '{INSERT,DELETE}', NULL),
+                     ('discards', '{DELETE}', NULL),
                      ('channels', '{UPDATE,DELETE}', NULL),
                      ('idempotency_keys', '{UPDATE,DELETE}', NULL),
                      ('capture_slot', '{UPDATE}', 'last_error'),

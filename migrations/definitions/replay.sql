@@ -3,6 +3,11 @@
 -- The command only records a request. Between two batches, the shard's leader adds the requested
 -- range to its cursor's gaps (`holes`). The rows then count as undelivered again, so they are
 -- ordered, checkpointed and protected from retention like any others.
+--
+-- A replay of some channels or times leaves out the other rows of its range, but only as it passes
+-- them. Say that a replay of channel A has passed row 7, which is on channel B, and the broker then
+-- loses that message. Row 7 becomes a gap again, and this time it must be sent. So the selection
+-- applies only to the `remaining` rows, which shrink with every checkpoint.
 
 -- A FROM item with the `shard`, `seq` and `created_at` of a source's rows. A null source is the
 -- stream. A Centrifugo table that has been dropped has no rows.
@@ -12,10 +17,21 @@ CREATE OR REPLACE FUNCTION @schema@.source_rows(source text) RETURNS text LANGUA
                 ELSE format('(SELECT shard_id AS shard, id AS seq, created_at FROM %s)', to_regclass(source)) END
 $$;
 
--- Deletes the replay of each shard whose cursor has no gap left in the replayed range.
+-- A trigger does this, so that `remaining` changes in the same commit as the cursor, whoever writes that.
+CREATE OR REPLACE FUNCTION @schema@.advance_replay() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    UPDATE @schema@.replays SET remaining = remaining * NEW.holes
+    WHERE (sink, shard) = (NEW.sink, NEW.shard) AND NOT remaining <@ NEW.holes;
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE TRIGGER advance_replay AFTER UPDATE OF holes ON @schema@.cursors
+    FOR EACH ROW WHEN (NEW.generation > 0 AND OLD.holes <> NEW.holes) EXECUTE FUNCTION @schema@.advance_replay();
+
+-- Deletes the replay of each shard that has passed all of its range.
 CREATE OR REPLACE FUNCTION @schema@.forget_finished_replay(p_sink text) RETURNS void LANGUAGE sql AS $$
-    DELETE FROM @schema@.replays r USING @schema@.cursors c
-    WHERE (r.sink, r.shard) = (c.sink, c.shard) AND r.sink = p_sink AND r.state <> 'asked' AND NOT r.span && c.holes
+    DELETE FROM @schema@.replays WHERE sink = p_sink AND state <> 'asked' AND isempty(remaining)
 $$;
 
 -- Requests a replay of the rows published at or after `p_since` and before `p_until`. Either may be
@@ -53,9 +69,10 @@ BEGIN
     ELSIF r.state = 'asked' THEN
         r.span := r.span * int8multirange(int8range(0, c.highest + 1)) - c.holes;
         c.holes := c.holes + r.span;
-        UPDATE @schema@.replays SET state = 'begun', span = r.span WHERE (sink, shard) = (p_sink, p_shard);
+        UPDATE @schema@.replays SET state = 'begun', span = r.span, remaining = r.span
+        WHERE (sink, shard) = (p_sink, p_shard);
     ELSE
-        c.holes := c.holes - r.span;
+        c.holes := c.holes - r.remaining;
         DELETE FROM @schema@.replays WHERE (sink, shard) = (p_sink, p_shard);
     END IF;
     UPDATE @schema@.cursors SET holes = c.holes, term = term + 1, generation = generation + 1

@@ -7,10 +7,12 @@
 //! arrives or [`InFlight`] proves that it never will.
 
 mod in_flight;
+mod seq_set;
 
 use std::collections::BTreeMap;
 
 pub(crate) use in_flight::{InFlight, Transaction};
+pub(crate) use seq_set::SeqSet;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -142,6 +144,16 @@ impl Cursor {
         if self.covers(seq) {
             self.gaps.insert(seq, seq + 1);
         }
+    }
+
+    /// This cursor, with `rows` pending again. It must cover all of them.
+    pub(crate) fn reopened(&self, rows: &SeqSet) -> Self {
+        Self::new(self.highest, self.highest_id, self.gaps().chain(rows.ranges()))
+    }
+
+    /// A cursor for which only `rows` are pending.
+    pub(crate) fn only(rows: &SeqSet) -> Self {
+        Self::new(Seq::MAX - 1, None, rows.ranges())
     }
 
     /// Forgets the gaps up to `through`, and returns whether there were any. This is safe only if

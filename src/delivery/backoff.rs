@@ -3,17 +3,20 @@
 use anyhow::{Result, ensure};
 
 use super::context::ShardContext;
+use super::refusals::Refusal;
 use crate::leadership::Trouble;
 use crate::retry::Retry;
 
 pub(super) struct Backoff<'a> {
     shard: &'a ShardContext,
     retry: Retry,
+    /// Only for the log. `Refusals` has its own pauses.
+    refused: Retry,
 }
 
 impl<'a> Backoff<'a> {
     pub(super) fn new(shard: &'a ShardContext) -> Self {
-        Self { shard, retry: shard.sink.alarm.retry() }
+        Self { shard, retry: shard.sink.alarm.retry(), refused: shard.sink.alarm.retry() }
     }
 
     /// Shows `cause` in the status, the log and the metrics, and then pauses. If the shard is to be
@@ -26,9 +29,17 @@ impl<'a> Backoff<'a> {
         Ok(())
     }
 
-    /// Clears the reported failure, and makes the next pause short again.
-    pub(super) fn succeeded(&mut self) {
+    /// Clears the reported failure, and makes the next pause short again. If a message is still being
+    /// refused, that is reported instead.
+    pub(super) fn succeeded(&mut self, refusal: Option<&Refusal>) {
         self.retry.worked();
-        self.shard.store.report(None);
+        let Some(Refusal { channel, id, rejection, .. }) = refusal else {
+            self.refused.worked();
+            return self.shard.store.report(None);
+        };
+        self.refused.failed(&rejection.reason);
+        let cause =
+            format!("{} (message {id} on channel {channel:?} is waiting)", rejection.reason);
+        self.shard.store.report(Some(Trouble { cause: &cause, is_sink_outage: false }));
     }
 }

@@ -1,19 +1,22 @@
 //! What the leader of a shard is given to work with.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
+use pgcourier_sinks::Message;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::sink_state::SinkState;
-use crate::cursor::{Cursor, FeedMode, Seq, Shard};
+use crate::cursor::{Cursor, FeedMode, Seq, SeqSet, Shard};
 use crate::feed::Batches;
 use crate::leadership::{Signals, Trouble};
 use crate::store::cursors::TermStart;
 use crate::store::dead_letters::DeadLetterStore;
+use crate::store::read::Rows;
 use crate::store::replay::Replay;
 use crate::tick::Ticks;
 
@@ -27,7 +30,7 @@ pub(crate) struct ShardContext {
     pub(crate) installation: Uuid,
     pub(crate) store: Box<dyn ShardStore>,
     pub(crate) dead_letters: Box<dyn DeadLetterStore>,
-    /// The most dead letters to redeliver at a time.
+    /// The most dead letters or deferred rows to read at a time.
     pub(crate) batch_size: usize,
     pub(crate) ticks: Ticks,
     /// Cancelled when the shard is to be handed over.
@@ -51,6 +54,9 @@ pub(crate) trait ShardStore: Send + Sync {
     /// The rows that `cursor` does not cover, now and as they commit.
     fn feed(&self, cursor: Cursor) -> Box<dyn Batches>;
 
+    /// Up to this many `rows`, and about this many `bytes`, of those that are pending for `cursor`.
+    async fn read(&self, cursor: &Cursor, rows: usize, bytes: usize) -> Result<Rows>;
+
     /// The `seq` and `id` of the first visible row that is pending for `cursor`.
     async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>>;
 
@@ -68,6 +74,15 @@ pub(crate) trait ShardStore: Send + Sync {
 
     /// The replay that was started last.
     async fn replay(&self) -> Result<Replay>;
+
+    /// Sets the replay's [`remaining`](Replay::remaining) rows, after the cursor has gone back.
+    async fn rewind_replay(&self, term: i64, remaining: &SeqSet) -> Result<()>;
+
+    /// The highest `seq` of a message that an operator has discarded, or 0.
+    async fn highest_discarded(&self) -> Result<Seq>;
+
+    /// Those of `messages` that an operator has discarded.
+    async fn discarded_among(&self, messages: &[Message]) -> Result<HashSet<Seq>>;
 
     /// Starts or cancels a replay, if a command has asked for that. If this returns true, the stored
     /// cursor has changed and `term` is over.

@@ -1,32 +1,45 @@
 //! The filter stage: which of the rows that were read are meant for the sink.
 
+use anyhow::Result;
 use pgcourier_sinks::Message;
 
-use crate::config::{Pattern, Route};
+use super::context::ShardContext;
+use crate::config::Pattern;
 use crate::cursor::Seq;
 use crate::store::replay::Replay;
 
 pub(super) struct Filter<'a> {
-    route: &'a Route,
+    shard: &'a ShardContext,
     replay: Replay,
     replay_channels: Option<Pattern>,
+    /// As of the start of the term. A message that is discarded later stays a dead letter until the
+    /// cursor covers it, and no row is read again after that within a term.
+    highest_discarded: Seq,
 }
 
 impl<'a> Filter<'a> {
-    pub(super) fn new(route: &'a Route, replay: Replay) -> Self {
-        Self { route, replay_channels: replay.pattern.as_deref().map(Pattern::new), replay }
+    pub(super) async fn load(shard: &'a ShardContext, replay: Replay) -> Result<Self> {
+        let replay_channels = replay.pattern.as_deref().map(Pattern::new);
+        let highest_discarded = shard.store.highest_discarded().await?;
+        Ok(Self { shard, replay, replay_channels, highest_discarded })
     }
 
-    pub(super) fn selects(&self, message: &Message) -> bool {
-        self.route.selects(message)
-            && (!self.is_replayed(message.seq) || self.replay_selects(message))
+    /// Drops the messages that the sink or a replay does not select, and those that were discarded.
+    pub(super) async fn apply(&self, messages: &mut Vec<Message>) -> Result<()> {
+        messages.retain(|message| {
+            self.shard.sink.config.route.selects(message)
+                && (!self.replay.remaining.contains(message.seq) || self.replay_selects(message))
+        });
+        if messages.iter().any(|message| message.seq <= self.highest_discarded) {
+            let discarded = self.shard.store.discarded_among(messages).await?;
+            messages.retain(|message| !discarded.contains(&message.seq));
+        }
+        Ok(())
     }
 
-    /// Whether the row at `seq` is being read again because of a replay.
+    /// Whether the row at `seq` is in the range of the latest replay.
     pub(super) fn is_replayed(&self, seq: Seq) -> bool {
-        let span = &self.replay.span;
-        let at = span.partition_point(|(_, past)| *past <= seq);
-        span.get(at).is_some_and(|(first, _)| *first <= seq)
+        self.replay.span.contains(seq)
     }
 
     fn replay_selects(&self, message: &Message) -> bool {

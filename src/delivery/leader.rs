@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use pgcourier_sinks::Failure;
 use tokio::sync::mpsc;
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backoff::Backoff;
 use super::context::{SUPERSEDED, ShardContext};
 use super::pipeline::{Memory, Pipeline};
+use super::turn::Rotation;
 use crate::cursor::FeedMode;
 use crate::feed::{Batch, Batches};
 use crate::postgres::explain;
@@ -67,15 +68,17 @@ async fn serve_term<'s>(
 }
 
 async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> Result<()> {
-    let (mut batches, _reader) = read_ahead(shard.store.feed(pipeline.cursor().clone()));
+    let (mut batches, _reader) = read_ahead(shard.store.feed(pipeline.cursor().into_owned()));
     let (signals, meters) = (shard.store.signals(), &shard.sink.meters);
     let mut _leading = meters.leading(FeedMode::Polling);
-    // When there are both new messages and dead letters to send, they take turns.
-    let mut was_redelivery = false;
+    let mut rotation = Rotation::default();
     loop {
-        let deadline = pipeline.commit_deadline();
+        let (deadline, has_room) = (pipeline.commit_deadline(), pipeline.has_room());
         let is_committed = deadline.is_none();
-        let may_redeliver = !std::mem::take(&mut was_redelivery) || batches.is_empty();
+        let deferred_turn = pipeline.deferred_turn().filter(|_| is_committed);
+        let deferred_wait = deferred_turn.is_some_and(|at| at <= Instant::now());
+        let batch_waits = has_room && !batches.is_empty();
+        let may_redeliver = rotation.may_redeliver(batch_waits, deferred_wait);
         tokio::select! {
             biased;
             () = shard.drain.cancelled() => return pipeline.commit().await,
@@ -86,9 +89,14 @@ async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> 
             }
             () = signals.redelivery_due.notified(), if is_committed && may_redeliver => {
                 pipeline.redeliver().await?;
-                was_redelivery = true;
+                rotation.redelivered();
             }
-            batch = batches.recv() => {
+            () = reached(deferred_turn), if rotation.may_deliver_deferred(batch_waits) => {
+                pipeline.deliver_deferred().await?;
+                rotation.delivered_deferred(pipeline.has_room() && !batches.is_empty());
+            }
+            batch = batches.recv(), if has_room => {
+                rotation = Rotation::default();
                 let batch = batch.context("the feed ended")??;
                 _leading = meters.leading(batch.mode);
                 pipeline.deliver(batch).await?;
@@ -98,6 +106,15 @@ async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> 
                 None => pipeline.verify().await?,
             },
         }
+    }
+}
+
+/// Waits until `time`, or for ever. Unlike a timer, it is ready at once if that has only just passed.
+async fn reached(time: Option<Instant>) {
+    match time {
+        Some(time) if time <= Instant::now() => {}
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
     }
 }
 

@@ -4,25 +4,28 @@
 //! through the [`pipeline`]:
 //!
 //! ```text
-//! feed ─► filter ─► hold ─► transform ─► encode ─► write ─► checkpoint
-//!                   │  ▲        │           │        │
-//!                   ▼  │        ▼           ▼        ▼
-//!                  dead letters ◄───── rejections ───┘
+//! feed ─► filter ─► defer ─► hold ─► transform ─► encode ─► write ─► checkpoint
+//!                            │  ▲        │           │        │
+//!                            ▼  │        ▼           ▼        ▼
+//!                           dead letters ◄───── rejections ───┘
 //! ```
 //!
 //! | stage | what it does | where |
 //! |---|---|---|
-//! | filter | drops what the sink, or a replay, does not select | [`filter`] |
+//! | filter | drops what the sink, or a replay, does not select, and what was discarded | [`filter`] |
+//! | defer | leaves in the stream the messages of a channel that is slow or refused | [`deferred`] |
 //! | hold | parks messages whose channel waits behind a dead letter | [`dead_letters`] |
 //! | transform, encode | change each message; they may wait, fail, or reject it | [`steps`] |
 //! | write | calls the sink, at least once or in a transaction | [`writer`] |
 //! | checkpoint | advances the cursor over all that is no longer pending | [`progress`] |
 //!
-//! Dead letters that are due re-enter at transform, between two batches (see [`redelivery`]).
+//! Deferred messages are read again and re-enter at the start. Dead letters that are due re-enter at
+//! transform (see [`redelivery`]). Both take [turns](turn) with the feed's batches.
 //!
 //! What each failure does:
 //!
 //! - A **rejected message** is parked, and by default the rest of its channel is parked behind it.
+//! - A **refusal** that the sink cannot blame on the message defers its channel (see [`refusals`]).
 //! - An **outage** of a step or of an at-least-once sink is waited out, with the batch in memory.
 //! - **Any other error**, or a panic, ends the term. All state in memory is dropped, and the next
 //!   term starts from the stored cursor.
@@ -33,15 +36,18 @@
 mod backoff;
 mod context;
 mod dead_letters;
+mod deferred;
 mod filter;
 mod leader;
 mod pipeline;
 mod progress;
 mod redelivery;
+mod refusals;
 #[cfg(test)]
 mod simulation;
 mod sink_state;
 mod steps;
+mod turn;
 mod writer;
 
 pub(crate) use context::{ShardContext, ShardStore};

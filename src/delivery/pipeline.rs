@@ -1,19 +1,24 @@
 //! The stages in their order, for the length of one term.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use anyhow::{Result, bail, ensure};
-use pgcourier_sinks::{Failure, Message, Rejection};
+use anyhow::Result;
+use pgcourier_sinks::{Blame, Message, Rejection};
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
 use super::context::ShardContext;
 use super::dead_letters::DeadLetters;
+use super::deferred::{Deferred, Page};
 use super::filter::Filter;
 use super::progress::Progress;
 use super::redelivery::Redelivery;
-use super::steps::Step;
+use super::refusals::{Evidence, Refusals};
+use super::steps;
+use super::turn::{TURN, Turn};
 use super::writer::{self, Origin, Request, SendResult, Writer};
+use crate::config::OnReject;
 use crate::cursor::{Cursor, Seq};
 use crate::feed::Batch;
 use crate::store::cursors::{Term, TermStart};
@@ -26,6 +31,7 @@ pub(super) struct Memory {
     stopped_by: Option<Seq>,
     /// For the transactional writer.
     aborted_through: Seq,
+    refusals: Refusals,
 }
 
 pub(super) struct Pipeline<'a, 'shard> {
@@ -33,6 +39,8 @@ pub(super) struct Pipeline<'a, 'shard> {
     backoff: &'a mut Backoff<'shard>,
     term: Term,
     filter: Filter<'a>,
+    deferred: Deferred<'shard>,
+    refusals: &'a mut Refusals,
     dead_letters: DeadLetters<'a>,
     writer: Box<dyn Writer + 'a>,
     progress: Progress,
@@ -45,10 +53,14 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         backoff: &'a mut Backoff<'shard>,
         memory: &'a mut Memory,
     ) -> Result<Self> {
-        let (writer, TermStart { term, cursor, counts }) =
+        let (writer, TermStart { term, cursor, counts }, replay) =
             writer::open(shard, &mut memory.aborted_through).await?;
+        // Let the other channels go first, in case it was a retry that ended the last term.
+        memory.refusals.pause();
         Ok(Self {
-            filter: Filter::new(&shard.sink.config.route, shard.store.replay().await?),
+            filter: Filter::load(shard, replay).await?,
+            deferred: Deferred::new(shard),
+            refusals: &mut memory.refusals,
             dead_letters: DeadLetters::load(shard, term, counts, &mut memory.stopped_by).await?,
             progress: Progress::new(cursor),
             shard,
@@ -58,7 +70,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         })
     }
 
-    pub(super) fn cursor(&self) -> &Cursor {
+    pub(super) fn cursor(&self) -> Cow<'_, Cursor> {
         self.progress.cursor()
     }
 
@@ -70,24 +82,66 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     }
 
     pub(super) async fn commit(&mut self) -> Result<()> {
-        self.run_stages(Batch { mode: self.progress.mode(), ..Batch::default() }).await
+        self.run_stages(Batch { mode: self.progress.mode(), ..Batch::default() }, Turn::Feed).await
     }
 
-    /// Delivers or parks every message of `batch`.
+    /// Whether there is room to defer the messages of another batch.
+    pub(super) fn has_room(&self) -> bool {
+        !self.deferred.is_full(self.progress.deferred())
+    }
+
+    /// When to call [`deliver_deferred`](Self::deliver_deferred), if anything is deferred.
+    pub(super) fn deferred_turn(&self) -> Option<Instant> {
+        self.deferred.next_turn(self.refusals, !self.has_room())
+    }
+
+    /// Delivers, parks or defers every message of `batch`.
     pub(super) async fn deliver(&mut self, mut batch: Batch) -> Result<()> {
+        self.deferred.feed_delivered(batch.more);
         // A message that has stopped the shard is sent alone, so that nothing passes it.
         let stopped_by = self.dead_letters.stopped_by();
         if let Some(at) = batch.messages.iter().position(|message| Some(message.seq) == stopped_by)
         {
             for count in [at, 1] {
                 let messages = batch.messages.drain(..count).collect();
-                self.run_stages(Batch { messages, mode: batch.mode, ..Batch::default() }).await?;
+                let part = Batch { messages, mode: batch.mode, ..Batch::default() };
+                self.run_stages(part, Turn::Feed).await?;
             }
         }
-        self.run_stages(batch).await
+        self.run_stages(batch, Turn::Feed).await
     }
 
-    async fn run_stages(&mut self, batch: Batch) -> Result<()> {
+    /// Gives the deferred channels one turn.
+    pub(super) async fn deliver_deferred(&mut self) -> Result<()> {
+        let (began, mut total) = (Instant::now(), 0);
+        let turn = Turn::Until(began + TURN);
+        while self.deferred.ready_at(self.refusals).is_some_and(|at| at <= Instant::now())
+            && !turn.is_over()
+            && !self.shard.drain.is_cancelled()
+            && let Some(page) = self.deferred.next_page(self.refusals).await?
+        {
+            let Page { messages, has_refused, is_cut_short, memory: _memory } = page;
+            let read = Vec::from_iter(seqs(&messages, &[]));
+            if has_refused {
+                self.refusals.retrying();
+                self.shard.sink.meters.retries.inc();
+            }
+            let batch = Batch { messages, mode: self.progress.mode(), ..Batch::default() };
+            self.run_stages(batch, turn).await?;
+            if has_refused {
+                self.refusals.pause();
+            }
+            let done = read.iter().filter(|seq| self.progress.is_done(**seq)).count();
+            let tried = done + read.iter().filter(|seq| self.refusals.contains(**seq)).count();
+            let ran_out = turn.is_over() && tried < read.len();
+            self.deferred.resize_pages(read.len(), is_cut_short, ran_out.then_some(tried));
+            total += done;
+        }
+        self.deferred.turn_ended(began, total);
+        Ok(())
+    }
+
+    async fn run_stages(&mut self, batch: Batch, turn: Turn) -> Result<()> {
         self.progress.begin_batch(&batch);
         let Batch { mut messages, more, memory: _memory, .. } = batch;
         if messages.is_empty() && self.commit_deadline().is_none() {
@@ -95,22 +149,49 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             return Ok(());
         }
         let more = more && !messages.is_empty();
-        messages.retain(|message| self.filter.selects(message));
+        self.filter.apply(&mut messages).await?;
+        if turn == Turn::Feed && !self.refusals.is_empty() {
+            // An earlier term met these refusals.
+            let is_refused = |message: &mut Message| self.refusals.contains(message.seq);
+            let refused = messages.extract_if(.., is_refused).collect();
+            self.defer(refused);
+        }
+        self.defer_waiting(&mut messages);
         self.dead_letters.hold(&mut messages).await?;
-        let rejected = self.transform_and_encode(&mut messages).await?;
+        let mut rejected = self.transform_and_encode(&mut messages).await?;
         if rejected.is_empty() {
-            return self.write(messages, &[], more).await;
+            return self.write(messages, &[], more, turn).await;
         }
         // Say that a step rejects a channel's offset 5. If 5 were parked at once and the sink then
         // failed on 4, a checkpoint could cover 5 but not 4, and a retry of 5 could overtake 4. So
         // what comes before a rejected message is written first, and what comes after it, last.
         let mut behind = take_behind(&rejected, &mut messages);
-        let deferred: Vec<_> = seqs(&behind, &rejected).collect();
+        let later: Vec<_> = seqs(&behind, &rejected).collect();
         if !messages.is_empty() || self.commit_deadline().is_some() {
-            self.write(messages, &deferred, false).await?;
+            self.write(messages, &later, false, turn).await?;
         }
+        let waiting = rejected.extract_if(.., |(message, _)| self.deferred.comes_before(message));
+        let waiting = waiting.map(|(message, _)| message).collect();
+        self.defer(waiting);
+        self.defer_waiting(&mut behind);
         self.dead_letters.reject(rejected, &mut behind).await?;
-        self.write(behind, &[], false).await
+        self.write(behind, &[], false, turn).await
+    }
+
+    fn defer(&mut self, messages: Vec<Message>) {
+        if !messages.is_empty() {
+            messages.iter().for_each(|message| self.deferred.add(message));
+            self.progress.defer(&messages);
+        }
+    }
+
+    /// The defer stage: takes out of `messages` those that are behind a deferred one.
+    fn defer_waiting(&mut self, messages: &mut Vec<Message>) {
+        if !self.deferred.is_empty() {
+            let waits = |message: &mut Message| self.deferred.comes_before(message);
+            let waiting = messages.extract_if(.., waits).collect();
+            self.defer(waiting);
+        }
     }
 
     /// Takes out of `messages`, and returns in order of `seq`, those that a step rejects.
@@ -122,77 +203,94 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             message.generation = self.term.generation;
         }
         let (sink, mut rejected) = (&self.shard.sink, Vec::new());
+        // An open transaction blocks the broker's consumers, so it cannot wait for a step.
+        let may_wait = self.commit_deadline().is_none();
         for step in sink.transforms.iter().chain(&sink.encoder) {
-            rejected.extend(self.apply(&**step, messages).await?);
+            let backoff = may_wait.then_some(&mut *self.backoff);
+            rejected.extend(steps::apply(&**step, messages, backoff).await?);
         }
         rejected.sort_by_key(|(message, _)| message.seq);
         Ok(rejected)
     }
 
-    /// Calls `step` until every message has a result, waiting out its outages.
-    async fn apply(
-        &mut self,
-        step: &dyn Step,
-        messages: &mut Vec<Message>,
-    ) -> Result<Vec<(Message, Rejection)>> {
-        let mut results = Vec::with_capacity(messages.len());
-        loop {
-            match step.apply(&mut messages[results.len()..], &mut results).await {
-                Ok(()) => break,
-                Err(closed @ Failure::Closed(_)) => bail!(closed),
-                // An open transaction blocks the broker's consumers, so it cannot wait for a step.
-                Err(failure) if self.commit_deadline().is_some() => bail!(failure),
-                Err(failure) => self.backoff.failed(failure.to_string(), true).await?,
-            }
-        }
-        ensure!(results.len() == messages.len(), "a transform or encoder left out a message");
-        let rejections = results
-            .into_iter()
-            .enumerate()
-            .filter_map(|(index, result)| Some((index, result.err()?)));
-        Ok(writer::take_rejected(messages, rejections.collect()))
-    }
-
-    /// The write and checkpoint stages. When this returns, each of `messages` has been sent or parked.
-    /// `deferred` are rows of the batch that will be dealt with afterwards. `more` says that another
-    /// batch follows at once.
+    /// The write and checkpoint stages. When this returns, each of `messages` has been sent, parked or
+    /// deferred. `later` are rows of the batch that will be dealt with afterwards. `more` says that
+    /// another batch follows at once.
     async fn write(
         &mut self,
         mut messages: Vec<Message>,
-        deferred: &[Seq],
+        later: &[Seq],
         more: bool,
+        turn: Turn,
     ) -> Result<()> {
-        let mut may_stage = more && !self.dead_letters.any();
+        let (mut may_stage, mut timer) = (more && !self.dead_letters.any(), turn.timer());
         loop {
-            let result = self.send(&mut messages, Origin::Stream { deferred, may_stage }).await?;
-            let pending = seqs(&messages, &result.rejected).chain(deferred.iter().copied());
+            let before = messages.len();
+            let (mut result, stored_before) =
+                self.send(&mut messages, Origin::Stream { pending: later, may_stage }).await?;
+            let is_finished = result.rejected.is_empty() && messages.is_empty();
+            let pending = seqs(&messages, &result.rejected).chain(later.iter().copied());
             self.checkpoint(pending, result.is_durable);
-            if result.rejected.is_empty() && messages.is_empty() {
+            if result.is_durable && result.failure.is_none() && result.rejected.is_empty() {
+                self.backoff.succeeded(self.refusals.lasting());
+            }
+            if is_finished {
                 return Ok(());
             }
+            self.defer_refused(&mut result, stored_before);
+            self.defer_waiting(&mut messages);
             self.dead_letters.reject(result.rejected, &mut messages).await?;
+            // A transaction that was rejected has stored nothing, so it has to be tried again first.
+            let is_over = timer.is_over(before - messages.len(), messages.len());
+            if result.is_durable && (is_over || self.shard.drain.is_cancelled()) {
+                self.defer(std::mem::take(&mut messages));
+            }
             may_stage = false;
         }
+    }
+
+    /// Takes out of the rejected messages, and defers, those that are not known to be at fault.
+    fn defer_refused(&mut self, result: &mut SendResult, stored_before: u64) {
+        let on_reject = self.shard.sink.config.on_reject;
+        if on_reject == OnReject::Stop {
+            // Stopping parks nothing, so it needs no evidence.
+            let rejections = result.rejected.iter_mut().map(|(_, rejection)| rejection);
+            rejections
+                .filter(|it| it.blame == Blame::Unknown)
+                .for_each(|it| it.blame = Blame::Message);
+        }
+        let evidence = Evidence {
+            stored_before,
+            stored_after: self.shard.sink.meters.delivered.get(),
+            last_stored: seqs(&result.sent, &[]).max(),
+            // A held channel recovers by itself from a wrong verdict, but a skipped message does not.
+            is_strict: on_reject == OnReject::Skip,
+        };
+        let refused = self.refusals.sort_out(&mut result.rejected, evidence);
+        self.defer(refused);
     }
 
     /// Advances the cursor, and stores it if the sink has everything that it now covers.
     fn checkpoint(&mut self, pending: impl IntoIterator<Item = Seq>, is_durable: bool) {
         self.progress.advance(pending);
         if is_durable {
-            self.shard.store.checkpoint(self.progress.cursor(), self.progress.mode());
+            self.refusals.forget(|seq| self.progress.is_done(seq));
+            self.shard.store.checkpoint(&self.progress.cursor(), self.progress.mode());
         }
     }
 
-    /// Calls the writer until some of `messages` are sent or rejected, and takes those out.
+    /// Calls the writer until some of `messages` are sent or rejected, and takes those out. Also
+    /// returns how many messages the sink had stored before the last call.
     async fn send(
         &mut self,
         messages: &mut Vec<Message>,
         origin: Origin<'_>,
-    ) -> Result<SendResult> {
+    ) -> Result<(SendResult, u64)> {
         loop {
             self.shard.require_lease()?;
             let request =
                 Request { origin, progress: &self.progress, counts: self.dead_letters.counts() };
+            let stored_before = self.shard.sink.meters.delivered.get();
             let result = self.writer.write(messages, request).await?;
             if result.sent.is_empty() && result.rejected.is_empty() && !messages.is_empty() {
                 let cause = result.failure.unwrap_or_else(|| {
@@ -201,30 +299,36 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
                 self.backoff.failed(cause, true).await?;
                 continue;
             }
-            if result.is_durable && result.failure.is_none() && result.rejected.is_empty() {
-                self.backoff.succeeded();
-            }
             self.shard.sink.meters.delivered.inc_by(result.stored as u64);
             self.shard.store.count_delivered(result.stored);
             self.shard.sink.observe_sent(&result.sent);
-            return Ok(result);
+            return Ok((result, stored_before));
         }
     }
 
     /// Handles one batch of the dead letters that are due.
     pub(super) async fn redeliver(&mut self) -> Result<()> {
-        let loaded = Redelivery::load(self.shard, &mut self.dead_letters, self.progress.cursor());
+        let loaded =
+            Redelivery::load(self.shard, &mut self.dead_letters, &self.progress, &self.deferred);
         let Some((redelivery, mut messages)) = loaded.await? else { return Ok(()) };
         let rejected = self.transform_and_encode(&mut messages).await?;
         if !rejected.is_empty() {
             let failed = redelivery.rejected_again(rejected, &mut messages);
             self.dead_letters.record_redelivery(&[], &failed).await?;
         }
+        let turn = Turn::Until(Instant::now() + TURN);
         while !messages.is_empty() {
-            let result = self.send(&mut messages, Origin::DeadLetters).await?;
+            let (result, _) = self.send(&mut messages, Origin::DeadLetters).await?;
+            if result.failure.is_none() && result.rejected.is_empty() {
+                self.backoff.succeeded(self.refusals.lasting());
+            }
             let delivered: Vec<_> = seqs(&result.sent, &[]).collect();
             let failed = redelivery.rejected_again(result.rejected, &mut messages);
             self.dead_letters.record_redelivery(&delivered, &failed).await?;
+            // The others stay due.
+            if result.is_durable && (turn.is_over() || self.shard.drain.is_cancelled()) {
+                break;
+            }
         }
         self.dead_letters.refresh().await
     }
@@ -242,7 +346,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     /// Called when the shard has been idle for a while, to notice a sink that has lost messages.
     pub(super) async fn verify(&mut self) -> Result<()> {
         self.writer.verify().await?;
-        self.backoff.succeeded();
+        self.backoff.succeeded(self.refusals.lasting());
         Ok(())
     }
 }

@@ -9,6 +9,8 @@ use tokio::sync::SemaphorePermit;
 
 use super::context::ShardContext;
 use super::dead_letters::DeadLetters;
+use super::deferred::Deferred;
+use super::progress::Progress;
 use super::sink_state::REDELIVERY_PERMITS;
 use crate::config::{Destination, OnReject};
 use crate::cursor::{Cursor, Seq};
@@ -18,6 +20,15 @@ use crate::store::dead_letters::{DeadLetter, Due};
 /// again at the next heartbeat.
 const PERMIT_TIMEOUT: Duration = Duration::from_millis(50);
 
+/// Takes this many of the sink's permits for messages that are read again, if they are free soon.
+pub(super) async fn acquire_memory(
+    shard: &ShardContext,
+    permits: u32,
+) -> Option<SemaphorePermit<'_>> {
+    let acquired = shard.sink.redelivery_permits.acquire_many(permits);
+    tokio::time::timeout(PERMIT_TIMEOUT, acquired).await.ok()?.ok()
+}
+
 /// One batch of dead letters that are being sent again.
 pub(super) struct Redelivery<'a> {
     /// Those that will go on holding their channel if they are rejected again.
@@ -26,21 +37,17 @@ pub(super) struct Redelivery<'a> {
 }
 
 impl<'a> Redelivery<'a> {
-    /// Deletes some discarded dead letters, and loads some that are due. `cursor` is the shard's.
+    /// Deletes some discarded dead letters, and loads some that are due.
     pub(super) async fn load(
         shard: &'a ShardContext,
         dead_letters: &mut DeadLetters<'_>,
-        cursor: &Cursor,
+        progress: &Progress,
+        deferred: &Deferred<'_>,
     ) -> Result<Option<(Self, Vec<Message>)>> {
+        let cursor = &*progress.cursor();
         let (store, rows, bytes) =
             (&shard.dead_letters, shard.batch_size, shard.sink.budget.batch_bytes);
-        let acquire = |permits| {
-            tokio::time::timeout(
-                PERMIT_TIMEOUT,
-                shard.sink.redelivery_permits.acquire_many(permits),
-            )
-        };
-        let Ok(mut permit) = acquire(1).await else { return Ok(None) };
+        let Some(mut permit) = acquire_memory(shard, 1).await else { return Ok(None) };
         // A dead letter may be deleted only once the stored cursor covers it. Otherwise, after a
         // crash, the next leader would read it from the stream and send or park it again.
         shard.store.flush().await?;
@@ -52,17 +59,20 @@ impl<'a> Redelivery<'a> {
         let mut due = store.due(rows, bytes, false).await?;
         if due.is_empty() && store.any_due().await? {
             drop(permit);
-            let Ok(all) = acquire(REDELIVERY_PERMITS).await else { return Ok(None) };
+            let Some(all) = acquire_memory(shard, REDELIVERY_PERMITS).await else {
+                return Ok(None);
+            };
             (permit, due) = (all, store.due(rows, bytes, true).await?);
         }
         keep_deliverable(&mut due, cursor);
+        due.retain(|due| !due.holds || !deferred.comes_before(&due.message));
         // Say that offset 1 of a held channel was redelivered to an exactly-once sink, which
         // then lost it. It is now a gap in the cursor, and the dead letter with offset 2 must wait
         // until it has been read again.
         if matches!(shard.sink.config.destination, Destination::Once(_))
-            && cursor.has_gaps()
+            && progress.passed().has_gaps()
             && !due.is_empty()
-            && let Some((unread, _)) = shard.store.first_pending(cursor).await?
+            && let Some((unread, _)) = shard.store.first_pending(progress.passed()).await?
         {
             due.retain(|due| !due.holds || due.message.seq < unread);
         }
@@ -72,7 +82,7 @@ impl<'a> Redelivery<'a> {
         }
         let may_hold = shard.sink.config.on_reject != OnReject::Skip;
         let holding = due.iter().filter(|due| due.holds && may_hold).map(|due| due.message.seq);
-        let redelivery = Self { holding: holding.collect(), _permit: permit? };
+        let redelivery = Self { holding: holding.collect(), _permit: permit };
         Ok(Some((redelivery, due.into_iter().map(|due| due.message).collect())))
     }
 

@@ -1,8 +1,11 @@
 //! The transform and encode stages, which change messages on their way to the sink.
 
+use anyhow::{bail, ensure};
 use async_trait::async_trait;
 use pgcourier_sinks::{Failure, Message, Rejection};
 
+use super::backoff::Backoff;
+use super::writer::take_rejected;
 use crate::config::Route;
 
 /// A transform or an encoder. It may wait, as for a schema registry.
@@ -22,6 +25,28 @@ pub(super) trait Step: Send + Sync {
         messages: &mut [Message],
         results: &mut Vec<Result<(), Rejection>>,
     ) -> Result<(), Failure>;
+}
+
+/// Calls `step` until every message has a result, and takes out and returns those that it rejects.
+/// With a `backoff`, it waits out the step's outages.
+pub(super) async fn apply(
+    step: &dyn Step,
+    messages: &mut Vec<Message>,
+    mut backoff: Option<&mut Backoff<'_>>,
+) -> anyhow::Result<Vec<(Message, Rejection)>> {
+    let mut results = Vec::with_capacity(messages.len());
+    while let Err(failure) = step.apply(&mut messages[results.len()..], &mut results).await {
+        match &mut backoff {
+            Some(backoff) if !matches!(failure, Failure::Closed(_)) => {
+                backoff.failed(failure.to_string(), true).await?
+            }
+            _ => bail!(failure),
+        }
+    }
+    ensure!(results.len() == messages.len(), "a transform or encoder left out a message");
+    let rejections =
+        results.into_iter().enumerate().filter_map(|(index, result)| Some((index, result.err()?)));
+    Ok(take_rejected(messages, rejections.collect()))
 }
 
 /// The sink's `add_headers`.

@@ -2,8 +2,13 @@
 //!
 //! Each sink has its own budget. A sink that is down keeps its batches in memory, and must not leave
 //! the others with none.
+//!
+//! Nor may a few shards leave the sink's other shards with none, as when they are stuck on one node
+//! of a cluster. So each shard also has a small reserve of its own, which it uses when it has waited
+//! too long for the budget.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -14,6 +19,11 @@ const MIN_PER_SINK: usize = 2 << 20;
 const MAX_PER_SINK: usize = 5 << 20;
 /// How many full batches fit in a budget. Fewer and larger batches cost less for each message.
 const BATCHES: usize = 5;
+/// The bounds of a shard's reserve. Within them, the reserves add up to another budget.
+const MIN_RESERVE: usize = 16 << 10;
+const MAX_RESERVE: usize = 128 << 10;
+/// Longer than a shard waits while a healthy sink drains a backlog, where small reads would be slower.
+const RESERVE_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub(crate) struct Budget {
@@ -21,25 +31,87 @@ pub(crate) struct Budget {
     pub(crate) batch_bytes: usize,
     total: usize,
     polled: Arc<Semaphore>,
+    /// One large row at a time may be in memory beside the budget.
+    large_row: Arc<Semaphore>,
     /// Rows from the WAL are counted separately. During a handover they wait in a queue for a poll
     /// to finish, and that poll could never start if they had taken its memory.
     streamed: Arc<Semaphore>,
+}
+
+/// The memory that only one shard may use.
+pub(super) struct Reserve {
+    bytes: usize,
+    free: Arc<Semaphore>,
 }
 
 impl Budget {
     pub(crate) fn for_one_of(sinks: usize) -> Self {
         let total = (ALL_SINKS / sinks).clamp(MIN_PER_SINK, MAX_PER_SINK);
         let semaphore = || Arc::new(Semaphore::new(total));
-        Self { batch_bytes: total / BATCHES, total, polled: semaphore(), streamed: semaphore() }
+        Self {
+            batch_bytes: total / BATCHES,
+            total,
+            polled: semaphore(),
+            large_row: Arc::new(Semaphore::new(1)),
+            streamed: semaphore(),
+        }
     }
 
-    /// A row that is larger than the budget counts as just over half of it. So only one such row is
-    /// in memory at a time, and small batches still flow beside it.
-    pub(super) async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        Ok(self.polled.clone().acquire_many_owned(bytes.min(self.total / 2 + 1) as u32).await?)
+    pub(super) fn reserve_for_one_of(&self, shards: usize) -> Reserve {
+        let bytes = (self.total / shards).clamp(MIN_RESERVE, MAX_RESERVE);
+        Reserve { bytes, free: Arc::new(Semaphore::new(bytes)) }
+    }
+
+    /// Memory for a usual read. It has a permit for each byte that may be read.
+    pub(super) async fn for_batch(&self, reserve: &Reserve) -> Result<OwnedSemaphorePermit> {
+        let own = async {
+            tokio::time::sleep(RESERVE_AFTER).await;
+            reserve.free.clone().acquire_many_owned(reserve.bytes as u32).await
+        };
+        tokio::select! {
+            biased;
+            shared = self.polled.clone().acquire_many_owned(self.batch_bytes as u32) => Ok(shared?),
+            own = own => Ok(own?),
+        }
+    }
+
+    /// Memory for a row of this many `bytes`, which did not fit in the last read.
+    ///
+    /// A row of more than half the budget does not queue for it, because every other read would have
+    /// to wait behind that row.
+    pub(super) async fn for_large_row(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        tokio::select! {
+            biased;
+            shared = self.polled.clone().acquire_many_owned(bytes as u32), if bytes <= self.total / 2 => Ok(shared?),
+            alone = self.large_row.clone().acquire_owned() => Ok(alone?),
+        }
     }
 
     pub(super) fn try_queue(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         self.streamed.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_shard_can_read_while_others_hold_the_whole_budget_and_wait_for_large_rows() {
+        let budget = Budget::for_one_of(1);
+        let (stuck, healthy) = (budget.reserve_for_one_of(8), budget.reserve_for_one_of(8));
+        let _first = budget.for_large_row(12 << 20).await.unwrap();
+        let mut second = std::pin::pin!(budget.for_large_row(12 << 20));
+        assert!(timeout(RESERVE_AFTER, &mut second).await.is_err());
+        let mut held = Vec::new();
+        for _ in 0..BATCHES {
+            held.push(budget.for_batch(&stuck).await.unwrap());
+        }
+        assert!(held.iter().all(|memory| memory.num_permits() == budget.batch_bytes));
+        let own = timeout(2 * RESERVE_AFTER, budget.for_batch(&healthy)).await.unwrap().unwrap();
+        assert_eq!(own.num_permits(), MAX_RESERVE);
+        assert!(timeout(2 * RESERVE_AFTER, budget.for_batch(&healthy)).await.is_err());
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Polling {
     /// Whether the last read got every visible row.
     caught_up: bool,
     limits: Limits,
+    /// What the next row counts for, if it did not fit in the last read.
+    oversized: Option<usize>,
 }
 
 impl Polling {
@@ -28,6 +30,7 @@ impl Polling {
             handover: Handover::default(),
             caught_up: false,
             limits: usual_limits(reader),
+            oversized: None,
         }
     }
 
@@ -49,11 +52,16 @@ impl Polling {
         reader.observe_in_flight().await?;
         let may_hand_over = self.caught_up
             && self.handover.advance(&reader.feeds, &reader.budget, reader.shard).await?;
-        let mut memory = reader.budget.reserve(self.limits.bytes).await?;
+        let mut memory = match self.oversized {
+            Some(bytes) => reader.budget.for_large_row(bytes).await?,
+            None => reader.budget.for_batch(&reader.reserve).await?,
+        };
+        self.limits.bytes = self.oversized.unwrap_or(memory.num_permits());
         self.poller.mark_unchanged();
         let (mut rows, began) = self.read(reader, may_hand_over).await?;
         drop(memory.split(memory.num_permits().saturating_sub(rows.bytes)));
         self.limits = usual_limits(reader).after(&rows);
+        self.oversized = rows.oversized;
         if let Some(last) = reader.gate.cut(&mut rows.messages) {
             rows.reached = last;
         }

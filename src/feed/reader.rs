@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 
 use super::batch::Batch;
-use super::budget::Budget;
+use super::budget::{Budget, Reserve};
 use super::feeds::Feeds;
 use super::reshard::ReshardGate;
 use crate::cursor::{Cursor, InFlight, Seq, Shard};
@@ -20,6 +20,7 @@ const IN_FLIGHT_INTERVAL: Duration = Duration::from_millis(250);
 pub(super) struct Reader {
     pub(super) feeds: Arc<Feeds>,
     pub(super) budget: Budget,
+    pub(super) reserve: Reserve,
     pub(super) sink: String,
     pub(super) shard: Shard,
     /// Covers what has been read. That is ahead of what has been delivered.
@@ -43,6 +44,7 @@ impl Reader {
     ) -> Self {
         let (in_flight, _wants_wal) = (InFlight::default(), feeds.wal.wanted.subscribe());
         Self {
+            reserve: budget.reserve_for_one_of(feeds.shared.len()),
             feeds,
             budget,
             sink,

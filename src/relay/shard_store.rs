@@ -1,17 +1,21 @@
 //! Connecting delivery to PostgreSQL, for one shard whose lock this process holds.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use pgcourier_sinks::Message;
 use uuid::Uuid;
 
-use crate::cursor::{Cursor, FeedMode, Seq};
+use crate::cursor::{Cursor, FeedMode, Seq, SeqSet};
 use crate::delivery::ShardStore;
 use crate::feed::{Batches, Budget, Feed, Feeds};
 use crate::leadership::{Lock, Signals, Trouble};
 use crate::store::cursors::TermStart;
 use crate::store::dead_letters;
+use crate::store::discards;
+use crate::store::read::{Limits, Rows};
 use crate::store::replay::{self, Replay};
 
 pub(super) struct PostgresShard {
@@ -57,6 +61,11 @@ impl ShardStore for PostgresShard {
         ))
     }
 
+    async fn read(&self, cursor: &Cursor, rows: usize, bytes: usize) -> Result<Rows> {
+        let limits = Limits::of_any_size(rows, bytes);
+        self.feeds.source.read(&self.feeds.pool, self.lock.shard, cursor, limits).await
+    }
+
     async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>> {
         self.feeds.source.first_pending(&self.feeds.pool, self.lock.shard, cursor).await
     }
@@ -79,6 +88,19 @@ impl ShardStore for PostgresShard {
 
     async fn replay(&self) -> Result<Replay> {
         replay::load(&self.feeds.pool, &self.lock.sink, self.lock.shard).await
+    }
+
+    async fn rewind_replay(&self, term: i64, remaining: &SeqSet) -> Result<()> {
+        let Lock { sink, shard, .. } = &*self.lock;
+        replay::rewind(self.lock.connection(), sink, *shard, term, remaining).await
+    }
+
+    async fn highest_discarded(&self) -> Result<Seq> {
+        discards::highest(&self.feeds.pool, &self.lock.sink, self.lock.shard).await
+    }
+
+    async fn discarded_among(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
+        discards::among(&self.feeds.pool, &self.lock.sink, self.lock.shard, messages).await
     }
 
     async fn apply_replay_request(&self, term: i64) -> Result<bool> {

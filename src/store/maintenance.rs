@@ -62,6 +62,11 @@ pub(crate) async fn prune_skipped_dead_letters(pool: &Pool, keep: Duration) -> R
     Ok(pool.query_one(sql, &[&keep.as_secs_f64()]).await?.get(0))
 }
 
+/// Forgets discarded messages that have left the stream. Returns whether to call again.
+pub(crate) async fn prune_discards(pool: &Pool) -> Result<bool> {
+    Ok(pool.query_one("SELECT @schema@.prune_discards()", &[]).await?.get(0))
+}
+
 /// Forgets the `idle` channels in one page, starting `after` a name. Returns the name to go on from,
 /// if there are more pages.
 pub(crate) async fn prune_channels(

@@ -59,13 +59,18 @@ impl Limits {
         Self { rows: rows.min(bytes / OVERHEAD), bytes, small: true, expected: 0 }
     }
 
+    /// For a read that has no earlier one to tell it what sizes to expect.
+    pub(crate) fn of_any_size(rows: usize, bytes: usize) -> Self {
+        Self { rows, bytes, small: false, expected: 0 }
+    }
+
     /// These limits, adjusted for rows the size of those in `last`, so that the server does not
     /// fetch rows that would be dropped.
     pub(crate) fn after(self, last: &Rows) -> Self {
         let fitting = (self.bytes * last.messages.len()).checked_div(last.bytes);
         Self {
             rows: fitting.map_or(self.rows, |fitting| self.rows.min(fitting + 1)),
-            bytes: last.oversized.unwrap_or(self.bytes),
+            bytes: self.bytes,
             small: last.largest <= SMALL_ROW,
             expected: last.messages.len() * 9 / 8,
         }

@@ -7,6 +7,9 @@ use uuid::Uuid;
 
 use crate::cursor::Shard;
 
+/// The reason that the broker gives while it refuses everything.
+pub(super) const OUTAGE: &str = "outage";
+
 #[derive(Default)]
 pub(super) struct Broker {
     /// Every write, in order.
@@ -16,6 +19,8 @@ pub(super) struct Broker {
     /// How many times it has gone back in time. That ends every claim.
     pub(super) failovers: u32,
     pub(super) poison: BTreeMap<Uuid, Poison>,
+    /// While this is set, the broker refuses every message with it.
+    pub(super) outage: Option<Rejection>,
 }
 
 pub(super) struct Write {
@@ -26,10 +31,9 @@ pub(super) struct Write {
 }
 
 /// Why a message cannot be delivered, until the script removes the cause.
-#[derive(Clone, Copy)]
 pub(super) struct Poison {
     pub(super) rejected_by: Rejecter,
-    pub(super) is_transient: bool,
+    pub(super) rejection: Rejection,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,11 +56,8 @@ impl Broker {
     }
 
     pub(super) fn rejection(&self, message: &Message, by: Rejecter) -> Option<Rejection> {
-        let poison = self.poison.get(&message.id).filter(|poison| poison.rejected_by == by)?;
-        Some(if poison.is_transient {
-            Rejection::transient("poison")
-        } else {
-            Rejection::permanent("poison")
-        })
+        let poison = self.poison.get(&message.id).filter(|poison| poison.rejected_by == by);
+        let outage = self.outage.as_ref().filter(|_| by == Rejecter::Broker);
+        outage.or(poison.map(|poison| &poison.rejection)).cloned()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use pgcourier_sinks::Message;
+use pgcourier_sinks::{Blame, Message};
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
@@ -14,6 +14,7 @@ use super::script::retry_dead_letters;
 use super::sinks::TRANSFORMED;
 use super::world::{SinkKind, State, World};
 use crate::config::OnReject;
+use crate::cursor::SHARD_MAP_SHIFT;
 
 /// In simulated time. The longest backoff is 2 s, and a message can take a few terms to be parked.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -40,19 +41,36 @@ async fn eventually(world: &World, mut check: impl FnMut(&mut State) -> Result<(
     }
 }
 
+/// Whether `message` may rightly be waiting for one that the sink keeps refusing and that is not
+/// parked. That holds up its channel, and whatever was published after a later reshard.
+fn is_behind_refusal(state: &State, message: &Message) -> bool {
+    expected(state).any(|refused| {
+        let poison = state.broker.poison.get(&refused.id);
+        poison.is_some_and(|poison| poison.rejection.blame != Blame::Message)
+            && !state.database.is_covered(refused)
+            && (refused.channel == message.channel
+                || refused.seq >> SHARD_MAP_SHIFT < message.seq >> SHARD_MAP_SHIFT)
+    })
+}
+
 /// Every committed message is delivered, discarded or parked, every replay is complete, and the
 /// stored cursors say so.
 fn is_caught_up(state: &State) -> Result<()> {
     let State { database, broker, .. } = state;
-    if let Some(pending) = database.stream.iter().find(|message| !database.is_covered(message)) {
+    let is_due = |message: &&Message| !is_behind_refusal(state, message);
+    if let Some(pending) =
+        database.stream.iter().filter(is_due).find(|message| !database.is_covered(message))
+    {
         bail!("the stored cursor does not cover {}", name(pending));
     }
     let stored =
         BTreeSet::from_iter(broker.stored().map(|message| (message.id, message.generation)));
     let mut accounted_for =
-        BTreeSet::from_iter(stored.iter().map(|(id, _)| id).chain(&database.discarded));
+        BTreeSet::from_iter(stored.iter().map(|(id, _)| id).chain(database.discarded.keys()));
     accounted_for.extend(database.dead_letters.values().map(|parked| &parked.message.id));
-    if let Some(lost) = expected(state).find(|message| !accounted_for.contains(&message.id)) {
+    if let Some(lost) =
+        expected(state).filter(is_due).find(|message| !accounted_for.contains(&message.id))
+    {
         bail!("{} is neither delivered nor parked", name(lost));
     }
     for replay in database.replays.iter().filter(|replay| !replay.is_cancelled) {
@@ -62,7 +80,7 @@ fn is_caught_up(state: &State) -> Result<()> {
                 && !stored.contains(&(*id, replay.generation))
                 && !database.ever_parked.contains(id)
         };
-        if let Some(missing) = expected(state).find(is_missing) {
+        if let Some(missing) = expected(state).filter(is_due).find(is_missing) {
             bail!("replay {} did not send {}", replay.generation, name(missing));
         }
     }
@@ -83,7 +101,7 @@ pub(super) async fn expect_progress_beside_failures(world: &World) -> Result<()>
                 *is_rejected && !is_discarded && message.channel == parked.message.channel
             };
             ensure!(
-                all[..=at].iter().any(is_cause),
+                all[..=at].iter().any(is_cause) || is_behind_refusal(state, &parked.message),
                 "{} is parked, but behind no rejected message",
                 name(&parked.message)
             );
@@ -122,11 +140,21 @@ pub(super) fn check_broker(world: &World) -> Result<()> {
     // A discarded message, or one that was skipped and later retried, has no place in the order.
     let is_skipping = world.setup.on_reject == OnReject::Skip;
     let is_ordered = |id: &Uuid| {
-        !(database.discarded.contains(id) || (is_skipping && database.ever_parked.contains(id)))
+        !(database.discarded.contains_key(id) || (is_skipping && database.ever_parked.contains(id)))
     };
     let (mut copies, mut latest) = (BTreeMap::<Uuid, Vec<i64>>::new(), BTreeMap::new());
     for message in broker.stored() {
         let Message { id, channel, offset, generation, .. } = message;
+        // A restore takes back messages that were delivered, and the record of what was done with others.
+        let predates_restore = state.before_restore.contains(id);
+        if predates_restore && !expected.contains_key(id) {
+            continue;
+        }
+        ensure!(
+            predates_restore || database.discarded.get(id).is_none_or(|then| generation <= then),
+            "{} was discarded, and a replay brought it back",
+            name(message)
+        );
         ensure!(expected.contains_key(id), "{} was rolled back, or is not selected", name(message));
         let body = message.encoded.as_ref().map(|encoded| &encoded.body()[..]);
         ensure!(
@@ -135,7 +163,7 @@ pub(super) fn check_broker(world: &World) -> Result<()> {
             name(message)
         );
         let earlier = copies.entry(*id).or_default();
-        if earlier.is_empty() && is_ordered(id) {
+        if earlier.is_empty() && is_ordered(id) && !predates_restore {
             let before = latest.insert(channel, *offset).flatten();
             ensure!(
                 before < *offset,
@@ -146,7 +174,7 @@ pub(super) fn check_broker(world: &World) -> Result<()> {
         let replays = database.replays.iter().filter(|replay| replay.selected.contains(id)).count();
         let is_duplicate = earlier.contains(generation) || earlier.len() > replays;
         ensure!(
-            !is_duplicate || world.setup.kind == SinkKind::AtLeastOnce,
+            !is_duplicate || predates_restore || world.setup.kind == SinkKind::AtLeastOnce,
             "{} was stored twice",
             name(message)
         );

@@ -9,12 +9,12 @@ use pgcourier_sinks::Message;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::cursor::{Cursor, SHARD_MAP_SHIFT, Seq, Shard};
+use crate::cursor::{Cursor, SHARD_MAP_SHIFT, Seq, SeqSet, Shard};
 use crate::store::cursors::{DeadLetterCounts, Term, TermStart};
 use crate::store::dead_letters::{DeadLetter, Due};
 use crate::store::replay::Replay;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Database {
     /// The committed rows, in the order of their commits.
     pub(super) stream: Vec<Message>,
@@ -25,13 +25,15 @@ pub(super) struct Database {
     pub(super) version: Seq,
     /// By `seq` and shard, so that each channel's are in order.
     pub(super) dead_letters: BTreeMap<(Seq, Shard), Parked>,
-    /// For the checker: every message that was ever parked, and every one that was discarded.
+    /// For the checker: every message that was ever parked.
     pub(super) ever_parked: BTreeSet<Uuid>,
-    pub(super) discarded: BTreeSet<Uuid>,
+    /// The table `discards`. For the checker, each has its cursor's generation at the time.
+    pub(super) discarded: BTreeMap<Uuid, i64>,
     /// For the checker: every replay that was started.
     pub(super) replays: Vec<StartedReplay>,
 }
 
+#[derive(Clone)]
 pub(super) struct ShardRow {
     pub(super) sequence: Seq,
     pub(super) cursor: Cursor,
@@ -50,6 +52,7 @@ pub(super) enum ReplayState {
     Cancelled,
 }
 
+#[derive(Clone)]
 pub(super) struct StartedReplay {
     pub(super) shard: Shard,
     pub(super) generation: i64,
@@ -57,6 +60,7 @@ pub(super) struct StartedReplay {
     pub(super) is_cancelled: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Parked {
     pub(super) message: Message,
     pub(super) holds: bool,
@@ -64,6 +68,16 @@ pub(super) struct Parked {
     pub(super) retry_at: Option<Instant>,
     pub(super) is_discarded: bool,
     attempts: u32,
+}
+
+impl ShardRow {
+    /// With the trigger `advance_replay`.
+    pub(super) fn set_cursor(&mut self, cursor: Cursor) {
+        if let Some((_, replay)) = &mut self.replay {
+            replay.remaining = replay.remaining.within(cursor.gaps());
+        }
+        self.cursor = cursor;
+    }
 }
 
 impl Parked {
@@ -133,8 +147,9 @@ impl Database {
         let is_before = |seq: Seq| seq >> SHARD_MAP_SHIFT < version.into();
         let mut replays = self.shards.iter().filter_map(|row| row.replay.as_ref());
         self.stream.iter().any(|message| is_before(message.seq) && !self.is_covered(message))
-            || replays
-                .any(|(state, replay)| *state == ReplayState::Asked && is_before(replay.span[0].0))
+            || replays.any(|(state, replay)| {
+                *state == ReplayState::Asked && replay.span.first().is_some_and(is_before)
+            })
     }
 
     /// `begin_term`.
@@ -281,11 +296,9 @@ impl Database {
 
     /// `forget_finished_replay`.
     fn forget_finished_replay(&mut self) {
-        for ShardRow { replay, cursor, .. } in &mut self.shards {
-            let gaps = Vec::from_iter(cursor.gaps());
+        for ShardRow { replay, .. } in &mut self.shards {
             replay.take_if(|(state, replay)| {
-                *state != ReplayState::Asked
-                    && combine(&replay.span, &gaps, |a, b| a && b).is_empty()
+                *state != ReplayState::Asked && replay.remaining.is_empty()
             });
         }
     }
@@ -301,7 +314,10 @@ impl Database {
                 .rows(shard as Shard)
                 .filter(|row| replay.since.is_none_or(|since| row.time >= since));
             let seqs = BTreeSet::from_iter(in_time.map(|row| row.seq));
-            let span = seqs.first().zip(seqs.last()).map(|(first, last)| vec![(*first, last + 1)]);
+            let span = seqs
+                .first()
+                .zip(seqs.last())
+                .map(|(first, last)| SeqSet::from_iter([(*first, last + 1)]));
             self.shards[shard].replay =
                 span.map(|span| (ReplayState::Asked, Replay { span, ..replay.clone() }));
         }
@@ -324,18 +340,22 @@ impl Database {
             (Vec::from_iter(row.cursor.gaps()), Vec::from_iter(row.cursor.pending()));
         let is_start = state == ReplayState::Asked;
         if is_start {
-            replay.span = combine(&replay.span, &pending, |asked, pending| asked && !pending);
+            let asked = Vec::from_iter(replay.span.ranges());
+            replay.span =
+                SeqSet::from_iter(combine(&asked, &pending, |asked, pending| asked && !pending));
+            replay.remaining = replay.span.clone();
             row.replay = Some((ReplayState::Begun, replay.clone()));
         }
+        let remaining = Vec::from_iter(replay.remaining.ranges());
         let gaps =
-            combine(&gaps, &replay.span, |gap, replayed| if replayed { is_start } else { gap });
+            combine(&gaps, &remaining, |gap, replayed| if replayed { is_start } else { gap });
         row.cursor = Cursor::new(row.cursor.highest(), row.cursor.highest_id(), gaps);
         row.term.number += 1;
         row.term.generation += 1;
         let generation = row.term.generation;
         if is_start {
             let selects = |row: &&Message| {
-                contains(&replay.span, row.seq)
+                replay.span.contains(row.seq)
                     && replay.since.is_none_or(|since| row.time >= since)
                     && replay.pattern.as_ref().is_none_or(|channel| *channel == row.channel)
             };

@@ -1,6 +1,7 @@
 //! Stands in for the election: it keeps a leader on every shard, and replaces one that has gone.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -38,6 +39,8 @@ pub(super) enum Takeover {
     Freeze,
     /// It hands over in good order.
     Drain,
+    /// The broker stops accepting its password, and it hands over a while later.
+    Misconfigure,
 }
 
 pub(super) struct Relays {
@@ -89,6 +92,15 @@ impl Relays {
             Takeover::Drain => {
                 drain.cancel();
                 "leader drained"
+            }
+            Takeover::Misconfigure => {
+                session.is_misconfigured.store(true, Ordering::Relaxed);
+                let drain = drain.clone();
+                tokio::spawn(async move {
+                    sleep(5 * HEARTBEAT).await;
+                    drain.cancel();
+                });
+                "leader misconfigured"
             }
         };
         self.world.state().note(shard, what, []);

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use pgcourier_sinks::Message;
+use parking_lot::MutexGuard;
+use pgcourier_sinks::{Message, Rejection};
 use serde::Deserialize;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::broker::{Poison, Rejecter, Write};
+use super::broker::{OUTAGE, Poison, Rejecter, Write};
 use super::database::{Database, ReplayState};
 use super::relays::{Relays, SELECTED, Takeover};
 use super::world::{SinkKind, State, World};
@@ -26,6 +27,9 @@ struct Script<'a> {
     poison_odds: u32,
     /// The cursors that the broker lost when it last went back in time.
     lost: Vec<(Shard, BrokerCopy)>,
+    dump: Option<Database>,
+    /// A run has one outage at most. Several would look the same as a message that keeps failing.
+    had_outage: bool,
 }
 
 /// What the script needs to know of the cursor in a broker.
@@ -45,10 +49,18 @@ impl BrokerCopy {
 pub(super) async fn run(world: &World, relays: &mut Relays) {
     let mut random = world.state().random.fork();
     let poison_odds = random.choice([4, 12, 1000]).unwrap();
-    let mut script = Script { world, relays, published: 0, poison_odds, lost: Vec::new() };
+    let mut script = Script {
+        world,
+        relays,
+        published: 0,
+        poison_odds,
+        lost: Vec::new(),
+        dump: None,
+        had_outage: false,
+    };
     for _ in 0..random.usize(5..40) {
         let shard = random.usize(..world.state().database.shards.len()) as Shard;
-        match random.u8(..32) {
+        match random.u8(..37) {
             0..9 => script.publish(true),
             9..12 => script.publish(false),
             12..15 => end_transaction(world, random.usize(..), random.u8(..4) > 0),
@@ -62,11 +74,15 @@ pub(super) async fn run(world: &World, relays: &mut Relays) {
             27 => script.cancel_replay(),
             28 => script.reshard(),
             29 | 30 => script.send_broker_back(),
+            31 | 32 => script.start_or_end_outage(),
+            33 | 34 => script.dump_or_restore(),
+            35 => script.relays.take_over(shard, Takeover::Misconfigure),
             _ => script.supersede(shard),
         }
         let longest = random.choice([5, 50, 700]).unwrap();
         tokio::time::sleep(Duration::from_millis(random.u64(..longest))).await;
     }
+    world.state().broker.outage = None;
 }
 
 /// Removes every cause for which a message may rightly be waiting.
@@ -138,13 +154,16 @@ impl Script<'_> {
                     Rejecter::Broker,
                     Rejecter::Broker,
                 ];
-                broker.poison.insert(
-                    row.id,
-                    Poison {
-                        rejected_by: random.choice(rejecters).unwrap(),
-                        is_transient: random.bool(),
-                    },
-                );
+                let rejected_by = random.choice(rejecters).unwrap();
+                // Only a sink can be unsure whose fault a refusal is.
+                let is_sink = matches!(rejected_by, Rejecter::Client | Rejecter::Broker);
+                let rejection = match random.u8(..if is_sink { 5 } else { 2 }) {
+                    0 => Rejection::permanent("poison"),
+                    1 => Rejection::transient("poison"),
+                    2 => Rejection::unavailable("full"),
+                    _ => Rejection::unexplained("poison"),
+                };
+                broker.poison.insert(row.id, Poison { rejected_by, rejection });
             }
             rows.push(row);
         }
@@ -170,7 +189,8 @@ impl Script<'_> {
         };
         (parked.is_discarded, parked.retry_at) = (true, Some(Instant::now()));
         let Message { id, shard, seq, .. } = parked.message;
-        state.database.discarded.insert(id);
+        let generation = state.database.shards[usize::from(shard)].term.generation;
+        state.database.discarded.insert(id, generation);
         state.note(shard as Shard, "discarded", [seq]);
     }
 
@@ -180,7 +200,7 @@ impl Script<'_> {
             let since = random
                 .bool()
                 .then(|| Timestamp::from_second(random.i64(0..=self.published)).unwrap());
-            let pattern = (random.u8(..8) == 0).then(|| random.choice(CHANNELS).unwrap().into());
+            let pattern = (random.u8(..3) == 0).then(|| random.choice(CHANNELS).unwrap().into());
             database.ask_replay(&Replay { since, pattern, ..Replay::default() });
         }
     }
@@ -210,6 +230,39 @@ impl Script<'_> {
         self.relays.lead_new_shards();
     }
 
+    fn start_or_end_outage(&mut self) {
+        let state = &mut *self.world.state();
+        if state.broker.outage.take().is_none() && !std::mem::replace(&mut self.had_outage, true) {
+            let rejections = [Rejection::unexplained(OUTAGE), Rejection::unavailable(OUTAGE)];
+            state.broker.outage = state.random.choice(rejections);
+            state.note(0, "refusing everything", []);
+        }
+    }
+
+    /// Takes a dump, or else restores the one that was taken. The dump can have the very terms that the
+    /// leaders are in. Their sessions end, as the real ones do.
+    fn dump_or_restore(&mut self) {
+        let state = &mut self.world.state();
+        if !state.database.open.is_empty()
+            || !self.lost.is_empty()
+            || !state.before_restore.is_empty()
+        {
+            return;
+        }
+        let Some(dump) = self.dump.take().filter(|dump| dump.version == state.database.version)
+        else {
+            self.dump = Some(state.database.clone());
+            return;
+        };
+        state.before_restore = state.database.stream.iter().map(|message| message.id).collect();
+        let shards = dump.shards.len() as Shard;
+        state.database = dump;
+        state.note(0, "database restored", []);
+        MutexGuard::unlocked(state, || {
+            (0..shards).for_each(|shard| self.relays.take_over(shard, Takeover::Kill));
+        });
+    }
+
     /// Ends a term behind its leader's back, as an operator who edits the cursor does.
     fn supersede(&self, shard: Shard) {
         self.world.state().database.shards[shard as usize].term.number += 1;
@@ -217,7 +270,11 @@ impl Script<'_> {
 
     /// Makes an exactly-once broker lose its last few commits, as in a failover.
     fn send_broker_back(&mut self) {
-        if self.world.setup.kind == SinkKind::AtLeastOnce || !self.broker_has_recovered() {
+        let was_restored = !self.world.state().before_restore.is_empty();
+        if self.world.setup.kind == SinkKind::AtLeastOnce
+            || was_restored
+            || !self.broker_has_recovered()
+        {
             return;
         }
         let state = &mut *self.world.state();
@@ -226,7 +283,7 @@ impl Script<'_> {
             let Some(last) = state.broker.log.pop() else { return };
             let lost = BrokerCopy::of(last.position.as_ref()).unwrap();
             let left = BrokerCopy::of(state.broker.position(last.shard));
-            if !left.is_some_and(|left| is_recoverable(&state.database, &last, &lost, &left)) {
+            if !left.is_some_and(|left| is_recoverable(&state.database, &last, &left)) {
                 return state.broker.log.push(last);
             }
             state.broker.failovers += 1;
@@ -253,22 +310,15 @@ impl Script<'_> {
     }
 }
 
-/// Whether the relay promises to send `write` again, in order, if the broker's cursor goes back from
-/// `lost` to `left`. It does not if that goes back past a reshard or the start of a replay, or into a
-/// replay that the database has forgotten. Nor does it for a redelivered dead letter after a replay of
-/// only some rows, because that replay's filter would drop it.
-fn is_recoverable(
-    database: &Database,
-    write: &Write,
-    lost: &BrokerCopy,
-    left: &BrokerCopy,
-) -> bool {
+/// Whether the relay promises to send `write` again, in order, if the broker's cursor goes back to
+/// `left`. It does not if that goes back past a reshard or the start of a replay, or into a replay that
+/// the database has forgotten.
+fn is_recoverable(database: &Database, write: &Write, left: &BrokerCopy) -> bool {
     let row = &database.shards[write.shard as usize];
     let is_current = |message: &Message| message.seq >> SHARD_MAP_SHIFT == database.version;
     let replay_allows = match &row.replay {
         None => row.term.generation == 0 || !left.cursor.has_gaps(),
-        Some((ReplayState::Begun, Replay { since: None, pattern: None, .. })) => true,
-        Some((ReplayState::Begun, _)) => left.releases == lost.releases,
+        Some((ReplayState::Begun, _)) => true,
         Some(_) => false,
     };
     left.generation == row.term.generation

@@ -2,6 +2,8 @@
 //! contracts, and use all the freedom that those leave them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use pgcourier_sinks::{
@@ -24,6 +26,9 @@ async fn call<T>(
 ) -> Result<T, Failure> {
     if !session.is_alive() {
         session.world.state().violations.push("the sink was called after the lease ran out".into());
+    }
+    if session.is_misconfigured.load(Ordering::Relaxed) {
+        return Err(Failure::unavailable("wrong password"));
     }
     session.world.call(session.shard, serve).await.map_err(Failure::unavailable)?
 }
@@ -62,6 +67,9 @@ impl Sink for ScriptedSink {
                     state,
                     Write { shard: *shard, messages: vec![message.clone()], position: None },
                 );
+                if world.setup.is_slow {
+                    window.close(message);
+                }
                 // One acknowledgement can be lost while later ones arrive.
                 if !world.breaks_off(state) {
                     report.acknowledge(index);
@@ -69,7 +77,11 @@ impl Sink for ScriptedSink {
             }
             Ok(())
         };
-        call(&self.0, serve).await
+        let result = call(&self.0, serve).await;
+        if world.setup.is_slow {
+            tokio::time::sleep(Duration::from_millis(160)).await;
+        }
+        result
     }
 }
 

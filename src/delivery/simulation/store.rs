@@ -2,23 +2,27 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use pgcourier_sinks::Message;
+use pgcourier_sinks::{Blame, Message};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use super::broker::OUTAGE;
 use super::database::{Database, ReplayState};
 use super::world::{State, World};
-use crate::cursor::{Cursor, FeedMode, Seq, Shard};
+use crate::config::OnReject;
+use crate::cursor::{Cursor, FeedMode, Seq, SeqSet, Shard};
 use crate::delivery::ShardStore;
 use crate::feed::{Batch, Batches, ReshardGate};
-use crate::leadership::Signals;
+use crate::leadership::{Signals, Trouble};
 use crate::store::cursors::{Checkpoint, TermStart};
 use crate::store::dead_letters::{DeadLetter, DeadLetterStore, Due};
+use crate::store::read::Rows;
 use crate::store::replay::Replay;
 
 /// One relay's hold on one shard's lock.
@@ -28,6 +32,8 @@ pub(super) struct Session {
     /// Cancelled when the lock is lost.
     pub(super) lost: CancellationToken,
     pub(super) signals: Signals,
+    /// Whether the broker refuses this relay's password.
+    pub(super) is_misconfigured: AtomicBool,
     /// Signalled when there is a checkpoint to write.
     pub(super) moved: Notify,
     latest: Mutex<(Checkpoint, bool)>,
@@ -37,16 +43,26 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new(world: &Arc<World>, shard: Shard) -> Arc<Self> {
-        let (lost, signals, moved, latest, writing) = Default::default();
-        Arc::new(Self { world: world.clone(), shard, lost, signals, moved, latest, writing })
+        let (lost, signals, is_misconfigured, moved, latest, writing) = Default::default();
+        Arc::new(Self {
+            world: world.clone(),
+            shard,
+            lost,
+            signals,
+            is_misconfigured,
+            moved,
+            latest,
+            writing,
+        })
     }
 
     pub(super) fn is_alive(&self) -> bool {
         !self.lost.is_cancelled()
     }
 
-    async fn read<T>(&self, query: impl FnOnce(&mut Database) -> T) -> Result<T> {
-        Ok(self.world.call(self.shard, |state| query(&mut state.database)).await?)
+    /// As in the real relay, a session that has ended reads nothing, since the database may be another.
+    async fn query<T>(&self, query: impl FnOnce(&mut Database) -> T) -> Result<T> {
+        self.write(|state| query(&mut state.database)).await
     }
 
     /// A statement on the connection that holds the lock.
@@ -96,6 +112,25 @@ impl ShardStore for Arc<Session> {
         })
     }
 
+    /// A row's size is not modelled, so a read is cut short at random instead.
+    async fn read(&self, cursor: &Cursor, limit: usize, _: usize) -> Result<Rows> {
+        let query = |state: &mut State| {
+            let mut rows = Rows::default();
+            let pending = state.database.rows(self.shard).filter(|row| !cursor.covers(row.seq));
+            rows.messages.extend(pending.cloned());
+            rows.messages.sort_by_key(|row| row.seq);
+            rows.messages.truncate(if state.fault(4) {
+                state.random.usize(1..=limit)
+            } else {
+                limit
+            });
+            rows.reached = rows.messages.last().map_or(Seq::MAX, |row| row.seq);
+            state.note(self.shard, "deferred rows read", rows.messages.iter().map(|row| row.seq));
+            rows
+        };
+        self.write(query).await
+    }
+
     async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>> {
         let query = |database: &mut Database| {
             database
@@ -104,7 +139,7 @@ impl ShardStore for Arc<Session> {
                 .map(|row| (row.seq, row.id))
                 .min()
         };
-        self.read(query).await
+        self.query(query).await
     }
 
     fn checkpoint(&self, cursor: &Cursor, _: FeedMode) {
@@ -125,7 +160,10 @@ impl ShardStore for Arc<Session> {
             let gaps = cursor.gaps().flat_map(|(first, past)| [first, past]);
             let written = Vec::from_iter([cursor.highest()].into_iter().chain(gaps));
             match state.database.in_term(self.shard, term) {
-                Some(row) => (row.cursor, row.error) = (cursor, error),
+                Some(row) => {
+                    row.set_cursor(cursor);
+                    row.error = error;
+                }
                 None => {
                     self.signals.superseded.notify_waiters();
                     return state.note(self.shard, "superseded", [term]);
@@ -138,7 +176,7 @@ impl ShardStore for Arc<Session> {
 
     fn count_delivered(&self, _: usize) {}
 
-    fn report(&self, trouble: Option<crate::leadership::Trouble<'_>>) {
+    fn report(&self, trouble: Option<Trouble<'_>>) {
         let error = trouble.map(|trouble| trouble.cause);
         if let Some(error) = error.filter(|error| error.contains("panicked")) {
             self.world.state().violations.push(error.into());
@@ -150,11 +188,41 @@ impl ShardStore for Arc<Session> {
 
     async fn replay(&self) -> Result<Replay> {
         let stored =
-            self.read(|database| database.shards[self.shard as usize].replay.clone()).await?;
+            self.query(|database| database.shards[self.shard as usize].replay.clone()).await?;
         Ok(stored
             .filter(|(state, _)| *state != ReplayState::Asked)
             .map(|(_, replay)| replay)
             .unwrap_or_default())
+    }
+
+    async fn rewind_replay(&self, term: i64, remaining: &SeqSet) -> Result<()> {
+        let statement = |state: &mut State| {
+            let row = state.database.in_term(self.shard, term);
+            if let Some((ReplayState::Begun | ReplayState::Cancelled, replay)) =
+                row.and_then(|row| row.replay.as_mut())
+            {
+                replay.remaining = remaining.clone();
+                state.note(self.shard, "replay rewound", []);
+            }
+        };
+        self.write(statement).await
+    }
+
+    async fn highest_discarded(&self) -> Result<Seq> {
+        let query = |database: &mut Database| {
+            let discarded =
+                database.rows(self.shard).filter(|row| database.discarded.contains_key(&row.id));
+            discarded.map(|row| row.seq).max().unwrap_or(0)
+        };
+        self.query(query).await
+    }
+
+    async fn discarded_among(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
+        let query = |database: &mut Database| {
+            let discarded = messages.iter().filter(|it| database.discarded.contains_key(&it.id));
+            discarded.map(|message| message.seq).collect()
+        };
+        self.query(query).await
     }
 
     async fn apply_replay_request(&self, term: i64) -> Result<bool> {
@@ -181,7 +249,7 @@ impl DeadLetterStore for Arc<Session> {
                 || (database.version > 0
                     && database.dead_letters.values().any(|parked| parked.holds))
         };
-        self.read(query).await
+        self.query(query).await
     }
 
     async fn holds(&self, messages: &[Message]) -> Result<HashMap<String, Seq>> {
@@ -191,19 +259,19 @@ impl DeadLetterStore for Arc<Session> {
             };
             messages.iter().filter_map(first).collect()
         };
-        self.read(query).await
+        self.query(query).await
     }
 
     async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
         let seqs = messages.iter().map(|message| message.seq);
-        self.read(|database| {
+        self.query(|database| {
             seqs.filter(|seq| database.dead_letters.contains_key(&(*seq, self.shard))).collect()
         })
         .await
     }
 
     async fn redelivered_after(&self, releases: i64) -> Result<Vec<Seq>> {
-        self.read(|database| {
+        self.query(|database| {
             database.shards[self.shard as usize].redeliveries[releases as usize..].concat()
         })
         .await
@@ -216,23 +284,34 @@ impl DeadLetterStore for Arc<Session> {
                 .filter(|parked| parked.is_due() && parked.is_discarded);
             discarded.map(|parked| parked.message.seq).take(rows).collect()
         };
-        self.read(query).await
+        self.query(query).await
     }
 
     async fn any_due(&self) -> Result<bool> {
-        self.read(|database| {
+        self.query(|database| {
             database.parked_in(self.shard).any(|parked| parked.is_due() && !parked.is_discarded)
         })
         .await
     }
 
     async fn due(&self, rows: usize, _: usize, _: bool) -> Result<Vec<Due>> {
-        self.read(|database| database.due(self.shard, rows)).await
+        self.query(|database| database.due(self.shard, rows)).await
     }
 
     async fn park(&self, term: i64, parked: &[DeadLetter]) -> Result<Option<i64>> {
         let statement = |state: &mut State| {
             state.note(self.shard, "parked", parked.iter().map(|one| one.message.seq));
+            for DeadLetter { message, rejection, .. } in parked {
+                match rejection.as_ref().map(|rejection| (rejection.blame, &rejection.reason)) {
+                    None | Some((Blame::Message, _)) => {}
+                    Some((Blame::Unknown, reason)) if reason != OUTAGE => {
+                        state.note(self.shard, "parked on evidence", [message.seq])
+                    }
+                    // The last success before an outage can pass for evidence, unless that would skip.
+                    Some((Blame::Unknown, _)) if self.world.setup.on_reject == OnReject::Hold => {}
+                    Some(_) => state.violations.push(format!("an outage parked {}", message.seq)),
+                }
+            }
             state.database.park(self.shard, term, parked)
         };
         self.write(statement).await
@@ -286,10 +365,10 @@ impl Batches for Feed {
         loop {
             let changed = session.world.transaction_ended.notified();
             self.gate
-                .wait(|version| session.read(move |database| database.has_pending_before(version)))
+                .wait(|version| session.query(move |database| database.has_pending_before(version)))
                 .await?;
             let (mut messages, mut settled, mut more) =
-                session.read(|database| self.select(database)).await?;
+                session.query(|database| self.select(database)).await?;
             if let Some(last) = self.gate.cut(&mut messages) {
                 (settled, more) = (settled.min(last), true);
             }

@@ -1,5 +1,6 @@
 //! Everything outside the relay, for one seed.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use uuid::Uuid;
 
 use super::broker::Broker;
 use super::database::Database;
@@ -32,6 +34,12 @@ pub(super) const FAULTS: &[&str] = &[
     "broker went back",
     "discarded",
     "redelivered",
+    "refusing everything",
+    "deferred rows read",
+    "parked on evidence",
+    "replay rewound",
+    "database restored",
+    "leader misconfigured",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +59,8 @@ pub(super) struct Setup {
     pub(super) batch_size: usize,
     /// Whether rows are read in the order of their commits, as from the WAL, or else of `seq`.
     pub(super) commit_order: bool,
+    /// Whether an at-least-once sink is far away, and takes one message of a channel in each call.
+    pub(super) is_slow: bool,
     /// One in this many calls fails.
     failure_odds: u32,
 }
@@ -78,6 +88,9 @@ pub(super) struct State {
     pub(super) has_faults: bool,
     pub(super) database: Database,
     pub(super) broker: Broker,
+    /// The messages that had been published when the database was restored, whether or not they
+    /// survived that.
+    pub(super) before_restore: BTreeSet<Uuid>,
     /// Broken promises that were noticed as they happened.
     pub(super) violations: Vec<String>,
     pub(super) trace: Vec<Event>,
@@ -99,6 +112,7 @@ impl World {
             on_reject: random.choice(policies).unwrap(),
             batch_size: random.choice([1, 2, 3, 5, 20]).unwrap(),
             commit_order: random.bool(),
+            is_slow: random.bool(),
             failure_odds: random.choice([6, 20, 1000]).unwrap(),
         };
         let state = State {
@@ -106,6 +120,7 @@ impl World {
             broker: Broker::default(),
             random,
             has_faults: true,
+            before_restore: BTreeSet::new(),
             violations: Vec::new(),
             trace: Vec::new(),
             start,

@@ -12,9 +12,11 @@ use pgcourier_sinks::{CheckpointKey, Claim, Message, OnceSink};
 use serde::{Deserialize, Serialize};
 
 use super::interface::{Origin, Request};
-use crate::cursor::{Cursor, FeedMode, Seq};
+use crate::cursor::{Cursor, FeedMode, Seq, SeqSet};
 use crate::delivery::context::{SUPERSEDED, ShardContext};
+use crate::delivery::progress::Progress;
 use crate::store::cursors::{DeadLetterCounts, Term, TermStart};
+use crate::store::replay::Replay;
 
 /// Stored in brokers as JSON, so fields may be added but never changed.
 #[derive(Serialize, Deserialize)]
@@ -27,20 +29,33 @@ pub(super) struct BrokerCursor {
     /// The dead letters that this commit delivered. The cursor covered them already, so it cannot
     /// show that.
     released: Vec<Seq>,
+    /// The gaps that only a replay has opened, and to which its selection applies. Absent if there
+    /// has been no replay, and in a copy from the first release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaying: Option<Vec<(Seq, Seq)>>,
 }
 
 impl BrokerCursor {
     /// The copy to commit together with `messages`.
-    pub(super) fn after_storing(messages: &[Message], term: Term, request: Request<'_>) -> Self {
+    pub(super) fn after_storing(
+        messages: &[Message],
+        term: Term,
+        replay_remaining: &SeqSet,
+        request: Request<'_>,
+    ) -> Self {
         let Request { origin, progress, counts: DeadLetterCounts { parkings, releases } } = request;
         let (cursor, released) = match origin {
-            Origin::Stream { deferred, .. } => (progress.preview(deferred), Vec::new()),
-            Origin::DeadLetters => {
-                (progress.cursor().clone(), messages.iter().map(|message| message.seq).collect())
-            }
+            Origin::Stream { pending, .. } => (progress.preview(pending), Vec::new()),
+            Origin::DeadLetters => (
+                progress.cursor().into_owned(),
+                messages.iter().map(|message| message.seq).collect(),
+            ),
         };
         let releases = releases + i64::from(!released.is_empty());
+        let replaying = (term.generation > 0)
+            .then(|| replay_remaining.within(cursor.gaps()).ranges().collect());
         Self {
+            replaying,
             term: term.number,
             generation: term.generation,
             parkings,
@@ -70,8 +85,15 @@ impl BrokerCursor {
         Ok(shard.store.first_pending(&from_there).await? == Some((highest, id)))
     }
 
-    /// Makes this copy the cursor of `start`, and brings the dead letters into line with it.
-    async fn adopt(mut self, shard: &ShardContext, start: &mut TermStart) -> Result<()> {
+    /// Makes this copy the cursor of `start`, and brings the dead letters and the replay into line with it.
+    async fn adopt(
+        mut self,
+        shard: &ShardContext,
+        start: &mut TermStart,
+        replay: &mut Replay,
+    ) -> Result<()> {
+        let replaying = self.replaying.take().map_or(replay.span.clone(), SeqSet::from_iter);
+        let mut remaining = replay.span.within(replaying.within(self.cursor.gaps()).ranges());
         if self.releases > start.counts.releases {
             // The last leader committed these dead letters, and died before it could delete them.
             let settled = shard.dead_letters.settle(start.term.number, &self.released, true, &[]);
@@ -84,13 +106,23 @@ impl BrokerCursor {
                 count = lost.len(),
                 "the broker has lost redelivered dead letters; reading them from the stream again"
             );
-            lost.into_iter().for_each(|seq| self.cursor.reopen(seq));
+            for seq in lost {
+                self.cursor.reopen(seq);
+                remaining.remove(seq);
+            }
         }
         // Store the copy even if its highest row is the same, because it may have fewer gaps. After a
         // reshard, every shard waits until the stored cursors have no gap over an older row, and
         // this shard may have no further batch that would cause a checkpoint.
-        if self.cursor.highest() >= start.cursor.highest() {
+        let replay_differs = remaining != replay.remaining;
+        if replay_differs || self.cursor.highest() >= start.cursor.highest() {
             shard.store.checkpoint(&self.cursor, FeedMode::Polling);
+        }
+        if replay_differs {
+            // The cursor goes first, because a checkpoint cuts `remaining` down to the cursor's gaps.
+            shard.store.flush().await?;
+            shard.store.rewind_replay(start.term.number, &remaining).await?;
+            replay.remaining = remaining;
         }
         start.cursor = self.cursor;
         Ok(())
@@ -102,10 +134,10 @@ impl BrokerCursor {
 pub(super) async fn claim(
     shard: &ShardContext,
     sink: &dyn OnceSink,
-) -> Result<(Box<dyn Claim>, TermStart)> {
+) -> Result<(Box<dyn Claim>, TermStart, Replay)> {
     let key = CheckpointKey::new(shard.installation, shard.sink_name(), shard.shard as u16);
     let mut above = 0;
-    let (mut start, claim, stored) = loop {
+    let (mut start, mut claim, stored) = loop {
         let start = shard.store.begin_term(above, true).await?;
         shard.require_lease()?;
         let (claim, stored) = sink.claim(&key, start.term.number).await?;
@@ -114,18 +146,29 @@ pub(super) async fn claim(
         }
         above = stored.term;
     };
+    let mut replay = shard.store.replay().await?;
     match stored.position.as_deref().map(serde_json::from_str::<BrokerCursor>) {
         None => {}
         Some(Ok(copy)) if copy.is_trusted(shard, &start).await? => {
-            copy.adopt(shard, &mut start).await?
+            copy.adopt(shard, &mut start, &mut replay).await?
         }
         // A replay has moved the database's cursor on purpose.
         Some(Ok(copy)) if copy.generation < start.term.generation => {}
-        Some(_) => tracing::warn!(
-            sink = key.sink,
-            shard = key.shard,
-            "the broker's cursor does not fit this database; using the database's"
-        ),
+        Some(_) => {
+            tracing::warn!(
+                sink = key.sink,
+                shard = key.shard,
+                "the broker's cursor does not fit this database; using the database's"
+            );
+            // Replace it before anything else. Say that it was refused for counting more parkings than
+            // the database. If we parked a message and then died, the next leader would trust it.
+            let (progress, counts) = (&Progress::new(start.cursor.clone()), start.counts);
+            let origin = Origin::Stream { pending: &[], may_stage: false };
+            let request = Request { origin, progress, counts };
+            let own = BrokerCursor::after_storing(&[], start.term, &replay.remaining, request);
+            shard.require_lease()?;
+            claim.commit(&[], &serde_json::to_string(&own)?).await?;
+        }
     }
-    Ok((claim, start))
+    Ok((claim, start, replay))
 }

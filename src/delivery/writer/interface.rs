@@ -45,7 +45,7 @@ pub(crate) struct Request<'a> {
 pub(crate) enum Origin<'a> {
     Stream {
         /// The rows of the batch that will still be pending when these messages have been stored.
-        deferred: &'a [Seq],
+        pending: &'a [Seq],
         /// Whether another batch follows at once, and the commit may be left until then.
         may_stage: bool,
     },

@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use super::broker_cursor::BrokerCursor;
 use super::interface::{Origin, Request, SendResult, Writer, take_rejected};
-use crate::cursor::Seq;
+use crate::cursor::{Seq, SeqSet};
 use crate::store::cursors::Term;
 
 /// While a transaction is open, consumers see nothing that follows it in its partitions, even from
@@ -33,6 +33,8 @@ const MAX_OPEN: Duration = Duration::from_millis(500);
 pub(super) struct Transactional<'a> {
     claim: Box<dyn Claim>,
     term: Term,
+    /// The rows that a replay had yet to pass when the term began.
+    replay_remaining: SeqSet,
     open: Option<OpenTransaction>,
     /// Rows up to this `seq` are not staged, because one of them may have aborted a transaction in
     /// an earlier term.
@@ -54,8 +56,13 @@ struct OpenTransaction {
 }
 
 impl<'a> Transactional<'a> {
-    pub(super) fn new(claim: Box<dyn Claim>, term: Term, aborted_through: &'a mut Seq) -> Self {
-        Self { claim, term, open: None, aborted_through }
+    pub(super) fn new(
+        claim: Box<dyn Claim>,
+        term: Term,
+        replay_remaining: SeqSet,
+        aborted_through: &'a mut Seq,
+    ) -> Self {
+        Self { claim, term, replay_remaining, open: None, aborted_through }
     }
 
     fn may_stage(&self, messages: &[Message]) -> bool {
@@ -93,7 +100,8 @@ impl<'a> Transactional<'a> {
         messages: &mut Vec<Message>,
         request: Request<'_>,
     ) -> Result<SendResult> {
-        let cursor = BrokerCursor::after_storing(messages, self.term, request);
+        let cursor =
+            BrokerCursor::after_storing(messages, self.term, &self.replay_remaining, request);
         match self.claim.commit(messages, &serde_json::to_string(&cursor)?).await? {
             Commit::Stored => {
                 let mut stored = messages.len();

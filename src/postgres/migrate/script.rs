@@ -65,6 +65,7 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/capture_logical"),
     embed!("definitions/capture_setup"),
     embed!("definitions/replay"),
+    embed!("definitions/discards"),
     embed!("definitions/reshard"),
     embed!("definitions/broker_losses"),
     embed!("definitions/status"),

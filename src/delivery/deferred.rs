@@ -1,0 +1,216 @@
+//! Channels that are set aside, so that they do not delay the rest of their shard.
+//!
+//! A channel is deferred when the sink is slow to take its messages, or has [refused](super::refusals)
+//! one. Its messages are dropped from memory and stay in the stream, as gaps in the cursor. So do its
+//! later ones, as the feed brings them. They are read again a page at a time, in turns with the
+//! feed's batches, until none is left.
+//!
+//! Say that channel A has rows 1 to 6,000, row 6,001 is on channel B, and the broker takes one
+//! message of a channel every 20 ms:
+//!
+//! | time | what happens | the stored cursor's gaps |
+//! |---|---|---|
+//! | 0.4 s | Of the first batch, 20 rows are sent. The rest would take 40 s, so A is deferred. | 21 to 2,000 |
+//! | 0.6 s | A has a turn. | 31 to 2,000 |
+//! | 0.7 s | The feed brings the other rows. Those of A are deferred, and B's is sent. | 31 to 6,000 |
+//! | 120 s | A has had every turn since, and is done. | none |
+//!
+//! Nothing here outlives a term. The next one reads the gaps like any others.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use pgcourier_sinks::Message;
+use tokio::sync::SemaphorePermit;
+use tokio::time::Instant;
+
+use super::context::ShardContext;
+use super::redelivery::acquire_memory;
+use super::refusals::Refusals;
+use super::sink_state::REDELIVERY_PERMITS;
+use crate::cursor::{Cursor, Seq, SeqSet};
+
+/// At any of these bounds, the shard takes nothing more from its feed until it is back under it.
+/// The first two bound memory, and the last one the size of the stored cursor.
+const MAX_CHANNELS: usize = 4096;
+const MAX_RANGES: usize = 32_768;
+const MAX_GAPS: usize = 10_000;
+
+const MIN_PAGE: usize = 16;
+
+pub(super) struct Deferred<'a> {
+    shard: &'a ShardContext,
+    channels: BTreeMap<String, Channel>,
+    /// How many ranges the channels have between them.
+    ranges: usize,
+    /// How many pages have been read.
+    pages: u64,
+    /// How many rows the next page may have. It follows what the sink takes in one turn.
+    page_rows: usize,
+    /// Until then it is the feed's turn.
+    not_before: Instant,
+    feed_has_more: bool,
+}
+
+#[derive(Default)]
+struct Channel {
+    /// Never empty.
+    rows: SeqSet,
+    /// The last page that had some of them.
+    last_page: u64,
+}
+
+/// Deferred messages that have been read again, in order of `seq`.
+pub(super) struct Page<'a> {
+    pub(super) messages: Vec<Message>,
+    /// Whether some of them have been refused before.
+    pub(super) has_refused: bool,
+    /// Whether it has fewer rows than were asked for, because of their size.
+    pub(super) is_cut_short: bool,
+    pub(super) memory: SemaphorePermit<'a>,
+}
+
+impl Channel {
+    fn is_refused(&self, refusals: &Refusals) -> bool {
+        self.rows.first().is_some_and(|first| refusals.contains(first))
+    }
+}
+
+impl<'a> Deferred<'a> {
+    pub(super) fn new(shard: &'a ShardContext) -> Self {
+        Self {
+            shard,
+            channels: BTreeMap::new(),
+            ranges: 0,
+            pages: 0,
+            page_rows: shard.batch_size.min(4 * MIN_PAGE),
+            not_before: Instant::now(),
+            feed_has_more: false,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.channels.is_empty()
+    }
+
+    /// `all` are the rows of all the channels.
+    pub(super) fn is_full(&self, all: &SeqSet) -> bool {
+        self.channels.len() >= MAX_CHANNELS
+            || self.ranges >= MAX_RANGES
+            || all.ranges().len() >= MAX_GAPS
+    }
+
+    /// Whether `message` has to wait for an earlier one of its channel.
+    pub(super) fn comes_before(&self, message: &Message) -> bool {
+        let first = self.channels.get(&message.channel).and_then(|channel| channel.rows.first());
+        first.is_some_and(|first| first < message.seq)
+    }
+
+    pub(super) fn add(&mut self, message: &Message) {
+        let rows = &mut self.channels.entry(message.channel.clone()).or_default().rows;
+        self.ranges -= rows.ranges().len();
+        rows.insert(message.seq);
+        self.ranges += rows.ranges().len();
+    }
+
+    /// Returns whether `message` was deferred.
+    fn remove(&mut self, message: &Message) -> bool {
+        let Some(Channel { rows, last_page }) = self.channels.get_mut(&message.channel) else {
+            return false;
+        };
+        self.ranges -= rows.ranges().len();
+        let was_deferred = rows.remove(message.seq);
+        self.ranges += rows.ranges().len();
+        *last_page = self.pages;
+        if rows.is_empty() {
+            self.channels.remove(&message.channel);
+        }
+        was_deferred
+    }
+
+    /// Call with each batch of the feed, and whether another follows at once.
+    pub(super) fn feed_delivered(&mut self, more: bool) {
+        self.feed_has_more = more;
+        if !more && !self.is_empty() {
+            self.not_before = self.not_before.min(Instant::now());
+        }
+    }
+
+    /// Call after a turn that `began` then, and in which `done` rows were sent or parked.
+    ///
+    /// A feed with a backlog gets as much time as the turn took, to look for other channels. But if
+    /// the sink is quick again, it gets only one batch, so that the deferred channels catch up with it.
+    pub(super) fn turn_ended(&mut self, began: Instant, done: usize) {
+        if self.feed_has_more && done < 2 * self.shard.batch_size {
+            self.not_before = Instant::now() + began.elapsed();
+        }
+    }
+
+    /// When the deferred channels should next have a turn, if there are any.
+    pub(super) fn next_turn(&self, refusals: &Refusals, is_full: bool) -> Option<Instant> {
+        let ready_at = self.ready_at(refusals)?;
+        Some(if is_full { ready_at } else { ready_at.max(self.not_before) })
+    }
+
+    /// When there will be something to put in a page.
+    pub(super) fn ready_at(&self, refusals: &Refusals) -> Option<Instant> {
+        match self.channels.values().all(|channel| channel.is_refused(refusals)) {
+            true => (!self.is_empty()).then(|| refusals.retry_at()),
+            false => Some(Instant::now()),
+        }
+    }
+
+    /// The rows for the next page: an equal share for each of the channels that have waited longest.
+    /// Of a refused channel, only the refused message is tried.
+    fn choose(&self, refusals: &Refusals) -> SeqSet {
+        let is_retry_due = refusals.retry_at() <= Instant::now();
+        let is_ready = |channel: &&Channel| is_retry_due || !channel.is_refused(refusals);
+        let mut ready = Vec::from_iter(self.channels.values().filter(is_ready));
+        ready.sort_by_key(|channel| channel.last_page);
+        ready.truncate(self.page_rows);
+        let mut rows = SeqSet::default();
+        for channel in &ready {
+            let share = if channel.is_refused(refusals) { 1 } else { self.page_rows / ready.len() };
+            channel.rows.iter().take(share).for_each(|seq| rows.insert(seq));
+        }
+        rows
+    }
+
+    /// Reads the next page, and takes its rows out of their channels. Returns `None` if the sink's
+    /// other shards have all the memory for now.
+    pub(super) async fn next_page(&mut self, refusals: &Refusals) -> Result<Option<Page<'a>>> {
+        let (shard, wanted) = (self.shard, self.choose(refusals));
+        let (cursor, count) = (Cursor::only(&wanted), wanted.iter().count());
+        let Some(mut memory) = acquire_memory(shard, 1).await else { return Ok(None) };
+        let mut rows = shard.store.read(&cursor, count, shard.sink.budget.batch_bytes).await?;
+        if let Some(bytes) = rows.oversized.filter(|_| rows.messages.is_empty()) {
+            drop(memory);
+            let Some(all) = acquire_memory(shard, REDELIVERY_PERMITS).await else {
+                return Ok(None);
+            };
+            (memory, rows) = (all, shard.store.read(&cursor, 1, bytes).await?);
+        }
+        let messages = rows.messages;
+        let expected: Vec<Seq> = wanted.iter().take_while(|seq| *seq <= rows.reached).collect();
+        self.pages += 1;
+        // Only `retention.max` deletes a pending row. The next term will find that its gap is empty.
+        ensure!(
+            messages.iter().map(|message| message.seq).eq(expected)
+                && messages.iter().all(|message| self.remove(message)),
+            "messages that were waiting have been deleted from the stream"
+        );
+        let has_refused = messages.iter().any(|message| refusals.contains(message.seq));
+        Ok(Some(Page { is_cut_short: messages.len() < count, messages, has_refused, memory }))
+    }
+
+    /// Sizes the next page after one of `read` rows. `done` is how many of them were sent, if there
+    /// was no time for the others.
+    pub(super) fn resize_pages(&mut self, read: usize, is_cut_short: bool, done: Option<usize>) {
+        let rows = match done {
+            _ if is_cut_short => read,
+            Some(done) => MIN_PAGE.max(2 * done),
+            None => self.page_rows.max(2 * read),
+        };
+        self.page_rows = rows.clamp(1, self.shard.batch_size);
+    }
+}

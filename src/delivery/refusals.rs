@@ -1,0 +1,194 @@
+//! Messages that the sink has refused without being able to blame them.
+//!
+//! Parking such a message at once would turn an outage into dead letters. Waiting for it would let
+//! one message stop its shard for ever. So its channel is [deferred](super::deferred), and it is
+//! tried again while the other channels go on. What those do is the evidence:
+//!
+//! | time | what happens | what it shows |
+//! |---|---|---|
+//! | 0 ms | The sink refuses message 7 with an unknown error. | nothing yet |
+//! | 50 ms | It refuses 7 again. | nothing yet: everything may be failing |
+//! | 90 ms | It stores message 8, of another channel. | the sink works |
+//! | 150 ms | It refuses 7 a third time. | 7 is at fault, and is parked |
+//!
+//! A message that the sink [blames on the destination](Blame::Destination) is never parked.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use pgcourier_sinks::{Blame, Message, Rejection};
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::cursor::Seq;
+
+/// How many times a message must be refused before it can be blamed.
+const ATTEMPTS: u32 = 3;
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// A shorter refusal, as while a topic is being created, is not worth an alarm.
+const REPORT_AFTER: Duration = Duration::from_secs(1);
+
+/// One shard's refused messages. They outlive a term, which a refusal can itself bring to an end.
+pub(super) struct Refusals {
+    by_seq: BTreeMap<Seq, Refusal>,
+    pause: Duration,
+    retry_at: Instant,
+}
+
+pub(super) struct Refusal {
+    pub(super) channel: String,
+    pub(super) id: Uuid,
+    pub(super) rejection: Rejection,
+    since: Instant,
+    attempts: u32,
+    /// Once the sink has stored more messages than this, it has worked since the first refusal.
+    stored: u64,
+}
+
+/// What else the sink did around the call in which it refused some messages.
+#[derive(Clone, Copy)]
+pub(super) struct Evidence {
+    /// How many messages it had stored, on all of this relay's shards, before and after the call.
+    pub(super) stored_before: u64,
+    pub(super) stored_after: u64,
+    /// The last message that the call itself stored.
+    pub(super) last_stored: Option<Seq>,
+    /// Whether only what is stored after the second refusal counts. A success at about the time of the
+    /// first may be the last one before an outage.
+    pub(super) is_strict: bool,
+}
+
+impl Default for Refusals {
+    fn default() -> Self {
+        Self { by_seq: BTreeMap::new(), pause: MIN_PAUSE, retry_at: Instant::now() }
+    }
+}
+
+impl Refusals {
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_seq.is_empty()
+    }
+
+    pub(super) fn contains(&self, seq: Seq) -> bool {
+        self.by_seq.contains_key(&seq)
+    }
+
+    pub(super) fn retry_at(&self) -> Instant {
+        self.retry_at
+    }
+
+    /// The refusal to show in the status, if there is one.
+    pub(super) fn lasting(&self) -> Option<&Refusal> {
+        self.by_seq.values().find(|refusal| refusal.since.elapsed() >= REPORT_AFTER)
+    }
+
+    /// Forgets the messages that are no longer pending. What let those through may let the others
+    /// through too, so they are then tried again soon.
+    pub(super) fn forget(&mut self, is_done: impl Fn(Seq) -> bool) {
+        let before = self.by_seq.len();
+        self.by_seq.retain(|seq, _| !is_done(*seq));
+        if self.by_seq.len() < before {
+            self.pause = MIN_PAUSE;
+            self.retry_at = self.retry_at.min(Instant::now() + MIN_PAUSE);
+        }
+    }
+
+    /// Call before trying the messages again. Unless that helps, the next pause will be longer.
+    pub(super) fn retrying(&mut self) {
+        self.pause = MAX_PAUSE.min(2 * self.pause);
+    }
+
+    pub(super) fn pause(&mut self) {
+        self.retry_at = Instant::now() + self.pause;
+    }
+
+    /// Takes out of `rejected`, and returns, the messages that are to be deferred rather than parked.
+    pub(super) fn sort_out(
+        &mut self,
+        rejected: &mut Vec<(Message, Rejection)>,
+        evidence: Evidence,
+    ) -> Vec<Message> {
+        let mut refused_channels = HashSet::new();
+        let waits = |(message, rejection): &mut (Message, Rejection)| {
+            refused_channels.contains(&message.channel)
+                || (!self.is_to_blame(message, rejection, evidence)
+                    && refused_channels.insert(message.channel.clone()))
+        };
+        rejected.extract_if(.., waits).map(|(message, _)| message).collect()
+    }
+
+    fn is_to_blame(
+        &mut self,
+        message: &Message,
+        rejection: &Rejection,
+        evidence: Evidence,
+    ) -> bool {
+        if rejection.blame == Blame::Message {
+            self.by_seq.remove(&message.seq);
+            return true;
+        }
+        if self.is_empty() {
+            self.pause = MIN_PAUSE;
+            self.pause();
+        }
+        let was_passed = evidence.last_stored.is_some_and(|stored| stored > message.seq);
+        let first = Refusal {
+            channel: message.channel.clone(),
+            id: message.id,
+            rejection: rejection.clone(),
+            since: Instant::now(),
+            attempts: 1,
+            stored: evidence.stored_after.saturating_sub(was_passed.into()),
+        };
+        let refusal = match self.by_seq.remove(&message.seq) {
+            Some(earlier) if earlier.rejection.blame == rejection.blame => {
+                let attempts = earlier.attempts + 1;
+                let starts_over = evidence.is_strict && attempts == 2;
+                let stored = if starts_over { evidence.stored_after } else { earlier.stored };
+                Refusal { rejection: first.rejection, attempts, stored, ..earlier }
+            }
+            Some(earlier) => Refusal { since: earlier.since, ..first },
+            None => first,
+        };
+        let is_to_blame = rejection.blame == Blame::Unknown
+            && refusal.attempts >= ATTEMPTS
+            && evidence.stored_before > refusal.stored;
+        self.by_seq.insert(message.seq, refusal);
+        is_to_blame
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of these refusals of one message would park it, given the sink's count before each.
+    fn parks(rejection: Rejection, is_strict: bool, stored: &[u64]) -> Vec<bool> {
+        let mut refusals = Refusals::default();
+        let refuse = |stored: &u64| {
+            let evidence = Evidence {
+                stored_before: *stored,
+                stored_after: *stored,
+                last_stored: None,
+                is_strict,
+            };
+            refusals
+                .sort_out(&mut vec![(Message::default(), rejection.clone())], evidence)
+                .is_empty()
+        };
+        stored.iter().map(refuse).collect()
+    }
+
+    #[test]
+    fn a_message_is_blamed_only_if_it_keeps_failing_after_another_has_succeeded() {
+        assert_eq!(parks(Rejection::unexplained(""), false, &[5, 6, 6]), [false, false, true]);
+        assert_eq!(parks(Rejection::unexplained(""), false, &[5, 5, 5, 5]), [false; 4]);
+        assert_eq!(parks(Rejection::unavailable(""), false, &[5, 6, 7, 8]), [false; 4]);
+        assert_eq!(parks(Rejection::transient(""), false, &[5]), [true]);
+        assert_eq!(
+            parks(Rejection::unexplained(""), true, &[5, 6, 6, 7]),
+            [false, false, false, true]
+        );
+    }
+}
