@@ -239,6 +239,9 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             }
             self.defer_refused(&mut result, stored_before);
             self.defer_waiting(&mut messages);
+            if !result.is_durable {
+                self.refusals.spare(&messages);
+            }
             self.dead_letters.reject(result.rejected, &mut messages).await?;
             // A transaction that was rejected has stored nothing, so it has to be tried again first.
             let is_over = timer.is_over(before - messages.len(), messages.len());

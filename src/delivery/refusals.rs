@@ -42,6 +42,8 @@ pub(super) struct Refusal {
     pub(super) rejection: Rejection,
     since: Instant,
     attempts: u32,
+    /// Whether the latest attempt refused only other messages of its transaction.
+    was_spared: bool,
     /// Once the sink has stored more messages than this, it has worked since the first refusal.
     stored: u64,
 }
@@ -71,7 +73,7 @@ impl Refusals {
     }
 
     pub(super) fn contains(&self, seq: Seq) -> bool {
-        self.by_seq.contains_key(&seq)
+        self.by_seq.get(&seq).is_some_and(|refusal| !refusal.was_spared)
     }
 
     pub(super) fn retry_at(&self) -> Instant {
@@ -91,6 +93,17 @@ impl Refusals {
         if self.by_seq.len() < before {
             self.pause = MIN_PAUSE;
             self.retry_at = self.retry_at.min(Instant::now() + MIN_PAUSE);
+        }
+    }
+
+    /// Call with the messages of a transaction that failed because of others.
+    ///
+    /// Say that 5 and 7 were refused and only 5 would now succeed, and that a refusal leaves the sink's
+    /// claim unusable. Every retry would have both, and end the term before 5 could be sent alone. So
+    /// 5 stops counting as refused, and the next term sends it with the other channels.
+    pub(super) fn spare(&mut self, messages: &[Message]) {
+        for message in messages {
+            self.by_seq.entry(message.seq).and_modify(|refusal| refusal.was_spared = true);
         }
     }
 
@@ -139,6 +152,7 @@ impl Refusals {
             rejection: rejection.clone(),
             since: Instant::now(),
             attempts: 1,
+            was_spared: false,
             stored: evidence.stored_after.saturating_sub(was_passed.into()),
         };
         let refusal = match self.by_seq.remove(&message.seq) {
@@ -146,7 +160,7 @@ impl Refusals {
                 let attempts = earlier.attempts + 1;
                 let starts_over = evidence.is_strict && attempts == 2;
                 let stored = if starts_over { evidence.stored_after } else { earlier.stored };
-                Refusal { rejection: first.rejection, attempts, stored, ..earlier }
+                Refusal { attempts, stored, since: earlier.since, ..first }
             }
             Some(earlier) => Refusal { since: earlier.since, ..first },
             None => first,

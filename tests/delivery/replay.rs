@@ -62,3 +62,45 @@ async fn a_replay_waits_for_a_relay_and_passes_over_nothing_that_is_pending() {
     assert_eq!(seen, [1, 1, 2, 3]);
     db.command(&["replay", "out", "--from", "2020-01-01 10:00"]).ends_with(2).await;
 }
+
+#[tokio::test]
+async fn a_finished_replay_does_not_filter_a_row_that_is_pending_again() {
+    let db = Db::with_one_shard().await;
+    db.exec(
+        "SELECT courier.publish('a', '1'), courier.publish('b', '2'), courier.publish('a', '3')",
+    )
+    .await;
+    let relay = db.relay(&Mode::Polling.to_stdout());
+    db.drained().await;
+    db.run("replay out --from earliest --channel a").await;
+    db.drained().await;
+    relay.stop().await;
+    db.exec("UPDATE courier.cursors SET holes = '{[2,3)}'").await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    db.drained().await;
+    assert_eq!(Vec::from_iter(db.seen().iter().map(Seen::n)), [1, 2, 3, 1, 3, 2]);
+}
+
+#[tokio::test]
+async fn a_replay_does_not_bring_back_a_discarded_message() {
+    let db = Db::with_one_shard().await;
+    let broker = Broker::new(Kind::RedisStreams, &db).await;
+    let needs_a_key = broker.sink("s").replace("{channel}", "{channel}.{key}");
+    let relay = db.relay(&needs_a_key);
+    db.exec("SELECT courier.publish('a', '1'), courier.publish('a', '2', key => 'k')").await;
+    db.until("SELECT count(*) = 2 FROM courier.dead_letters").await;
+    db.run("dead-letters discard --all").await;
+    db.until("SELECT count(*) = 0 FROM courier.dead_letters").await;
+    relay.stop().await;
+    let relay = db.relay(&broker.sink("s"));
+    db.until("SELECT leader IS NOT NULL FROM courier.cursors").await;
+    db.run("replay s --from earliest").await;
+    db.drained().await;
+    assert_eq!(payloads(&broker, "a", 2).await, [2, 2]);
+    relay.stop().await;
+
+    assert!(!db.value::<bool>("SELECT courier.prune_discards()").await);
+    db.exec("DELETE FROM courier.stream WHERE seq = 1").await;
+    assert!(db.value::<bool>("SELECT courier.prune_discards()").await);
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.discards").await, 0);
+}
