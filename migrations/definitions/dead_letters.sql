@@ -4,6 +4,13 @@
 -- A channel is held, for one sink, exactly while it has rows in dead_letters with `holds` set. The
 -- commands never deliver or delete anything. They mark rows, by setting `retry_at` and `discarded`,
 -- and the shard's leader acts on the marks.
+--
+-- park and settle_letters check the caller's term last, by updating the cursor, and undo their work
+-- if the term is over. Checkpoints update the same row, on the connection that keeps every sink's
+-- lease, so it must stay locked only for the moment before the commit.
+--
+-- Say that leader A is parking while B begins a term. If A updates the cursor first, B waits for A's
+-- commit and then sees the new dead letters. If B is first, A finds another term and leaves nothing.
 
 -- When to retry a held message whose error is transient: after 1 second, doubling up to a minute.
 CREATE OR REPLACE FUNCTION @schema@.next_attempt(attempts integer) RETURNS timestamptz LANGUAGE sql STABLE AS $$
@@ -36,11 +43,6 @@ DECLARE
     copied  bigint;
     names   text[];
 BEGIN
-    UPDATE @schema@.cursors SET parkings = parkings + 1
-    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING parkings INTO counted;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    END IF;
     PERFORM @schema@.take_turn_at_letters(p_sink);
     WITH originals AS (
         SELECT s.*, u.holds, u.error, u.transient
@@ -82,8 +84,22 @@ BEGIN
             SELECT letter, error FROM @schema@.dead_letters
             WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
         ) AS first WHERE first.error IS NULL));
+    UPDATE @schema@.cursors SET parkings = parkings + 1
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING parkings INTO STRICT counted;
     RETURN counted;
+EXCEPTION WHEN no_data_found THEN
+    RETURN NULL;
 END $$;
+
+-- The id of the dead letter at each of `seqs`, or null where there is none.
+--
+-- It makes one index lookup for each. A join would be planned from statistics that a flood of dead
+-- letters has not reached yet, and could read all of the shard's for every batch.
+CREATE OR REPLACE FUNCTION @schema@.letters_at(p_sink text, p_shard smallint, seqs bigint[])
+RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT (SELECT letter FROM @schema@.dead_letters d WHERE d.sink = p_sink AND d.shard = p_shard AND d.seq = u.seq)
+                 FROM unnest(seqs) WITH ORDINALITY AS u (seq, place) ORDER BY place)
+$$;
 
 -- Records the result of redelivering dead letters. Those in `gone` were delivered or discarded, and
 -- those in `failed` were rejected again; the last three arrays describe `failed`, as in park.
@@ -96,43 +112,55 @@ CREATE OR REPLACE FUNCTION @schema@.settle_letters(
 DECLARE
     counted bigint;
     moved   text[];
+    stuck   text[];
+    letters bigint[];
 BEGIN
+    PERFORM @schema@.take_turn_at_letters(p_sink);
+    letters := @schema@.letters_at(p_sink, p_shard, gone);
+    WITH deleted AS (
+        DELETE FROM @schema@.dead_letters WHERE letter = ANY (letters)
+        RETURNING channel, holds
+    )
+    SELECT ARRAY(SELECT channel FROM deleted WHERE holds) INTO moved;
+    letters := @schema@.letters_at(p_sink, p_shard, failed);
+    WITH updated AS (
+        UPDATE @schema@.dead_letters AS d
+        SET (error, holds, retry_at) = (
+                SELECT errors[i], p_holds[i],
+                       CASE WHEN discarded THEN now()
+                            WHEN p_holds[i] AND may_mend[i] THEN @schema@.next_attempt(attempts + 1) END
+                FROM array_position(letters, d.letter) AS i),
+            attempts = attempts + 1, attempted_at = now()
+        WHERE d.letter = ANY (letters)
+        RETURNING d.channel, d.holds
+    )
+    SELECT ARRAY(SELECT unnest(moved) UNION SELECT channel FROM updated),
+           ARRAY(SELECT channel FROM updated WHERE holds)
+    INTO moved, stuck;
+    -- Only the first dead letter of a held channel has a retry time. One that has just become the
+    -- first is due at once, unless it has just failed.
+    UPDATE @schema@.dead_letters SET retry_at = NULL
+    WHERE letter = ANY (ARRAY(
+        SELECT later.letter FROM unnest(stuck) AS s (channel), LATERAL (
+            SELECT letter, sink, shard FROM @schema@.dead_letters
+            WHERE channel = s.channel AND holds AND retry_at IS NOT NULL OFFSET 0
+        ) AS later WHERE later.sink = p_sink AND later.shard = p_shard
+        EXCEPT SELECT unnest(letters))) AND NOT discarded;
+    UPDATE @schema@.dead_letters SET retry_at = now()
+    WHERE letter = ANY (ARRAY(
+        SELECT first.letter FROM unnest(moved) AS m (channel), LATERAL (
+            SELECT letter FROM @schema@.dead_letters
+            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
+        ) AS first
+        EXCEPT SELECT unnest(letters)));
     UPDATE @schema@.cursors SET releases = releases + copied::integer
-    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING releases INTO counted;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    ELSIF copied THEN
+    WHERE (sink, shard, term) = (p_sink, p_shard, p_term) RETURNING releases INTO STRICT counted;
+    IF copied THEN
         DELETE FROM @schema@.releases
         WHERE sink = p_sink AND shard = p_shard AND release <= counted - 1000;
         INSERT INTO @schema@.releases (sink, shard, release, seqs) VALUES (p_sink, p_shard, counted, gone);
     END IF;
-    PERFORM @schema@.take_turn_at_letters(p_sink);
-    WITH deleted AS (
-        DELETE FROM @schema@.dead_letters WHERE sink = p_sink AND shard = p_shard AND seq = ANY (gone)
-        RETURNING channel, holds
-    ), updated AS (
-        UPDATE @schema@.dead_letters AS d
-        SET error = u.error, attempts = attempts + 1, attempted_at = now(), holds = u.holds,
-            retry_at = CASE WHEN discarded THEN now()
-                            WHEN u.holds AND u.transient THEN @schema@.next_attempt(attempts + 1) END
-        FROM unnest(failed, p_holds, errors, may_mend) AS u (seq, holds, error, transient)
-        WHERE d.sink = p_sink AND d.shard = p_shard AND d.seq = u.seq
-        RETURNING d.channel, d.holds
-    )
-    SELECT ARRAY(SELECT channel FROM deleted WHERE holds UNION SELECT channel FROM updated)
-    INTO moved;
-    -- Only the first dead letter of a held channel has a retry time. One that has just become the
-    -- first is due at once, unless it has just failed.
-    UPDATE @schema@.dead_letters SET retry_at = NULL
-    WHERE sink = p_sink AND shard = p_shard AND retry_at IS NOT NULL AND holds AND NOT discarded
-      AND channel = ANY (ARRAY(SELECT channel FROM @schema@.dead_letters
-                               WHERE sink = p_sink AND shard = p_shard AND seq = ANY (failed) AND holds))
-      AND seq <> ALL (failed);
-    UPDATE @schema@.dead_letters SET retry_at = now()
-    WHERE letter = ANY (ARRAY(
-        SELECT first.letter FROM unnest(moved) AS m (channel), LATERAL (
-            SELECT letter, shard, seq FROM @schema@.dead_letters
-            WHERE sink = p_sink AND channel = m.channel AND holds ORDER BY seq LIMIT 1
-        ) AS first WHERE first.shard <> p_shard OR first.seq <> ALL (failed)));
     RETURN counted;
+EXCEPTION WHEN no_data_found THEN
+    RETURN NULL;
 END $$;

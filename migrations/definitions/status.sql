@@ -60,13 +60,21 @@ CREATE OR REPLACE VIEW @schema@.open_transactions AS
     WHERE coalesce(coalesce(a.xact_start, p.prepared) < now() - interval '1 second', EXISTS (
         SELECT FROM @schema@.cursors c WHERE c.shard = ANY (h.shards) AND NOT isempty(c.holes)));
 
+-- A relay holds this lock in shared mode for each sink that it runs. Unlike the member lock, it keeps
+-- it while it stands by. Relays of the first release do not take it.
+CREATE OR REPLACE FUNCTION @schema@.running_key(sink text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT @schema@.lock_key('running ' || sink)
+$$;
+
 -- The whole report as JSON.
 CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE SET jit = off AS $$
     WITH held AS MATERIALIZED (SELECT * FROM @schema@.advisory_locks), backlog AS MATERIALIZED (
         SELECT * FROM @schema@.backlogs
     ), live AS MATERIALIZED (
-        SELECT r.sink, r.identity, r.settings
-        FROM @schema@.relays r JOIN held h ON (h.key, h.pid) = (@schema@.member_key(r.sink), r.pid)
+        SELECT r.sink, r.identity, r.settings, r.failure, bool_or(h.key = @schema@.member_key(r.sink)) AS is_member
+        FROM @schema@.relays r
+        JOIN held h ON h.pid = r.pid AND h.key IN (@schema@.member_key(r.sink), @schema@.running_key(r.sink))
+        GROUP BY r.sink, r.pid
     ), letters AS MATERIALIZED (
         SELECT sink, shard, channel, count(*) AS letters, bool_or(holds) AS holds FROM @schema@.dead_letters GROUP BY 1, 2, 3
     ), shards AS (
@@ -90,6 +98,8 @@ CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE S
                    AS pins_retention,
                max(overtaken_at) AS overtaken_at, @schema@.replay_left(k.name) AS replay_left,
                ARRAY(SELECT identity FROM live WHERE sink = k.name ORDER BY 1) AS relays,
+               ARRAY(SELECT jsonb_build_object('relay', identity, 'reason', failure) FROM live
+                     WHERE sink = k.name AND NOT is_member AND failure IS NOT NULL ORDER BY identity) AS standing_by,
                ARRAY(SELECT key FROM live, jsonb_each(settings) WHERE sink = k.name GROUP BY key
                      HAVING count(DISTINCT value) > 1 ORDER BY 1) AS differing_settings,
                jsonb_agg(to_jsonb(s) - '{sink,overtaken_at,delivered}'::text[] ORDER BY shard) AS shards

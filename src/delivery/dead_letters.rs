@@ -86,7 +86,7 @@ impl<'a> DeadLetters<'a> {
         rejected: Vec<(Message, Rejection)>,
         rest: &mut Vec<Message>,
     ) -> Result<()> {
-        let (sink, policy) = (self.shard.sink_name(), self.shard.sink.config.on_reject);
+        let policy = self.shard.sink.config.on_reject;
         let holds = policy == OnReject::Hold;
         let (mut parked, mut held) = (Vec::new(), HashMap::new());
         for (message, rejection) in rejected {
@@ -102,9 +102,6 @@ impl<'a> DeadLetters<'a> {
             }
             // Only a held channel's first message shows as rejected. The others just wait.
             let is_first = !held.contains_key(channel);
-            if is_first {
-                tracing::warn!(sink, channel, %id, reason, holds, "parked a rejected message");
-            }
             if is_first && holds {
                 held.insert(channel.clone(), *seq);
             }
@@ -132,6 +129,10 @@ impl<'a> DeadLetters<'a> {
             self.counts.parkings = parkings.context(SUPERSEDED)?;
             self.shard.sink.meters.parked.inc_by(parked.len() as u64);
             self.any = true;
+            let rejected = parked
+                .iter()
+                .filter_map(|one| Some((&one.message, &*one.rejection.as_ref()?.reason)));
+            self.shard.sink.dead_letter_log.parked(&Vec::from_iter(rejected));
         }
         Ok(())
     }
@@ -149,8 +150,7 @@ impl<'a> DeadLetters<'a> {
     /// Deletes dead letters that an operator has discarded.
     pub(super) async fn discard(&mut self, discarded: &[Seq]) -> Result<()> {
         self.settle(discarded, false, &[]).await?;
-        let (sink, shard) = (self.shard.sink_name(), self.shard.shard);
-        tracing::warn!(sink, shard, count = discarded.len(), "discarded dead letters");
+        self.shard.sink.dead_letter_log.discarded(discarded.len());
         Ok(())
     }
 

@@ -35,6 +35,7 @@
 
 mod backoff;
 mod context;
+mod dead_letter_log;
 mod dead_letters;
 mod deferred;
 mod filter;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use pgcourier_sinks::Message;
 use tokio::sync::Semaphore;
 
+use super::dead_letter_log::DeadLetterLog;
 use super::steps::{AddHeaders, Step};
+use crate::config::OnReject;
 use crate::feed::Budget;
 use crate::metrics::Meters;
 use crate::registry::BuiltSink;
@@ -20,6 +22,7 @@ pub(crate) struct SinkState {
     pub(crate) config: BuiltSink,
     pub(crate) budget: Budget,
     pub(crate) alarm: Alarm,
+    pub(crate) dead_letter_log: DeadLetterLog,
     pub(super) meters: Meters,
     /// Applied in order.
     pub(super) transforms: Vec<Arc<dyn Step>>,
@@ -39,6 +42,10 @@ impl SinkState {
     ) -> Self {
         Self {
             alarm: Alarm::new(format!("sink {}", config.name)),
+            dead_letter_log: DeadLetterLog::new(
+                config.name.clone(),
+                config.on_reject == OnReject::Hold,
+            ),
             transforms: vec![Arc::new(AddHeaders(config.route.clone()))],
             encoder: None,
             redelivery_permits: Semaphore::new(REDELIVERY_PERMITS as usize),

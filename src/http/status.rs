@@ -85,6 +85,11 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
         sink.shards.iter().filter(|shard| shard.last_error.is_some()).count() as f64
     });
     per_sink(
+        "relays_standing_by",
+        "Relays that lead no shard because they cannot deliver",
+        |sink| sink.standing_by.len() as f64,
+    );
+    per_sink(
         "overtaken_timestamp_seconds",
         "When Centrifugo's retention last deleted rows that the sink may not have delivered",
         |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),

@@ -1,15 +1,16 @@
 //! The lock connection, its lease, and the checkpoints that wait to be written on it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
+use super::health::Health;
 use crate::cursor::{Cursor, FeedMode, Shard};
-use crate::postgres::Client;
+use crate::postgres::{Client, Pool};
 use crate::store::cursors::{self, Checkpoint, TermStart};
 use crate::store::locks::end_session_when_idle;
 
@@ -24,6 +25,10 @@ pub(crate) struct Locks {
     pub(super) lease: Duration,
     /// Signalled when some lock has a checkpoint to be written.
     pub(super) moved: Notify,
+    /// Signalled when this relay has become able or unable to deliver to some sink.
+    pub(super) health_changed: Arc<Notify>,
+    /// See [`Lock::watch_dead_letters`].
+    pub(super) pool: OnceLock<Arc<Pool>>,
     valid_until: Mutex<Instant>,
     /// Keeps a new term from loading a cursor while the last term's checkpoint is being written.
     writing: tokio::sync::Mutex<()>,
@@ -35,6 +40,9 @@ pub(crate) struct Lock {
     pub(crate) sink: String,
     pub(crate) shard: Shard,
     pub(crate) signals: Signals,
+    /// The sink's share of the pool for work on dead letters. All its shards have the same one.
+    pub(crate) dead_letter_connections: Arc<Semaphore>,
+    health: Arc<Health>,
     latest: Mutex<Latest>,
 }
 
@@ -72,6 +80,8 @@ impl Locks {
             identity,
             lease,
             moved: Notify::new(),
+            health_changed: Arc::default(),
+            pool: OnceLock::new(),
             valid_until: Mutex::new(Instant::now()),
             writing: tokio::sync::Mutex::default(),
         };
@@ -125,8 +135,20 @@ impl Locks {
 }
 
 impl Lock {
-    pub(super) fn new(locks: Arc<Locks>, sink: String, shard: Shard) -> Self {
-        Self { locks, sink, shard, signals: Signals::default(), latest: Mutex::default() }
+    pub(super) fn new(
+        locks: Arc<Locks>,
+        sink: String,
+        shard: Shard,
+        health: Arc<Health>,
+        dead_letter_connections: Arc<Semaphore>,
+    ) -> Self {
+        let (signals, latest) = (Signals::default(), Mutex::default());
+        Self { locks, sink, shard, signals, dead_letter_connections, health, latest }
+    }
+
+    /// Has [`Signals::redelivery_due`] signalled from here on, by looking through the session's `pool`.
+    pub(crate) fn watch_dead_letters(&self, pool: &Arc<Pool>) {
+        self.locks.pool.get_or_init(|| pool.clone());
     }
 
     /// The connection that holds the lock. A write on it cannot happen after the lock is lost.
@@ -173,10 +195,17 @@ impl Lock {
 
     pub(crate) fn count_delivered(&self, messages: usize) {
         self.latest.lock().checkpoint.delivered += messages as i64;
+        if messages > 0 {
+            self.health.delivered();
+        }
     }
 
     /// Sets or clears the shard's `last_error`.
     pub(crate) fn report(&self, trouble: Option<Trouble<'_>>) {
+        match trouble.filter(|trouble| trouble.is_sink_outage) {
+            Some(outage) => self.health.failed(self.shard, outage.cause),
+            None => self.health.stopped_failing(self.shard),
+        }
         let error = trouble.map(|trouble| trouble.cause);
         if self.latest.lock().checkpoint.error.as_deref() != error {
             self.update(|checkpoint| checkpoint.error = error.map(Into::into));

@@ -71,11 +71,19 @@ async fn supervise(
         checks.await;
         std::future::pending().await
     });
-    tokio::select! {
+    let logs = join_all(sinks.iter().map(|sink| sink.dead_letter_log.run()));
+    let logs = async {
+        logs.await;
+        std::future::pending().await
+    };
+    let result = tokio::select! {
         result = run_sessions(config, &sinks, &metrics, stop) => result,
         error = listener_failure => Err(error),
         error = checks.failure() => Err(error),
-    }
+        never = logs => never,
+    };
+    sinks.iter().for_each(|sink| sink.dead_letter_log.flush());
+    result
 }
 
 async fn run_sessions(

@@ -26,9 +26,10 @@ pub(super) struct PostgresShard {
 
 impl PostgresShard {
     pub(super) fn dead_letters(&self) -> dead_letters::Table {
+        self.lock.watch_dead_letters(&self.feeds.pool);
         dead_letters::Table {
             pool: self.feeds.pool.clone(),
-            lock_connection: self.lock.connection().clone(),
+            connections: self.lock.dead_letter_connections.clone(),
             sink: self.lock.sink.clone(),
             shard: self.lock.shard,
             copies_from_memory: self.feeds.source.external_table().is_some(),

@@ -3,29 +3,40 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use pgcourier_sinks::{Message, Rejection};
+use tokio::sync::Semaphore;
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
 
 use super::row;
 use crate::cursor::{Seq, Shard};
-use crate::postgres::{Client, Pool};
+use crate::postgres::Pool;
+
+/// How many of the pool's connections one sink may use at a time to park, retry and discard.
+pub(crate) const CONNECTIONS_PER_SINK: usize = 1;
+
+/// The most rejected messages that one batch retries. A shard's new messages wait for that batch,
+/// which waits for the sink's other shards to finish with the connection.
+const MAX_RETRIES: usize = 250;
 
 /// A FROM clause that gives up to $3 dead letters, and about $4 bytes, to redeliver.
 ///
 /// A skipped dead letter that is due comes alone. For a held channel that is due, its dead letters
 /// come in order from the first, as far as they are of one shard-map version and so of this shard.
 /// The channels get equal shares of the batch, because some sinks send each channel's messages one
-/// at a time. Unless $5 is true, the batch ends before any dead letter of more than $4 bytes.
+/// at a time. Unless $5 is true, the batch ends before any dead letter of more than $4 bytes. At most
+/// $6 channels and skipped dead letters are taken.
 const DUE: &str = "
     FROM (
         SELECT l.*, sum(l.size) OVER so_far AS total, max(l.size) OVER so_far AS largest
         FROM (
             SELECT channel, CASE WHEN NOT holds THEN letter END AS skipped, min(seq) / @schema@.era_start(1) AS era,
                    $3 / count(*) OVER () AS share
-            FROM (SELECT * FROM @schema@.dead_letters
+            FROM (SELECT letter, channel, holds, seq, retry_at FROM @schema@.dead_letters
                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
-                  ORDER BY retry_at, seq LIMIT $3) AS marked
+                  ORDER BY retry_at, seq LIMIT least($3::bigint, $6::bigint)) AS marked
             GROUP BY 1, 2 ORDER BY min(retry_at), min(seq)
         ) AS due, LATERAL (
             (SELECT * FROM @schema@.dead_letters
@@ -95,15 +106,42 @@ pub(crate) trait DeadLetterStore: Send + Sync {
     ) -> Result<Option<i64>>;
 }
 
-/// The table `dead_letters`. Reads use the pool. Writes use the connection that holds the shard's
-/// lock, so that they cannot happen after the lock is lost.
+/// For each of these sinks and shards, whether it has dead letters to redeliver or discard.
+pub(crate) async fn are_due(pool: &Pool, shards: &[(&str, Shard)]) -> Result<Vec<bool>> {
+    let (sinks, shards): (Vec<_>, Vec<_>) = shards.iter().copied().unzip();
+    let sql = "
+        SELECT (SELECT true FROM @schema@.dead_letters d
+                WHERE d.sink = u.sink AND d.shard = u.shard AND retry_at <= now()
+                ORDER BY retry_at DESC LIMIT 1) IS NOT NULL
+        FROM unnest($1::text[], $2::smallint[]) WITH ORDINALITY AS u (sink, shard, place) ORDER BY place";
+    Ok(pool.query(sql, &[&sinks, &shards]).await?.iter().map(|row| row.get(0)).collect())
+}
+
+/// The table `dead_letters`. Writes are fenced by their term, so any connection may make them.
+///
+/// The lookups that new messages wait for use the pool as the feed's reads do. All other work is
+/// limited to the sink's share.
 pub(crate) struct Table {
     pub(crate) pool: Arc<Pool>,
-    pub(crate) lock_connection: Arc<Client>,
+    /// Has [`CONNECTIONS_PER_SINK`] permits, for all of the sink's shards.
+    pub(crate) connections: Arc<Semaphore>,
     pub(crate) sink: String,
     pub(crate) shard: Shard,
     /// Whether parking has to send each message, because the server cannot copy it from our stream.
     pub(crate) copies_from_memory: bool,
+}
+
+impl Table {
+    async fn query_in_turn(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        let _turn = self.connections.acquire().await?;
+        self.pool.query(sql, params).await
+    }
+
+    /// Calls a function that returns a counter of the cursor, or null if the term is over.
+    async fn write(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Option<i64>> {
+        let rows = self.query_in_turn(sql, params).await?;
+        Ok(rows.first().context("the query returned no row")?.get(0))
+    }
 }
 
 #[async_trait]
@@ -143,14 +181,17 @@ impl DeadLetterStore for Table {
 
     async fn discarded(&self, rows: usize) -> Result<Vec<Seq>> {
         let sql = "SELECT seq FROM @schema@.dead_letters
-                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND discarded LIMIT $3";
-        let found = self.pool.query(sql, &[&self.sink, &self.shard, &(rows as i64)]).await?;
+                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND discarded
+                   ORDER BY retry_at LIMIT $3";
+        let found = self.query_in_turn(sql, &[&self.sink, &self.shard, &(rows as i64)]).await?;
         Ok(found.iter().map(|row| row.get(0)).collect())
     }
 
     async fn any_due(&self) -> Result<bool> {
-        let sql = "SELECT FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded LIMIT 1";
-        Ok(!self.pool.query(sql, &[&self.sink, &self.shard]).await?.is_empty())
+        let sql = "SELECT FROM @schema@.dead_letters
+                   WHERE sink = $1 AND shard = $2 AND retry_at <= now() AND NOT discarded
+                   ORDER BY retry_at LIMIT 1";
+        Ok(!self.query_in_turn(sql, &[&self.sink, &self.shard]).await?.is_empty())
     }
 
     async fn due(&self, rows: usize, bytes: usize, large: bool) -> Result<Vec<Due>> {
@@ -158,11 +199,11 @@ impl DeadLetterStore for Table {
             "SELECT {}, holds, error IS NOT NULL AS was_rejected {DUE}",
             row::COLUMNS.join(", ")
         );
-        let found = self
-            .pool
-            .query(&sql, &[&self.sink, &self.shard, &(rows as i64), &(bytes as i64), &large])
-            .await?;
-        let decode = |found: tokio_postgres::Row| {
+        let [rows, bytes, retries] = [rows, bytes, MAX_RETRIES].map(|limit| limit as i64);
+        let (sink, shard) = (&self.sink, &self.shard);
+        let found =
+            self.query_in_turn(&sql, &[sink, shard, &rows, &bytes, &large, &retries]).await?;
+        let decode = |found: Row| {
             let message = row::decode(row::values(&found))?.0;
             Ok(Due { message, holds: found.get("holds"), was_rejected: found.get("was_rejected") })
         };
@@ -178,11 +219,7 @@ impl DeadLetterStore for Table {
             .then(|| parked.iter().map(|one| row::copy_of(&one.message)).collect());
         let sql = "SELECT @schema@.park($1, $2, $3, $4, $5, $6, $7, $8)";
         let (sink, shard) = (&self.sink, &self.shard);
-        let row = self
-            .lock_connection
-            .query_one(sql, &[sink, shard, &term, &seqs, &holds, &errors, &transient, &copies])
-            .await?;
-        Ok(row.get(0))
+        self.write(sql, &[sink, shard, &term, &seqs, &holds, &errors, &transient, &copies]).await
     }
 
     async fn settle(
@@ -195,14 +232,11 @@ impl DeadLetterStore for Table {
         let (seqs, holds, errors, transient) = columns(failed);
         let sql = "SELECT @schema@.settle_letters($1, $2, $3, $4, $5, $6, $7, $8, $9)";
         let (sink, shard) = (&self.sink, &self.shard);
-        let row = self
-            .lock_connection
-            .query_one(
-                sql,
-                &[sink, shard, &term, &gone, &committed, &seqs, &holds, &errors, &transient],
-            )
-            .await?;
-        Ok(row.get(0))
+        self.write(
+            sql,
+            &[sink, shard, &term, &gone, &committed, &seqs, &holds, &errors, &transient],
+        )
+        .await
     }
 }
 

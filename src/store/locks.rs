@@ -13,22 +13,50 @@ pub(crate) async fn end_session_when_idle(client: &Client, idle: Duration) -> Re
     client.batch(&format!("SET idle_session_timeout = {}", idle.as_millis())).await
 }
 
-/// Makes this relay a *member* of `sink`: one of those that share its shards.
-pub(crate) async fn join(
+/// Takes the shared lock which shows that this relay runs `sink`, even while it is not a member, and
+/// deletes the rows of relays that have gone.
+pub(crate) async fn register(client: &Client, sink: &str) -> Result<()> {
+    let sql = "
+        WITH gone AS (
+            DELETE FROM @schema@.relays WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM @schema@.relays WHERE sink = $1 AND pid NOT IN (
+                    SELECT pid FROM @schema@.advisory_locks
+                    WHERE key IN (@schema@.member_key($1), @schema@.running_key($1)))
+                FOR UPDATE SKIP LOCKED)))
+        SELECT pg_advisory_lock_shared(@schema@.running_key($1))::text";
+    client.query(sql, &[&sink]).await.map(drop)
+}
+
+pub(crate) async fn unregister(client: &Client, sink: &str, is_member: bool) -> Result<()> {
+    let sql = "SELECT pg_advisory_unlock_shared(@schema@.running_key($1)),
+                      CASE WHEN $2 THEN pg_advisory_unlock_shared(@schema@.member_key($1)) END";
+    client.query(sql, &[&sink, &is_member]).await.map(drop)
+}
+
+/// Writes this relay's row for `sink`. `failure` says why it cannot deliver.
+pub(crate) async fn describe(
     client: &Client,
     sink: &str,
     identity: &str,
     digests: &serde_json::Value,
+    failure: Option<&str>,
 ) -> Result<()> {
-    client
-        .query("SELECT @schema@.join_sink($1, $2, $3)::text", &[&sink, &identity, digests])
-        .await
-        .map(drop)
+    let sql = "
+        INSERT INTO @schema@.relays (sink, pid, identity, settings, failure)
+        SELECT name, pg_backend_pid(), $2, $3, $4 FROM @schema@.sinks WHERE name = $1
+        ON CONFLICT (sink, pid) DO UPDATE SET identity = $2, settings = $3, failure = $4";
+    // The text may quote a broker, and PostgreSQL refuses a NUL.
+    let failure = failure.map(|failure| failure.replace('\0', ""));
+    client.query(sql, &[&sink, &identity, digests, &failure]).await.map(drop)
 }
 
-pub(crate) async fn leave(client: &Client, sinks: &[String]) -> Result<()> {
-    let sql = "SELECT pg_advisory_unlock_shared(@schema@.member_key(name)) FROM unnest($1::text[]) AS name";
-    client.query(sql, &[&sinks]).await.map(drop)
+/// Makes this relay a *member* of `sink`, one of those that share its shards, or ends that.
+pub(crate) async fn set_member(client: &Client, sink: &str, is_member: bool) -> Result<()> {
+    let sql = match is_member {
+        true => "SELECT pg_advisory_lock_shared(@schema@.member_key($1))::text",
+        false => "SELECT pg_advisory_unlock_shared(@schema@.member_key($1))",
+    };
+    client.query(sql, &[&sink]).await.map(drop)
 }
 
 /// Returns whether the shard's lock was free, and is now ours.
@@ -44,19 +72,32 @@ pub(crate) async fn stop_leading(client: &Client, sink: &str, shard: Shard) -> R
     client.query(sql, &[&sink, &shard]).await.map(drop)
 }
 
+/// How many other relays a sink has.
+#[derive(Clone, Copy)]
+pub(crate) struct Peers {
+    /// Members, and those that stand by.
+    pub(crate) running: usize,
+    pub(crate) members: usize,
+    /// The members that report no failure. An older relay never reports one.
+    pub(crate) able: usize,
+}
+
 /// What a heartbeat found for one sink.
 pub(crate) struct Heartbeat {
     pub(crate) shard_map_version: i32,
     /// Whether this heartbeat got the maintenance lock.
     pub(crate) won_maintenance: bool,
-    /// How many relays are members of the sink.
-    pub(crate) members: usize,
-    /// This relay's place among them, if it is one.
+    pub(crate) peers: Peers,
+    /// This relay's place among the members, if it is one.
     pub(crate) rank: Option<usize>,
+    /// Whether the session has the lock that [`register`] took.
+    pub(crate) is_registered: bool,
+    /// Whether the row that [`describe`] wrote is there.
+    pub(crate) is_listed: bool,
     /// The shards with no leader.
     pub(crate) free: Vec<Shard>,
-    /// The shards with dead letters that are due to be redelivered or discarded.
-    pub(crate) redelivery_due: Vec<Shard>,
+    /// The shards that have ever parked a message.
+    pub(crate) have_parked: Vec<Shard>,
     /// The shards on which a replay is to be started or cancelled.
     pub(crate) replay_requested: Vec<Shard>,
     pub(crate) paused: bool,
@@ -74,24 +115,37 @@ pub(crate) async fn heartbeat(
         SELECT pg_backend_pid() AS own_pid, @schema@.era(),
                (SELECT $2 AND pg_try_advisory_lock(@schema@.lock_key('maintenance'))) AS maintains,
                ARRAY(SELECT pid FROM held WHERE key = @schema@.member_key(name) ORDER BY pid) AS members,
+               ARRAY(SELECT pid FROM held WHERE key = @schema@.running_key(name)) AS registered,
+               ARRAY(SELECT pid FROM @schema@.relays WHERE sink = name AND failure IS NOT NULL) AS failing,
+               EXISTS (SELECT FROM @schema@.relays WHERE sink = name AND pid = pg_backend_pid() OFFSET 0) AS is_listed,
                ARRAY(SELECT shard::smallint FROM generate_series(0, $3::integer - 1) AS shard
                      WHERE @schema@.lead_key(name, shard) NOT IN (SELECT key FROM held)) AS free,
-               ARRAY(SELECT shard FROM @schema@.cursors c WHERE sink = name AND parkings > 0 AND EXISTS (
-                         SELECT FROM @schema@.dead_letters d
-                         WHERE d.sink = c.sink AND d.shard = c.shard AND retry_at <= now() OFFSET 0)) AS redelivery_due,
+               ARRAY(SELECT shard FROM @schema@.cursors WHERE sink = name AND parkings > 0) AS have_parked,
                ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun') AS replay_requested,
                EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0) AS paused
         FROM unnest($1::text[]) AS u (name)";
     let rows = client.query(sql, &[&sinks, &try_maintenance, &(shards as i32)]).await?;
     let decode = |row: &tokio_postgres::Row| {
-        let (members, own): (Vec<i32>, i32) = (row.get("members"), row.get("own_pid"));
+        let own: i32 = row.get("own_pid");
+        let [members, registered, failing] =
+            ["members", "registered", "failing"].map(|column| row.get::<_, Vec<i32>>(column));
+        let others = || members.iter().filter(|pid| **pid != own);
+        let standing_by = registered.iter().filter(|pid| **pid != own && !members.contains(pid));
+        // An older relay can inherit a failure, with the row of an earlier backend that had its pid.
+        let is_failing = |pid| failing.contains(pid) && registered.contains(pid);
         Heartbeat {
             shard_map_version: row.get("era"),
             won_maintenance: row.get("maintains"),
-            members: members.len(),
+            peers: Peers {
+                running: others().count() + standing_by.count(),
+                members: others().count(),
+                able: others().filter(|pid| !is_failing(*pid)).count(),
+            },
+            is_registered: registered.contains(&own),
+            is_listed: row.get("is_listed"),
             rank: members.iter().position(|pid| *pid == own),
             free: row.get("free"),
-            redelivery_due: row.get("redelivery_due"),
+            have_parked: row.get("have_parked"),
             replay_requested: row.get("replay_requested"),
             paused: row.get("paused"),
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Db, Kind, Seen, assert_in_order, on_sinks, port_of};
+use crate::support::{Broker, Db, Kind, Mode, Seen, assert_in_order, on_sinks, port_of};
 
 on_sinks!(a_rejected_message_holds_only_its_channel: redis_pubsub, redis_streams, nats, jetstream, kafka, kafka_once);
 on_sinks!(a_limit_that_only_the_broker_knows_keeps_order: jetstream, kafka, kafka_once);
@@ -243,9 +243,100 @@ async fn held_channels_are_redelivered_side_by_side() {
     )
     .await;
     db.run("dead-letters retry --all").await;
-    let _relay =
-        db.relay(&format!("source.batch_size = 10\n{}", crate::support::Mode::Polling.to_stdout()));
+    let _relay = db.relay(&format!("source.batch_size = 10\n{}", Mode::Polling.to_stdout()));
     let seen = db.sees(40).await;
     crate::support::assert_in_order(&seen);
     assert_eq!(seen[..10].iter().filter(|seen| seen.channel == "c:0").count(), 5);
+}
+
+/// A sink `s` that rejects every message without a key, and a sink `out` that takes all.
+fn rejecting_and_healthy(broker: &Broker) -> String {
+    format!("{}[sinks.out]\ntype = 'stdout'\n", broker.sink("s").replace("{channel}", "{key}"))
+}
+
+const TERMS: &str = "SELECT sum(term)::bigint FROM courier.cursors WHERE sink = 'out'";
+
+/// The table lock stands for any reason why parking is slow: many messages, or large ones.
+#[tokio::test]
+async fn slow_parking_takes_one_connection_and_costs_no_other_sink_its_lease() {
+    let db = Db::new().await;
+    let broker = Broker::new(Kind::Nats, &db).await;
+    let relay = db.relay(&format!("relay.lease = '10m'\n{}", rejecting_and_healthy(&broker)));
+    db.led_in(Mode::Polling, &relay).await;
+    let terms: i64 = db.value(TERMS).await;
+    let obstacle = db.begin("LOCK courier.dead_letters IN SHARE MODE").await;
+    db.publish_many(100, 100).await;
+    let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'courier.dead_letters'::regclass
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    db.until(&format!("({waiting}) > 0")).await;
+    db.publish_many(100, 100).await;
+    // Checkpoints are written, so the lock connection is free.
+    db.until("SELECT sum(delivered) = 200 FROM courier.cursors WHERE sink = 'out'").await;
+    assert_eq!(db.value::<i64>(waiting).await, 1);
+    obstacle.batch_execute("COMMIT").await.unwrap();
+    db.until("SELECT count(*) = 200 FROM courier.dead_letters").await;
+    assert_eq!(db.value::<i64>(TERMS).await, terms);
+}
+
+#[tokio::test]
+async fn parking_and_settling_leave_nothing_if_a_new_term_begins_meanwhile() {
+    let db = Db::with_one_shard().await;
+    db.publish_many(2, 2).await;
+    db.exec("SELECT courier.register_sink('s', false, NULL, NULL, NULL)").await;
+    let park = |term, seq| {
+        format!(
+            "SELECT courier.park('s', 0::smallint, {term}, '{{{seq}}}', '{{t}}', '{{no}}', '{{f}}', NULL)"
+        )
+    };
+    db.exec(&park(0, 1)).await;
+    let settle =
+        "SELECT courier.settle_letters('s', 0::smallint, 1, '{1}', true, '{}', '{}', '{}', '{}')";
+    for write in [&park(0, 2), settle] {
+        let (obstacle, leader) =
+            (db.begin("LOCK courier.dead_letters IN SHARE MODE").await, db.connect().await);
+        let pid: i32 = leader.query_one("SELECT pg_backend_pid()", &[]).await.unwrap().get(0);
+        let supersede = async {
+            db.until(&format!("cardinality(pg_blocking_pids({pid})) > 0")).await;
+            db.exec("SET lock_timeout = '5s'; UPDATE courier.cursors SET term = term + 1").await;
+            obstacle.batch_execute("COMMIT").await.unwrap();
+        };
+        let (written, ()) = tokio::join!(leader.query_one(write, &[]), supersede);
+        assert_eq!(written.unwrap().get::<_, Option<i64>>(0), None);
+        assert_eq!(
+            db.value::<Vec<i64>>("SELECT array_agg(seq) FROM courier.dead_letters").await,
+            [1]
+        );
+    }
+}
+
+#[tokio::test]
+async fn thousands_of_rejections_are_a_few_log_lines_and_a_single_one_has_its_own() {
+    let db = Db::new().await;
+    let broker = Broker::new(Kind::Nats, &db).await;
+    let config = db.file(rejecting_and_healthy(&broker));
+    let relay = db.command(&["run", "--config", &config, "--log-format", "json"]);
+    db.publish("alone", 1).await;
+    relay.logs("parked a rejected message").await;
+    let id: String = db.value("SELECT id::text FROM courier.stream").await;
+    db.publish_many(10_000, 10_000).await;
+    db.drained().await;
+    assert_eq!(db.status().await["sinks"][1]["held_channels"], 10_001);
+    dead_letters(&db, &["retry", "--all"]).await;
+    db.until("SELECT min(attempts) = 2 FROM courier.dead_letters").await;
+    dead_letters(&db, &["discard", "--all"]).await;
+    db.until(NO_LETTERS).await;
+
+    let log = relay.stop().await.log();
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.len() < 30, "{} lines", lines.len());
+    let about = |verb: &'static str| {
+        lines.iter().filter(move |line| line["message"].as_str().unwrap().starts_with(verb))
+    };
+    let single = about("parked").next().unwrap();
+    assert_eq!([&single["channel"], &single["id"]], [&json!("alone"), &json!(id)]);
+    assert!(single["reason"].as_str().unwrap().contains("needs {key}"), "{single}");
+    for verb in ["parked", "discarded"] {
+        let total: u64 = about(verb).map(|line| line["count"].as_u64().unwrap_or(1)).sum();
+        assert_eq!(total, 10_001, "{log}");
+    }
 }

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::broker_losses::BrokerLoss;
 use super::quantities::{age, counted};
-use super::report::{Capture, OpenTransaction, Problem, Sink, Status};
+use super::report::{Capture, OpenTransaction, Problem, Sink, Standby, Status};
 
 /// A sink is reported as behind once its oldest undelivered message is older than this.
 const LATE_SECONDS: f64 = 30.0;
@@ -40,7 +40,19 @@ impl Sink {
             self.centrifugo_retention_problem(now),
             self.settings_problem(),
         ];
-        problems.into_iter().flatten()
+        let standing_by = self.standing_by.iter().map(|standby| self.standby_problem(standby));
+        problems.into_iter().flatten().chain(standing_by)
+    }
+
+    fn standby_problem(&self, Standby { relay, reason }: &Standby) -> Problem {
+        Problem::new(
+            format!(
+                "relay {relay} is standing by, because it cannot deliver to sink {:?}: {reason}",
+                self.name
+            ),
+            "fix the cause, and it takes its share of the shards again within a minute; to test \
+             the sink, run this on that relay's host: pgcourier doctor",
+        )
     }
 
     /// The main reason why the sink is not keeping up, if there is one.

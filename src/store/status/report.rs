@@ -30,8 +30,10 @@ pub(crate) struct Sink {
     /// The Centrifugo table that the sink reads, or `None` if it reads our own stream.
     pub(crate) source: Option<String>,
     pub(crate) paused: bool,
-    /// The relays that are running the sink now.
+    /// The relays that are running the sink now, including those that stand by.
     pub(crate) relays: Vec<String>,
+    #[serde(default)]
+    pub(crate) standing_by: Vec<Standby>,
     pub(crate) delivered: i64,
     /// Undelivered messages. A large backlog is an estimate.
     pub(crate) backlog: i64,
@@ -51,6 +53,13 @@ pub(crate) struct Sink {
     /// The settings of this sink on which its relays disagree.
     pub(crate) differing_settings: Vec<String>,
     pub(crate) shards: Vec<Shard>,
+}
+
+/// A relay that leaves a sink's shards to others, because it could not deliver.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Standby {
+    pub(super) relay: String,
+    pub(super) reason: String,
 }
 
 #[derive(Deserialize, Serialize)]
