@@ -34,10 +34,8 @@ CREATE OR REPLACE VIEW @schema@.backlogs AS
 -- How many rows a sink's replay still has to go through.
 CREATE OR REPLACE FUNCTION @schema@.replay_left(p_sink text) RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT coalesce(sum(rows), 0)::bigint
-    FROM (SELECT array_agg(c.shard) AS shards,
-                 array_agg(CASE WHEN r.state = 'asked' THEN r.span ELSE r.span * c.holes END) AS spans
-          FROM @schema@.replays r JOIN @schema@.cursors c USING (sink, shard) WHERE sink = p_sink
-          HAVING count(*) > 0) AS left_over,
+    FROM (SELECT array_agg(shard) AS shards, array_agg(CASE WHEN state = 'asked' THEN span ELSE remaining END) AS spans
+          FROM @schema@.replays WHERE sink = p_sink HAVING count(*) > 0) AS left_over,
          @schema@.rows_in((SELECT source FROM @schema@.sinks WHERE name = p_sink), shards, spans)
 $$;
 

@@ -20,8 +20,8 @@ use crate::Message;
 /// | It was not sent, or no reply came. | Records nothing. | Offers it again. |
 /// | The destination is down. | Returns a [`Failure`]. | Keeps the outcomes recorded so far, and retries the rest after a backoff. |
 ///
-/// Calls for different shards run concurrently on the same sink, but no channel is in two calls at
-/// once.
+/// Calls run concurrently on the same sink: one for each shard, and beside those, a few that each
+/// have one large message. No channel is in two calls at once.
 ///
 /// # What a sink must do
 ///

@@ -58,6 +58,8 @@ struct Channel {
     rows: SeqSet,
     /// The last page that had some of them.
     last_page: u64,
+    /// Whether one of them is [large](super::large), and on its way to the sink.
+    is_in_call: bool,
 }
 
 /// Deferred messages that have been read again, in order of `seq`.
@@ -102,8 +104,23 @@ impl<'a> Deferred<'a> {
 
     /// Whether `message` has to wait for an earlier one of its channel.
     pub(super) fn comes_before(&self, message: &Message) -> bool {
-        let first = self.channels.get(&message.channel).and_then(|channel| channel.rows.first());
-        first.is_some_and(|first| first < message.seq)
+        self.channels.get(&message.channel).is_some_and(|channel| {
+            channel.is_in_call || channel.rows.first().is_some_and(|first| first < message.seq)
+        })
+    }
+
+    pub(super) fn is_in_call(&self, channel: &str) -> bool {
+        self.channels.get(channel).is_some_and(|channel| channel.is_in_call)
+    }
+
+    /// Gives the channel of `message`, which is deferred, no turn until its call has ended.
+    pub(super) fn call_goes_on(&mut self, message: &Message) {
+        self.channels.entry(message.channel.clone()).and_modify(|it| it.is_in_call = true);
+    }
+
+    pub(super) fn call_ended(&mut self, message: &Message) {
+        self.channels.entry(message.channel.clone()).and_modify(|it| it.is_in_call = false);
+        self.remove(message);
     }
 
     pub(super) fn add(&mut self, message: &Message) {
@@ -115,7 +132,7 @@ impl<'a> Deferred<'a> {
 
     /// Returns whether `message` was deferred.
     fn remove(&mut self, message: &Message) -> bool {
-        let Some(Channel { rows, last_page }) = self.channels.get_mut(&message.channel) else {
+        let Some(Channel { rows, last_page, .. }) = self.channels.get_mut(&message.channel) else {
             return false;
         };
         self.ranges -= rows.ranges().len();
@@ -154,10 +171,15 @@ impl<'a> Deferred<'a> {
 
     /// When there will be something to put in a page.
     pub(super) fn ready_at(&self, refusals: &Refusals) -> Option<Instant> {
-        match self.channels.values().all(|channel| channel.is_refused(refusals)) {
-            true => (!self.is_empty()).then(|| refusals.retry_at()),
+        self.waiting().next()?;
+        match self.waiting().all(|channel| channel.is_refused(refusals)) {
+            true => Some(refusals.retry_at()),
             false => Some(Instant::now()),
         }
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = &Channel> {
+        self.channels.values().filter(|channel| !channel.is_in_call)
     }
 
     /// The rows for the next page: an equal share for each of the channels that have waited longest.
@@ -165,7 +187,7 @@ impl<'a> Deferred<'a> {
     fn choose(&self, refusals: &Refusals) -> SeqSet {
         let is_retry_due = refusals.retry_at() <= Instant::now();
         let is_ready = |channel: &&Channel| is_retry_due || !channel.is_refused(refusals);
-        let mut ready = Vec::from_iter(self.channels.values().filter(is_ready));
+        let mut ready = Vec::from_iter(self.waiting().filter(is_ready));
         ready.sort_by_key(|channel| channel.last_page);
         ready.truncate(self.page_rows);
         let mut rows = SeqSet::default();

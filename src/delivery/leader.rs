@@ -81,7 +81,8 @@ async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> 
         let may_redeliver = rotation.may_redeliver(batch_waits, deferred_wait);
         tokio::select! {
             biased;
-            () = shard.drain.cancelled() => return pipeline.commit().await,
+            () = shard.drain.cancelled() => return pipeline.finish().await,
+            Some(ended) = pipeline.large_call_ended() => pipeline.finish_large(ended?).await?,
             () = signals.replay_requested.notified(), if is_committed => {
                 if pipeline.apply_replay_request().await? {
                     return Ok(());

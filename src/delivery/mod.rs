@@ -20,7 +20,8 @@
 //! | checkpoint | advances the cursor over all that is no longer pending | [`progress`] |
 //!
 //! Deferred messages are read again and re-enter at the start. Dead letters that are due re-enter at
-//! transform (see [`redelivery`]). Both take [turns](turn) with the feed's batches.
+//! transform (see [`redelivery`]). Both take [turns](turn) with the feed's batches. A [`large`] message
+//! is sent beside them all.
 //!
 //! What each failure does:
 //!
@@ -39,6 +40,7 @@ mod dead_letter_log;
 mod dead_letters;
 mod deferred;
 mod filter;
+mod large;
 mod leader;
 mod pipeline;
 mod progress;

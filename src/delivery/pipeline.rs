@@ -12,6 +12,7 @@ use super::context::ShardContext;
 use super::dead_letters::DeadLetters;
 use super::deferred::{Deferred, Page};
 use super::filter::Filter;
+use super::large::{Ended, LargeCalls};
 use super::progress::Progress;
 use super::redelivery::Redelivery;
 use super::refusals::{Evidence, Refusals};
@@ -40,6 +41,7 @@ pub(super) struct Pipeline<'a, 'shard> {
     term: Term,
     filter: Filter<'a>,
     deferred: Deferred<'shard>,
+    large: LargeCalls<'shard>,
     refusals: &'a mut Refusals,
     dead_letters: DeadLetters<'a>,
     writer: Box<dyn Writer + 'a>,
@@ -60,6 +62,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         Ok(Self {
             filter: Filter::load(shard, replay).await?,
             deferred: Deferred::new(shard),
+            large: LargeCalls::new(shard),
             refusals: &mut memory.refusals,
             dead_letters: DeadLetters::load(shard, term, counts, &mut memory.stopped_by).await?,
             progress: Progress::new(cursor),
@@ -83,6 +86,31 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
 
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.run_stages(Batch { mode: self.progress.mode(), ..Batch::default() }, Turn::Feed).await
+    }
+
+    /// Completes what is in flight, before the shard is handed over.
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        while let Some(ended) = self.large.next().await {
+            self.finish_large(ended?).await?;
+        }
+        self.commit().await
+    }
+
+    /// Waits for a large message's call to end, if one is going on. It is safe to cancel.
+    pub(super) async fn large_call_ended(&mut self) -> Option<Result<Ended>> {
+        self.large.next().await
+    }
+
+    /// Takes what [`large_call_ended`](Self::large_call_ended) has returned.
+    pub(super) async fn finish_large(&mut self, ended: Ended) -> Result<()> {
+        self.deferred.call_ended(&ended.message);
+        let messages = vec![ended.message];
+        self.progress.begin_batch(&Batch {
+            messages,
+            mode: self.progress.mode(),
+            ..Batch::default()
+        });
+        self.settle_large(ended.result, ended.stored_before).await
     }
 
     /// Whether there is room to defer the messages of another batch.
@@ -156,11 +184,19 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             let refused = messages.extract_if(.., is_refused).collect();
             self.defer(refused);
         }
+        if turn == Turn::Feed && messages.len() > 1 {
+            // Only the WAL brings a large message among others. It will be read again by itself.
+            let large = messages.extract_if(.., |message| self.large.takes(message)).collect();
+            self.defer(large);
+        }
         self.defer_waiting(&mut messages);
         self.dead_letters.hold(&mut messages).await?;
         let mut rejected = self.transform_and_encode(&mut messages).await?;
         if rejected.is_empty() {
-            return self.write(messages, &[], more, turn).await;
+            return match &messages[..] {
+                [message] if self.large.takes(message) => self.write_large(message).await,
+                _ => self.write(messages, &[], more, turn).await,
+            };
         }
         // Say that a step rejects a channel's offset 5. If 5 were parked at once and the sink then
         // failed on 4, a checkpoint could cover 5 but not 4, and a retry of 5 could overtake 4. So
@@ -252,6 +288,27 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         }
     }
 
+    /// Like [`write`](Self::write), but if the call is slow, it is left to go on by itself.
+    async fn write_large(&mut self, message: &Message) -> Result<()> {
+        self.shard.require_lease()?;
+        if let Some(ended) = self.large.call(message.clone()).await? {
+            return self.settle_large(ended.result, ended.stored_before).await;
+        }
+        self.defer(vec![message.clone()]);
+        self.deferred.call_goes_on(message);
+        self.checkpoint([], true);
+        Ok(())
+    }
+
+    async fn settle_large(&mut self, mut result: SendResult, stored_before: u64) -> Result<()> {
+        self.count_sent(&result);
+        self.defer_refused(&mut result, stored_before);
+        self.dead_letters.reject(result.rejected, &mut Vec::new()).await?;
+        self.checkpoint([], true);
+        self.backoff.succeeded(self.refusals.lasting());
+        Ok(())
+    }
+
     /// Takes out of the rejected messages, and defers, those that are not known to be at fault.
     fn defer_refused(&mut self, result: &mut SendResult, stored_before: u64) {
         let on_reject = self.shard.sink.config.on_reject;
@@ -296,17 +353,18 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             let stored_before = self.shard.sink.meters.delivered.get();
             let result = self.writer.write(messages, request).await?;
             if result.sent.is_empty() && result.rejected.is_empty() && !messages.is_empty() {
-                let cause = result.failure.unwrap_or_else(|| {
-                    "the sink neither acknowledged nor rejected any message".into()
-                });
-                self.backoff.failed(cause, true).await?;
+                self.backoff.failed(result.why_unsent().into(), true).await?;
                 continue;
             }
-            self.shard.sink.meters.delivered.inc_by(result.stored as u64);
-            self.shard.store.count_delivered(result.stored);
-            self.shard.sink.observe_sent(&result.sent);
+            self.count_sent(&result);
             return Ok((result, stored_before));
         }
+    }
+
+    fn count_sent(&self, result: &SendResult) {
+        self.shard.sink.meters.delivered.inc_by(result.stored as u64);
+        self.shard.store.count_delivered(result.stored);
+        self.shard.sink.observe_sent(&result.sent);
     }
 
     /// Handles one batch of the dead letters that are due.

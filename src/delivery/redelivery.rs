@@ -65,7 +65,10 @@ impl<'a> Redelivery<'a> {
             (permit, due) = (all, store.due(rows, bytes, true).await?);
         }
         keep_deliverable(&mut due, cursor);
-        due.retain(|due| !due.holds || !deferred.comes_before(&due.message));
+        due.retain(|Due { message, holds, .. }| match holds {
+            true => !deferred.comes_before(message),
+            false => !deferred.is_in_call(&message.channel),
+        });
         // Say that offset 1 of a held channel was redelivered to an exactly-once sink, which
         // then lost it. It is now a gap in the cursor, and the dead letter with offset 2 must wait
         // until it has been read again.

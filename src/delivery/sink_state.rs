@@ -6,6 +6,7 @@ use pgcourier_sinks::Message;
 use tokio::sync::Semaphore;
 
 use super::dead_letter_log::DeadLetterLog;
+use super::large;
 use super::steps::{AddHeaders, Step};
 use crate::config::OnReject;
 use crate::feed::Budget;
@@ -30,6 +31,8 @@ pub(crate) struct SinkState {
     /// encoder: the sink writes them straight into its own buffer, which saves a copy.
     pub(super) encoder: Option<Arc<dyn Step>>,
     pub(super) redelivery_permits: Semaphore,
+    /// Has a permit for each of [`large::MAX_CALLS`].
+    pub(super) large_calls: Arc<Semaphore>,
     telemetry: Option<Telemetry>,
 }
 
@@ -49,6 +52,7 @@ impl SinkState {
             transforms: vec![Arc::new(AddHeaders(config.route.clone()))],
             encoder: None,
             redelivery_permits: Semaphore::new(REDELIVERY_PERMITS as usize),
+            large_calls: Arc::new(Semaphore::new(large::MAX_CALLS)),
             config,
             budget,
             meters,

@@ -1,6 +1,7 @@
 //! A channel that is slow, or that the sink refuses for no clear reason, delays only itself.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pgcourier::Loader;
 use pgcourier::sinks::{Failure, InFlightWindow, Message, Rejection, Report, Sink, async_trait};
@@ -65,12 +66,18 @@ struct Refusing(Arc<Mutex<RefusingState>>);
 struct RefusingState {
     rule: Option<(&'static str, Rejection)>,
     refusals: usize,
+    /// While this is set, a call with a message of over 1 MB does not end.
+    is_link_slow: bool,
     stored: Vec<(String, i64)>,
 }
 
 #[async_trait]
 impl Sink for Refusing {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
+        let is_large = |it: &Message| it.payload.as_ref().unwrap().bytes().len() > 1 << 20;
+        while messages.iter().any(is_large) && self.0.lock().unwrap().is_link_slow {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         let (state, mut window) = (&mut *self.0.lock().unwrap(), InFlightWindow::default());
         for (index, message) in messages.iter().enumerate() {
             match &state.rule {
@@ -192,4 +199,24 @@ async fn more_unavailable_channels_than_can_be_deferred_lose_nothing() {
     for channel in ["c:0", "c:1", "c:9999"] {
         assert_eq!(sink.offsets(channel), [1, 2]);
     }
+}
+
+#[tokio::test]
+async fn large_messages_on_a_slow_link_delay_only_their_own_channels() {
+    let db = Db::with_one_shard().await;
+    let (sink, _relay) = Refusing::start(&db, "", "refused", Rejection::permanent("too large"));
+    sink.0.lock().unwrap().is_link_slow = true;
+    for channel in ["a", "a", "b", "refused"] {
+        db.exec(&format!("SELECT courier.publish('{channel}', to_jsonb(repeat('x', 3000000)))"))
+            .await;
+        db.publish(channel, 1).await;
+        db.publish("other", 1).await;
+    }
+    sink.stores("other", 4).await;
+    assert_eq!(sink.0.lock().unwrap().stored.len(), 4);
+    sink.0.lock().unwrap().is_link_slow = false;
+    sink.stores("a", 4).await;
+    sink.stores("b", 2).await;
+    db.until("SELECT (count(*), count(error)) = (2, 1) FROM courier.dead_letters").await;
+    db.drained().await;
 }

@@ -175,6 +175,8 @@ fn context(session: &Arc<Session>, drain: &CancellationToken, meters: Meters) ->
         digests: serde_json::Value::Null,
     };
     let mut sink = SinkState::new(built, Budget::for_one_of(1), meters, None);
+    // Any payload makes a message large.
+    sink.budget.batch_bytes = 0;
     sink.transforms.push(Arc::new(ScriptedStep(session.clone(), Rejecter::Transform)));
     sink.encoder = Some(Arc::new(ScriptedStep(session.clone(), Rejecter::Encoder)));
     ShardContext {

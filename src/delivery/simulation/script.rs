@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::MutexGuard;
-use pgcourier_sinks::{Message, Rejection};
+use pgcourier_sinks::{Message, Payload, Rejection};
 use serde::Deserialize;
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -145,6 +145,9 @@ impl Script<'_> {
             (row.shard, row.seq) = (shard as u16, database.shards[shard].sequence);
             if random.u8(..6) > 0 {
                 row.headers.insert(SELECTED.into(), String::new());
+            }
+            if random.u8(..12) == 0 {
+                row.payload = Some(Payload::Binary("large".into()));
             }
             if random.u32(..self.poison_odds) == 0 {
                 let rejecters = [

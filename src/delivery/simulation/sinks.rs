@@ -77,6 +77,16 @@ impl Sink for ScriptedSink {
             }
             Ok(())
         };
+        if let [message @ Message { payload: Some(_), .. }] = messages
+            && world.state().random.bool()
+        {
+            world.state().note(*shard, "large message uploading", [message.seq]);
+            tokio::time::sleep(Duration::from_millis(700)).await;
+            // A real sink would have made its request before the lease ran out.
+            if !self.0.is_alive() {
+                return Err(Failure::unavailable("cut off"));
+            }
+        }
         let result = call(&self.0, serve).await;
         if world.setup.is_slow {
             tokio::time::sleep(Duration::from_millis(160)).await;

@@ -36,6 +36,7 @@ pub(super) const FAULTS: &[&str] = &[
     "redelivered",
     "refusing everything",
     "deferred rows read",
+    "large message uploading",
     "parked on evidence",
     "replay rewound",
     "database restored",

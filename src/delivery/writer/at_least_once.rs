@@ -16,19 +16,24 @@ pub(super) struct AtLeastOnce<'a>(pub(super) &'a dyn Sink);
 #[async_trait]
 impl Writer for AtLeastOnce<'_> {
     async fn write(&mut self, messages: &mut Vec<Message>, _: Request<'_>) -> Result<SendResult> {
-        let mut result = SendResult { is_durable: true, ..SendResult::default() };
-        if messages.is_empty() {
-            return Ok(result);
-        }
-        let mut report = Report::new(messages.len());
-        match self.0.send(messages, &mut report).await {
-            Ok(()) => {}
-            Err(closed @ Failure::Closed(_)) => bail!(closed),
-            Err(failure) => result.failure = Some(failure.to_string()),
-        }
-        sort_out(messages, report.into_outcomes(), &mut result);
-        Ok(SendResult { stored: result.sent.len(), ..result })
+        send(self.0, messages).await
     }
+}
+
+/// Makes one call to `sink`, and takes out of `messages` those that were sent or rejected.
+pub(crate) async fn send(sink: &dyn Sink, messages: &mut Vec<Message>) -> Result<SendResult> {
+    let mut result = SendResult { is_durable: true, ..SendResult::default() };
+    if messages.is_empty() {
+        return Ok(result);
+    }
+    let mut report = Report::new(messages.len());
+    match sink.send(messages, &mut report).await {
+        Ok(()) => {}
+        Err(closed @ Failure::Closed(_)) => bail!(closed),
+        Err(failure) => result.failure = Some(failure.to_string()),
+    }
+    sort_out(messages, report.into_outcomes(), &mut result);
+    Ok(SendResult { stored: result.sent.len(), ..result })
 }
 
 /// Moves the acknowledged and rejected messages into `result`.

@@ -68,6 +68,13 @@ pub(crate) struct SendResult {
     pub(crate) failure: Option<String>,
 }
 
+impl SendResult {
+    /// The cause to report if the attempt has neither sent nor rejected anything.
+    pub(crate) fn why_unsent(&self) -> &str {
+        self.failure.as_deref().unwrap_or("the sink neither acknowledged nor rejected any message")
+    }
+}
+
 /// Takes out of `messages` the ones at these indexes, which may be in any order and may repeat.
 pub(crate) fn take_rejected(
     messages: &mut Vec<Message>,
