@@ -52,11 +52,10 @@ pub(super) struct Deferred<'a> {
     feed_has_more: bool,
 }
 
-#[derive(Default)]
 struct Channel {
     /// Never empty.
     rows: SeqSet,
-    /// The last page that had some of them.
+    /// The last page that had some of them, or that was read before the channel was deferred.
     last_page: u64,
     /// Whether one of them is [large](super::large), and on its way to the sink.
     is_in_call: bool,
@@ -124,7 +123,8 @@ impl<'a> Deferred<'a> {
     }
 
     pub(super) fn add(&mut self, message: &Message) {
-        let rows = &mut self.channels.entry(message.channel.clone()).or_default().rows;
+        let new = || Channel { rows: SeqSet::default(), last_page: self.pages, is_in_call: false };
+        let rows = &mut self.channels.entry(message.channel.clone()).or_insert_with(new).rows;
         self.ranges -= rows.ranges().len();
         rows.insert(message.seq);
         self.ranges += rows.ranges().len();
