@@ -302,9 +302,11 @@ impl DeadLetterStore for Arc<Session> {
         let statement = |state: &mut State| {
             state.note(self.shard, "parked", parked.iter().map(|one| one.message.seq));
             for DeadLetter { message, rejection, .. } in parked {
+                let poison = state.broker.poison.get(&message.id);
+                let is_at_fault = poison.is_some_and(|it| it.rejection.blame == Blame::Unknown);
                 match rejection.as_ref().map(|rejection| (rejection.blame, &rejection.reason)) {
                     None | Some((Blame::Message, _)) => {}
-                    Some((Blame::Unknown, reason)) if reason != OUTAGE => {
+                    Some((Blame::Unknown, reason)) if reason != OUTAGE || is_at_fault => {
                         state.note(self.shard, "parked on evidence", [message.seq])
                     }
                     // The last success before an outage can pass for evidence, unless that would skip.
