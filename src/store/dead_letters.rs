@@ -168,7 +168,8 @@ impl DeadLetterStore for Table {
 
     async fn parked(&self, messages: &[Message]) -> Result<HashSet<Seq>> {
         let seqs: Vec<Seq> = messages.iter().map(|message| message.seq).collect();
-        let sql = "SELECT seq FROM @schema@.dead_letters WHERE sink = $1 AND shard = $2 AND seq = ANY ($3)";
+        let sql = "SELECT seq FROM unnest($3::bigint[], @schema@.letters_at($1, $2, $3)) AS u (seq, letter)
+                   WHERE letter IS NOT NULL";
         let rows = self.pool.query(sql, &[&self.sink, &self.shard, &seqs]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
