@@ -1,1 +1,28 @@
--- 
+-- The database that the installation's id belongs to, so that a copy can tell that it is one. See
+-- definitions/identity.sql. An existing installation keeps its id, and is at home where it is now.
+
+CREATE TABLE @schema@.home (
+    system_identifier bigint,
+    database_oid      oid NOT NULL,
+    database_name     text NOT NULL,
+    timeline          text,
+    server_started_at timestamptz NOT NULL,
+    moved_at          timestamptz,
+    tables_version    text
+);
+-- Someone else's FOR ALL TABLES publication would otherwise forbid updating it.
+ALTER TABLE @schema@.home REPLICA IDENTITY FULL;
+
+DO $$
+DECLARE
+    this_cluster bigint;
+BEGIN
+    BEGIN
+        this_cluster := (pg_control_system()).system_identifier;
+    EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN
+        this_cluster := NULL;
+    END;
+    INSERT INTO @schema@.home (system_identifier, database_oid, database_name, timeline, server_started_at)
+    SELECT this_cluster, oid, datname, @schema@.timeline(), pg_postmaster_start_time()
+    FROM pg_database WHERE datname = current_database();
+END $$;

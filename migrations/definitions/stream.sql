@@ -99,6 +99,15 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE @schema@.installation SET flushed_at = now();
 $$;
 
+-- The cluster's system identifier, or null on a hosted server that does not reveal it.
+CREATE OR REPLACE FUNCTION @schema@.cluster_id() RETURNS bigint
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (pg_control_system()).system_identifier;
+EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN
+    RETURN NULL;
+END $$;
+
 -- Records the cluster, the timeline and the stream's oid, and returns whether they differ from the
 -- last record, which means a failover or a restore. A restore into a new cluster can by chance give
 -- the same oid and timeline as before, and so the same epochs. In that case the salt is changed.
@@ -106,14 +115,9 @@ CREATE OR REPLACE FUNCTION @schema@.note_whereabouts() RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     was         @schema@.installation;
-    now_cluster bigint;
+    now_cluster bigint := @schema@.cluster_id();
     now_oid     oid := '@schema@.stream'::regclass;
 BEGIN
-    BEGIN
-        now_cluster := (pg_control_system()).system_identifier;
-    EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN
-        now_cluster := NULL;
-    END;
     SELECT * INTO was FROM @schema@.installation FOR UPDATE;
     IF (was.system_identifier, was.stream_oid, was.timeline)
         IS NOT DISTINCT FROM (now_cluster, now_oid, @schema@.timeline()) THEN

@@ -6,6 +6,7 @@ mod database;
 mod dead_letters;
 mod demo;
 mod doctor;
+mod identity;
 mod migrate;
 mod output;
 mod publish;
@@ -128,6 +129,12 @@ enum Command {
         after_help = "Example:\n  pgcourier rotate-epoch --database postgres://localhost/shop"
     )]
     RotateEpoch,
+    /// Show the installation's id, or say whether this database is a copy of another
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  pgcourier identity show\n  pgcourier identity new --database postgres://localhost/staging"
+    )]
+    Identity(identity::Action),
     /// Print a shell completion script
     #[command(
         after_help = "Example:\n  pgcourier completions bash > /etc/bash_completion.d/pgcourier"
@@ -253,6 +260,7 @@ async fn dispatch(
         Command::Capture(action) => capture::run(&loader.load_only(needs)?, action).await,
         Command::Reshard(options) => reshard::run(&connect(loader).await?, options).await,
         Command::RotateEpoch => rotate_epoch::run(&connect(loader).await?).await,
+        Command::Identity(action) => identity::run(&connect(loader).await?, action).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), program, &mut script);

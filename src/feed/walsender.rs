@@ -17,7 +17,7 @@ use crate::postgres::{
 };
 use crate::retry::{Alarm, Retry};
 use crate::source::Source;
-use crate::store::replication;
+use crate::store::{identity, replication};
 use crate::tasks::catch_panic;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -113,7 +113,8 @@ async fn stream(
     wal.streaming.send_replace(true);
     retry.worked();
     tracing::info!(slot, "the WAL feed is streaming");
-    let mut dispatcher = Dispatcher { source, wal, places: Vec::new() };
+    let mut dispatcher =
+        Dispatcher { pool, source, wal, places: Vec::new(), may_be_restored: false };
     tokio::select! {
         result = receive(&mut connection, &mut dispatcher) => result,
         result = keep_refusing_synchronous_standbys(pool) => result,
@@ -122,10 +123,14 @@ async fn stream(
 
 /// Decodes inserted rows, and passes them to the feeds.
 struct Dispatcher<'a> {
+    pool: &'a Pool,
     source: &'a dyn Source,
     wal: &'a Wal,
     /// Where each of the source's columns is in a row of the WAL.
     places: Vec<Option<usize>>,
+    /// The server describes the table again after any change to it. If that was a restore, the rows
+    /// that follow have numbers which the feeds' cursors have passed already.
+    may_be_restored: bool,
 }
 
 impl Consumer for Dispatcher<'_> {
@@ -137,6 +142,7 @@ impl Consumer for Dispatcher<'_> {
             Frame::Relation { columns, .. } => {
                 let place = |name: &&str| columns.iter().position(|column| column.0 == *name);
                 self.places = self.source.columns().iter().map(place).collect();
+                self.may_be_restored = true;
             }
             Frame::Change { new: Some(values), is_update: false, .. } => {
                 let value = |column: usize| match values.get((*self.places.get(column)?)?)? {
@@ -156,5 +162,16 @@ impl Consumer for Dispatcher<'_> {
 
     fn confirmed(&self) -> u64 {
         self.wal.position()
+    }
+
+    fn must_flush_before(&self, frame: &Frame<'_>) -> bool {
+        self.may_be_restored && matches!(frame, Frame::Change { .. })
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.may_be_restored) {
+            identity::require_same_tables(self.pool).await?;
+        }
+        Ok(())
     }
 }

@@ -26,10 +26,15 @@ const LARGE_ROW: usize = 2 << 20;
 /// skip the next ten messages, which get the numbers 91 to 100 again. So the lock connection holds
 /// an advisory lock with a random key, the *session token*, and a new connection is used only if it
 /// finds that lock taken.
+///
+/// A restore can do the same to a server that keeps running. So every connection is also told which
+/// tables the lock connection began with; see `migrations/definitions/identity.sql`.
 pub(crate) struct Pool {
     pub(crate) connector: Connector,
     pub(crate) lease: Duration,
     session_token: i64,
+    /// The statement that tells a connection which tables to expect.
+    expect_tables: String,
     /// Cancelled when a new connection does not find the session token.
     session: CancellationToken,
     idle: Mutex<Vec<Client>>,
@@ -55,10 +60,15 @@ impl Pool {
     ) -> Result<Self> {
         let session_token = fastrand::i64(..);
         locks.query("SELECT pg_advisory_lock($1)", &[&session_token]).await?;
+        let version = locks.text_row("SELECT @schema@.tables_version()").await?.remove(0);
+        ensure!(!version.is_empty(), "the schema's tables are gone");
+        let expect_tables = format!("SET pgcourier.tables_version = '{version}'");
+        locks.batch(&expect_tables).await?;
         Ok(Self {
             connector,
             lease,
             session_token,
+            expect_tables,
             session,
             idle: Mutex::default(),
             slots: Semaphore::new(size),
@@ -75,6 +85,7 @@ impl Pool {
         let client = self.connector.connect().await?;
         let same_server = within(QUERY_TIMEOUT, async {
             client.configure_session(self.lease).await?;
+            client.batch(&self.expect_tables).await?;
             Ok(client.text_row(&self.session_token_query()).await? == ["t"])
         });
         let same_server = same_server.await?;

@@ -1,6 +1,8 @@
 //! The relay: one session with the database after another, until it is told to stop.
 
 mod audit;
+mod identity;
+mod restore;
 mod session;
 mod shard_store;
 
@@ -94,13 +96,14 @@ async fn run_sessions(
 ) -> Result<()> {
     let built: Vec<_> = sinks.iter().map(|sink| sink.config.clone()).collect();
     let mut retry = Alarm::new("the database").retry();
-    let mut first = true;
+    let mut started_at = None;
     loop {
-        let error = match stop.run_until_cancelled(Session::open(config, &built, first)).await {
+        let opening = Session::open(config, &built, started_at);
+        let error = match stop.run_until_cancelled(opening).await {
             None => return Ok(()),
             Some(Err(error)) => error,
             Some(Ok(session)) => {
-                first = false;
+                started_at.get_or_insert(session.opened_at);
                 retry.worked();
                 metrics.connected.set(1);
                 let ended = session.run(sinks, metrics, stop).await;

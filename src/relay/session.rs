@@ -7,11 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use super::identity::{self, ClaimGuard, SessionIdentity};
+use super::restore;
 use super::shard_store::PostgresShard;
-use crate::config::Config;
+use crate::config::{Config, Start};
 use crate::delivery::{self, ShardContext, SinkState};
 use crate::feed::{Feeds, check_logical};
 use crate::leadership::{Job, Locks, elect};
@@ -36,22 +39,28 @@ pub(super) struct Session<'a> {
     server_changed: CancellationToken,
     installation: Uuid,
     shards: ShardMap,
+    /// By the server's clock.
+    pub(super) opened_at: Timestamp,
 }
 
 impl<'a> Session<'a> {
-    /// In the `first` session, a server that cannot do logical mode is an error. In later ones, as
+    /// `started_at` is when the relay's first session was opened, or `None` if this is the first.
+    ///
+    /// In the first session, a server that cannot do logical mode is an error. In later ones, as
     /// after a failover, the relay polls instead.
     pub(super) async fn open(
         config: &'a Config,
         built: &'a [BuiltSink],
-        first: bool,
+        started_at: Option<Timestamp>,
     ) -> Result<Self> {
+        let first = started_at.is_none();
         let (database, lease) = (&config.database, config.relay.lease);
         let server_changed = CancellationToken::new();
         let (connector, client) =
             Connector::find_primary(&database.target()?, &database.schema).await?;
         let setup = async {
             connector.require_own_sessions(&client).await?;
+            restore::require_finished(&client, first, database.migrate).await?;
             match database.migrate {
                 true => migrate::apply(&client, database.shards).await?,
                 false => migrate::check(&client).await?,
@@ -63,6 +72,8 @@ impl<'a> Session<'a> {
             let size = database.max_connections - 2 - usize::from(config.source.is_logical());
             let pool =
                 Pool::beside(&client, connector, size, lease, server_changed.clone()).await?;
+            // The pool now expects these tables, which a restore may have made since the first look.
+            restore::require_finished(&client, first, false).await?;
             anyhow::Ok((Arc::new(pool), source))
         };
         let (pool, source) = tokio::time::timeout(SETUP_TIMEOUT, setup)
@@ -71,6 +82,7 @@ impl<'a> Session<'a> {
         if config.source.is_logical() && first {
             check_logical(&pool, &*source).await?;
         }
+        identity::settle(&pool).await?;
         let installation = installation::load(&pool).await?;
         if installation.moved {
             tracing::warn!(
@@ -80,7 +92,7 @@ impl<'a> Session<'a> {
         }
         let shards = source.shard_map(&pool, installation.shard_map).await?;
         for sink in built {
-            register(&pool, &*source, shards.ever, sink).await?;
+            register(&pool, &*source, shards.ever, sink, started_at).await?;
         }
         source.check_cursors(&pool, &names(built)).await?;
         Ok(Self {
@@ -91,28 +103,38 @@ impl<'a> Session<'a> {
             server_changed,
             installation: installation.id,
             shards,
+            opened_at: installation.loaded_at,
         })
     }
 
-    /// Returns, with every shard drained, when `stop` is cancelled or the shards have changed.
+    /// Returns, with every shard drained, when `stop` is cancelled or the shards or the id have changed.
     pub(super) async fn run(
         self,
         sinks: &[Arc<SinkState>],
         metrics: &Arc<Metrics>,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let Self { config, built, locks, feeds, server_changed, installation, shards } = self;
+        let Self { config, built, locks, feeds, server_changed, installation, shards, .. } = self;
         let (names, stop) = (names(built), stop.child_token());
         tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
+        let identity =
+            SessionIdentity { id: installation, pool: feeds.pool.clone(), restart: stop.clone() };
         let mut background = Task::spawn("the task that watches the stream and runs timers", {
             let (feeds, metrics, stop) = (feeds.clone(), metrics.clone(), stop.clone());
             let audit = super::audit::run(feeds.pool.clone(), built.to_vec());
+            let identity = identity.clone();
             async move {
                 let monitor = async {
                     feeds.source.monitor(&feeds.pool, &names, shards.ever).await;
                     stop.cancel();
                 };
-                tokio::join!(feeds.run(), timers::run(&feeds.pool, &metrics), monitor, audit);
+                tokio::join!(
+                    feeds.run(),
+                    timers::run(&feeds.pool, &metrics),
+                    monitor,
+                    audit,
+                    identity.watch()
+                );
             }
         });
         let election = elect(&locks, built, shards, &stop, |job| match job {
@@ -121,6 +143,7 @@ impl<'a> Session<'a> {
                     lock,
                     feeds: feeds.clone(),
                     budget: sinks[sink].budget.clone(),
+                    claims: ClaimGuard::new(identity.clone()),
                 };
                 Box::pin(delivery::lead(ShardContext {
                     sink: sinks[sink].clone(),
@@ -158,8 +181,17 @@ fn names(sinks: &[BuiltSink]) -> Vec<String> {
 }
 
 /// Gives a new sink its cursors, and refuses one whose cursors are in another table.
-async fn register(pool: &Pool, source: &dyn Source, shards: usize, sink: &BuiltSink) -> Result<()> {
+async fn register(
+    pool: &Pool,
+    source: &dyn Source,
+    shards: usize,
+    sink: &BuiltSink,
+    started_at: Option<Timestamp>,
+) -> Result<()> {
     let BuiltSink { ref name, ephemeral, start, .. } = *sink;
+    // A restore can take the cursors of a running sink away. What is published before we notice
+    // must not be skipped.
+    let start = started_at.filter(|_| start == Start::Latest).map_or(start, Start::At);
     let (table, starts) =
         (source.external_table(), &source.starts(pool, shards, name, start).await?);
     let stored =

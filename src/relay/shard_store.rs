@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use pgcourier_sinks::Message;
 use uuid::Uuid;
 
+use super::identity::ClaimGuard;
 use crate::cursor::{Cursor, FeedMode, Seq, SeqSet};
 use crate::delivery::ShardStore;
 use crate::feed::{Batches, Budget, Feed, Feeds};
@@ -22,6 +23,7 @@ pub(super) struct PostgresShard {
     pub(super) lock: Arc<Lock>,
     pub(super) feeds: Arc<Feeds>,
     pub(super) budget: Budget,
+    pub(super) claims: ClaimGuard,
 }
 
 impl PostgresShard {
@@ -48,11 +50,14 @@ impl ShardStore for PostgresShard {
     }
 
     async fn begin_term(&self, above: i64, copied: bool) -> Result<TermStart> {
+        if copied {
+            self.claims.before_claim(&self.lock.sink, above > 0).await?;
+        }
         self.lock.begin_term(above, copied).await
     }
 
     fn feed(&self, cursor: Cursor) -> Box<dyn Batches> {
-        let Self { lock, feeds, budget } = self;
+        let Self { lock, feeds, budget, .. } = self;
         Box::new(Feed::new(
             feeds.clone(),
             budget.clone(),

@@ -81,13 +81,14 @@ pub(crate) async fn write_checkpoints(
     client: &Client,
     all: &[(&str, Shard, &Checkpoint)],
 ) -> Result<Vec<usize>> {
+    // The table's trigger checks the same, but a restore creates it only after loading the rows.
     let sql = "
         UPDATE @schema@.cursors c
         SET highest = u.highest, highest_id = u.highest_id, holes = u.holes::int8multirange,
             feed = u.feed, last_error = u.error, delivered = c.delivered + u.delivered, updated_at = now()
         FROM unnest($1::text[], $2::smallint[], $3::bigint[], $4::bigint[], $5::uuid[], $6::text[], $7::text[], $8::text[], $9::bigint[])
              WITH ORDINALITY AS u (sink, shard, term, highest, highest_id, holes, feed, error, delivered, place)
-        WHERE (c.sink, c.shard, c.term) = (u.sink, u.shard, u.term)
+        WHERE (c.sink, c.shard, c.term) = (u.sink, u.shard, u.term) AND @schema@.same_tables()
         RETURNING place";
     let (sinks, shards): (Vec<_>, Vec<_>) =
         all.iter().map(|(sink, shard, _)| (*sink, *shard)).unzip();

@@ -1,6 +1,7 @@
 //! Facts about the installation as a whole, and adding sinks to it.
 
 use anyhow::Result;
+use jiff::Timestamp;
 use uuid::Uuid;
 
 use crate::config::Start;
@@ -25,13 +26,15 @@ pub(crate) struct Installation {
     pub(crate) moved: bool,
     /// The `rotate_epoch_on_failover` setting.
     pub(crate) rotates_epochs: bool,
+    /// By the server's clock.
+    pub(crate) loaded_at: Timestamp,
 }
 
 /// Also records which server this is, for the next call to compare with.
 pub(crate) async fn load(pool: &Pool) -> Result<Installation> {
     let sql = "
         SELECT id, @schema@.shard_count(), @schema@.shards_ever(), @schema@.era(), @schema@.note_whereabouts() AS moved,
-               @schema@.follows_failover()
+               @schema@.follows_failover(), now()
         FROM @schema@.installation";
     let row = pool.query_one(sql, &[]).await?;
     let count = |column: &str| row.get::<_, i32>(column) as usize;
@@ -44,11 +47,13 @@ pub(crate) async fn load(pool: &Pool) -> Result<Installation> {
         },
         moved: row.get("moved"),
         rotates_epochs: row.get("follows_failover"),
+        loaded_at: row.get("now"),
     })
 }
 
+/// Fails if a restore has replaced the tables since `client` was given a pool.
 pub(crate) async fn shard_map_version(client: &Client) -> Result<i32> {
-    Ok(client.query_one("SELECT @schema@.era()", &[]).await?.get(0))
+    Ok(client.query_one("SELECT @schema@.era() WHERE @schema@.same_tables()", &[]).await?.get(0))
 }
 
 pub(crate) struct NewSink<'a> {

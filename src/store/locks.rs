@@ -123,7 +123,7 @@ pub(crate) async fn heartbeat(
                ARRAY(SELECT shard FROM @schema@.cursors WHERE sink = name AND parkings > 0) AS have_parked,
                ARRAY(SELECT shard FROM @schema@.replays WHERE sink = name AND state <> 'begun') AS replay_requested,
                EXISTS (SELECT FROM @schema@.sinks k WHERE k.name = u.name AND paused OFFSET 0) AS paused
-        FROM unnest($1::text[]) AS u (name)";
+        FROM unnest($1::text[]) AS u (name) WHERE @schema@.same_tables()";
     let rows = client.query(sql, &[&sinks, &try_maintenance, &(shards as i32)]).await?;
     let decode = |row: &tokio_postgres::Row| {
         let own: i32 = row.get("own_pid");

@@ -15,7 +15,8 @@ use crate::postgres::{Client, Pool, QUERY_TIMEOUT};
 /// do not. The server then needs no running sum of their sizes, which is a third of its work.
 pub(super) const SMALL_ROW: usize = 8 << 10;
 
-/// A FROM clause that gives up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
+/// FROM and WHERE clauses that give up to $4 of `rows` from each of the ranges $2 to $3 of shard $1.
+/// They fail after a restore, when those ranges would mean other rows.
 ///
 /// The gaps and the rows above them must be read by one statement, and so in one snapshot. With two,
 /// a channel's offsets 4 (in a gap) and 5 could both commit in between, and only 5 would be seen.
@@ -25,7 +26,7 @@ pub(super) fn pending_rows(rows: &str, shard: &str, seq: &str) -> String {
     format!(
         "unnest($2::bigint[], $3::bigint[]) AS pending (first, past), LATERAL (
              {rows} WHERE {shard} = $1 AND {seq} >= pending.first AND {seq} < pending.past ORDER BY {seq} LIMIT $4
-         ) AS s"
+         ) AS s WHERE @schema@.same_tables()"
     )
 }
 

@@ -11,5 +11,6 @@ mod models;
 mod panics;
 mod replay;
 mod reshard;
+mod restore;
 mod standing_by;
 mod wal;

@@ -67,10 +67,15 @@ impl Db {
         let name = unique();
         let admin = connect(port, "admin", "postgres").await;
         admin.batch_execute(&format!("CREATE DATABASE {name} OWNER app")).await.unwrap();
+        Self::open(port, &name, cluster).await
+    }
+
+    /// A database that exists already.
+    pub async fn open(port: u16, name: &str, cluster: Option<Cluster>) -> Self {
         let url = format!("postgres://app@127.0.0.1:{port}/{name}");
         Self {
-            client: connect(port, "app", &name).await,
-            name,
+            client: connect(port, "app", name).await,
+            name: name.into(),
             port,
             url,
             directory: scratch(),
@@ -79,9 +84,17 @@ impl Db {
     }
 
     pub async fn with_one_shard() -> Self {
-        let db = Self::empty().await;
-        db.command(&["migrate", "--config", &db.file("database.shards = 1")]).ends_with(0).await;
-        db
+        Self::empty().await.migrated_with_one_shard().await
+    }
+
+    pub async fn alone_with_one_shard() -> Self {
+        let cluster = Cluster::start("");
+        Self::create(cluster.port, Some(cluster)).await.migrated_with_one_shard().await
+    }
+
+    async fn migrated_with_one_shard(self) -> Self {
+        self.run(&format!("migrate --config {}", self.file("database.shards = 1"))).await;
+        self
     }
 
     pub async fn migrated(self) -> Self {

@@ -67,11 +67,21 @@ impl BrokerCursor {
 
     /// After a restore or a failover of the database, the copy may cover rows that now hold other
     /// messages, or count on dead letters that no longer exist. Trusting it would lose those.
-    async fn is_trusted(&self, shard: &ShardContext, own: &TermStart) -> Result<bool> {
+    ///
+    /// This database began no term from `first_foreign` on. If a copy from such a term is behind, the
+    /// broker has lost nothing: a clone of the database wrote it. Trusting it would repeat every
+    /// message since the clone was made.
+    async fn is_trusted(
+        &self,
+        shard: &ShardContext,
+        own: &TermStart,
+        first_foreign: i64,
+    ) -> Result<bool> {
         let is_current = own.term.copied_since.is_some_and(|since| self.term >= since);
         if self.generation != own.term.generation
             || self.parkings > own.counts.parkings
             || !is_current
+            || (self.term >= first_foreign && self.cursor.highest() < own.cursor.highest())
         {
             return Ok(false);
         }
@@ -136,7 +146,7 @@ pub(super) async fn claim(
     sink: &dyn OnceSink,
 ) -> Result<(Box<dyn Claim>, TermStart, Replay)> {
     let key = CheckpointKey::new(shard.installation, shard.sink_name(), shard.shard as u16);
-    let mut above = 0;
+    let (mut above, mut first_foreign) = (0, i64::MAX);
     let (mut start, mut claim, stored) = loop {
         let start = shard.store.begin_term(above, true).await?;
         shard.require_lease()?;
@@ -144,12 +154,12 @@ pub(super) async fn claim(
         if stored.term < start.term.number {
             break (start, claim, stored);
         }
-        above = stored.term;
+        (above, first_foreign) = (stored.term, first_foreign.min(start.term.number));
     };
     let mut replay = shard.store.replay().await?;
     match stored.position.as_deref().map(serde_json::from_str::<BrokerCursor>) {
         None => {}
-        Some(Ok(copy)) if copy.is_trusted(shard, &start).await? => {
+        Some(Ok(copy)) if copy.is_trusted(shard, &start, first_foreign).await? => {
             copy.adopt(shard, &mut start, &mut replay).await?
         }
         // A replay has moved the database's cursor on purpose.

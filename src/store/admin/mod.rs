@@ -10,6 +10,7 @@ pub(crate) mod dead_letters;
 pub(crate) mod doctor;
 pub(crate) mod epochs;
 pub(crate) mod history;
+pub(crate) mod identity;
 pub(crate) mod publish;
 pub(crate) mod replays;
 pub(crate) mod shards;

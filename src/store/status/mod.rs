@@ -10,6 +10,7 @@ mod quantities;
 mod report;
 
 use anyhow::Result;
+pub(crate) use identity::{Identity, IdentityState};
 pub(crate) use quantities::{age, counted};
 pub(crate) use report::{Capture, Problem, Sink, Status};
 
