@@ -26,3 +26,5 @@ BEGIN
     SELECT this_cluster, oid, datname, @schema@.timeline(), pg_postmaster_start_time()
     FROM pg_database WHERE datname = current_database();
 END $$;
+
+ALTER TABLE @schema@.capture_slot ADD COLUMN unreadable boolean NOT NULL DEFAULT false;

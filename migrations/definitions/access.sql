@@ -48,6 +48,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('channels', '{UPDATE,DELETE}', NULL),
                      ('idempotency_keys', '{UPDATE,DELETE}', NULL),
                      ('capture_slot', '{UPDATE}', 'last_error'),
+                     ('capture_slot', '{UPDATE}', 'unreadable'),
                      ('installation', '{UPDATE}', 'flushed_at')) AS w (table_name, privileges, column_name)
         JOIN relations r ON relname = w.table_name, unnest(w.privileges::text[]) AS privilege
         WHERE access = 'relay'

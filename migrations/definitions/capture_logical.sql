@@ -1,10 +1,11 @@
 -- Capture from the WAL. A relay decodes the changes and passes them to append_captured, which
 -- inserts them into the stream and saves the WAL position in one transaction.
 
--- The capture's replication slot, and whether it is lost: missing, or invalidated by the server.
+-- The capture's replication slot, and whether it is lost: missing, invalidated by the server, or
+-- unreadable.
 CREATE OR REPLACE VIEW @schema@.capture_slot_state AS
     SELECT c.name, c.last_error, s.active_pid, s.confirmed_flush_lsn, s.restart_lsn,
-           coalesce(s.wal_status = 'lost', s.slot_name IS NULL) AS lost
+           c.unreadable OR coalesce(s.wal_status = 'lost', s.slot_name IS NULL) AS lost
     FROM @schema@.capture_slot c
     LEFT JOIN pg_replication_slots s ON s.slot_name = c.name AND s.database = current_database();
 

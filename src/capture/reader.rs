@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 
 use super::batch::Batch;
 use crate::postgres::pgoutput::Frame;
-use crate::postgres::replication::{Consumer, receive};
+use crate::postgres::replication::{Consumer, MissingObject, receive};
 use crate::postgres::{Pool, Replication, explain};
 use crate::retry::{Alarm, Retry};
 use crate::store::capture::{self, Slot};
@@ -45,7 +45,7 @@ async fn usable_slot(pool: &Pool) -> Result<Option<Slot>> {
     let Some(slot) = capture::slot(pool).await? else { return Ok(None) };
     ensure!(
         !slot.lost,
-        "the capture's replication slot is gone, and changes are being missed; for each logical \
+        "the capture's replication slot is gone or unreadable, and changes are being missed; for each logical \
          capture run: pgcourier capture add TABLE --via logical --backfill"
     );
     ensure!(
@@ -79,7 +79,14 @@ async fn read(pool: &Pool, retry: &mut Retry) -> Result<()> {
         healthy_at: Some(Instant::now() + HEALTHY_AFTER),
     };
     tokio::select! {
-        Err(error) = receive(&mut connection, &mut appender) => Err(error),
+        Err(error) = receive(&mut connection, &mut appender) => {
+            // A restore loads rows before it creates the publications again. The server decodes by the
+            // catalog as it was then, so the slot will fail at those rows for ever.
+            if error.is::<MissingObject>() {
+                capture::mark_unreadable(pool, &slot.name).await?;
+            }
+            Err(error)
+        }
         result = retired => result,
     }
 }

@@ -20,7 +20,7 @@ pub(crate) struct Slot {
     pub(crate) secret: String,
     /// The last change that is in the stream.
     pub(crate) appended: ChangeId,
-    /// Whether PostgreSQL has dropped or invalidated it.
+    /// Whether PostgreSQL has dropped or invalidated it, or it is [unreadable](mark_unreadable).
     pub(crate) lost: bool,
     pub(crate) could_be_synchronous: bool,
     publications: String,
@@ -73,6 +73,12 @@ pub(crate) async fn append(
     let sql = "SELECT @schema@.append_captured($1, $2, $3, $4, $5, $6::text::jsonb)::text";
     let (from_lsn, to_lsn) = (PgLsn::from(from.0), PgLsn::from(to.0));
     pool.query_slow(sql, &[&slot, &from_lsn, &from.1, &to_lsn, &to.1, &tables]).await.map(drop)
+}
+
+/// Makes the slot count as lost, so that `capture add` replaces it.
+pub(crate) async fn mark_unreadable(pool: &Pool, slot: &str) -> Result<()> {
+    let sql = "UPDATE @schema@.capture_slot SET unreadable = true WHERE name = $1";
+    pool.query(sql, &[&slot]).await.map(drop)
 }
 
 /// Sets or clears the error that `status` shows.

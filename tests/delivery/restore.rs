@@ -198,3 +198,27 @@ async fn tail_ends_at_a_restore() {
     tail.signal(Signal::SIGCONT);
     assert!(tail.ends_with(1).await.log().contains("were replaced"));
 }
+
+#[tokio::test]
+async fn captures_go_on_after_a_restore_or_say_how_to() {
+    let db = Db::alone_with_one_shard().await;
+    for (table, via) in [("by_trigger", "trigger"), ("by_wal", "logical")] {
+        db.exec(&format!(
+            "CREATE TABLE {table} (id integer PRIMARY KEY); INSERT INTO {table} VALUES (1)"
+        ))
+        .await;
+        db.run(&format!("capture add {table} --via {via}")).await;
+    }
+    let relay = db.relay_in(Mode::Polling).await;
+    let dump = Dump::of(&db).await;
+    freeze(&db, &relay).await;
+    dump.restore(&db, &AT_ONCE).await;
+    relay.signal(Signal::SIGCONT);
+    db.exec("INSERT INTO by_trigger VALUES (2); INSERT INTO by_wal VALUES (2)").await;
+    assert_eq!(db.sees(1).await[0].channel, "public.by_trigger:2");
+    let status = db.status_says("its replication slot is lost").await;
+    db.run(status.split("run: pgcourier ").nth(1).unwrap().lines().next().unwrap()).await;
+    db.sees(3).await;
+    db.exec("INSERT INTO by_wal VALUES (3)").await;
+    assert_eq!(db.sees(4).await.last().unwrap().channel, "public.by_wal:3");
+}

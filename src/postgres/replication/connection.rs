@@ -13,6 +13,7 @@ use postgres_protocol::message::backend::{AuthenticationSaslBody, ErrorFields, M
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
+use tokio_postgres::error::SqlState;
 
 use crate::postgres::dial::{Stream, dial};
 use crate::postgres::{Client, Connector, DETECT_DISCONNECT, Pool};
@@ -43,6 +44,11 @@ pub(crate) async fn obstacle_to_replication(client: &Client) -> Result<Option<(S
         _ => None,
     })
 }
+
+/// The server cannot find the slot or a publication.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct MissingObject(String);
 
 /// A walsender session on the host that the SQL connections use.
 pub(crate) struct Replication {
@@ -221,7 +227,15 @@ impl Replication {
                 }
             } else if let Some(message) = Message::parse(&mut self.input)? {
                 let Message::ErrorResponse(error) = message else { return Ok(Some(message)) };
-                bail!(text_of(error.fields())?);
+                let text = text_of(error.fields())?;
+                let undefined = SqlState::UNDEFINED_OBJECT.code().as_bytes();
+                match error
+                    .fields()
+                    .any(|field| Ok((field.type_(), field.value_bytes()) == (b'C', undefined)))?
+                {
+                    true => bail!(MissingObject(text)),
+                    false => bail!(text),
+                }
             }
             if self.input.is_empty() && self.input.try_reclaim(16 * READ_SIZE) {
                 // Frees the buffer after a large row has made it grow.

@@ -3,5 +3,5 @@
 mod connection;
 mod receive;
 
-pub(crate) use connection::{Replication, SILENCE, obstacle_to_replication};
+pub(crate) use connection::{MissingObject, Replication, SILENCE, obstacle_to_replication};
 pub(crate) use receive::{Consumer, receive};
