@@ -9,22 +9,34 @@
 //! - That does not protect a producer's first batch on a partition, or a channel that is spread
 //!   over several partitions. So if a record is the first on its partition, or is larger than any
 //!   that its topic has accepted, the rest of its channel waits for the next call.
+//!
+//! Stopping a producer costs every shard its queued records and a new connection. So a topic that
+//! has just refused a record gets a producer that does not stop, and only one record of each channel
+//! in a call. That also keeps an invalid record from failing the ones before it again and again.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::cluster::{Cluster, Linger};
+use super::codes;
 use super::producer::Producer;
 use super::reports::PendingReports;
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
-use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
+use crate::{Blame, Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// Batches of at least this many messages use the producer that lingers.
 const BULK: usize = 128;
+/// For how long after a refusal its topic's records are sent with care.
+const CAREFUL_FOR: Duration = Duration::from_secs(5);
+/// How often to send a batch that fails only because of other shards' records.
+const ATTEMPTS: usize = 3;
 
 /// Produces a record for each message.
 pub struct Kafka {
@@ -33,6 +45,18 @@ pub struct Kafka {
     /// losing order, because it is never in two calls at once.
     low_latency: SharedConnection<Producer>,
     bulk: SharedConnection<Producer>,
+    careful: SharedConnection<Producer>,
+    /// The topics that have lately refused a record, and when.
+    refusing: Mutex<HashMap<String, Instant>>,
+}
+
+/// The messages of a batch that go through one producer.
+#[derive(Default)]
+struct Part<'a> {
+    is_careful: bool,
+    messages: Vec<&'a Message>,
+    /// Where each is in the batch.
+    indexes: Vec<usize>,
 }
 
 impl Kafka {
@@ -43,34 +67,70 @@ impl Kafka {
             cluster,
             low_latency: SharedConnection::default(),
             bulk: SharedConnection::default(),
+            careful: SharedConnection::default(),
+            refusing: Mutex::default(),
         })
     }
 
-    /// The producer for a batch of this many `messages`, and the holder to discard it from.
+    /// The producer for `part`, and the holder to discard it from.
     async fn producer(
         &self,
-        messages: usize,
+        part: &Part<'_>,
     ) -> Result<(&SharedConnection<Producer>, Arc<Producer>), Failure> {
-        let (shared, linger) = match messages {
-            ..BULK => (&self.low_latency, Linger::Never),
-            _ => (&self.bulk, Linger::Briefly),
+        let (shared, linger, is_gapless) = match part.messages.len() {
+            _ if part.is_careful => (&self.careful, Linger::Briefly, "false"),
+            ..BULK => (&self.low_latency, Linger::Never, "true"),
+            _ => (&self.bulk, Linger::Briefly, "true"),
         };
-        let gapless = [("enable.gapless.guarantee", "true")];
-        Ok((shared, shared.get(async { Producer::new(&self.cluster, linger, &gapless) }).await?))
+        let extra = [("enable.gapless.guarantee", is_gapless)];
+        Ok((shared, shared.get(async { Producer::new(&self.cluster, linger, &extra) }).await?))
     }
-}
 
-#[async_trait]
-impl Sink for Kafka {
-    async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let (shared, producer) = self.producer(messages.len()).await?;
+    /// Splits a batch into the usual part and the careful one. No channel is in both, and what is in
+    /// neither waits for the next call.
+    fn split<'a>(&self, messages: &'a [Message]) -> [Part<'a>; 2] {
+        let mut refusing = self.refusing.lock();
+        refusing.retain(|_, since| since.elapsed() < CAREFUL_FOR);
+        let mut careful = Part { is_careful: true, ..Part::default() };
+        if refusing.is_empty() {
+            drop(refusing);
+            let indexes = (0..messages.len()).collect();
+            return [
+                Part { is_careful: false, messages: messages.iter().collect(), indexes },
+                careful,
+            ];
+        }
+        let (mut usual, mut window) = (Part::default(), InFlightWindow::default());
+        for (index, message) in messages.iter().enumerate() {
+            let topic = self.cluster.settings.topic.render(message).unwrap_or_default();
+            if window.admits(message) && window.stays_on(&topic, message) {
+                let part = if refusing.contains_key(&topic) { &mut careful } else { &mut usual };
+                part.messages.push(message);
+                part.indexes.push(index);
+                if part.is_careful {
+                    window.close(message);
+                }
+            }
+        }
+        [usual, careful]
+    }
+
+    /// Sends `part` once. The inner error means that no message got an outcome, through no fault of
+    /// theirs or of the cluster.
+    async fn attempt(
+        &self,
+        part: &Part<'_>,
+        report: &mut Report,
+    ) -> Result<Result<(), Failure>, Failure> {
+        let Part { messages, indexes, is_careful } = part;
+        let (shared, producer) = self.producer(part).await?;
         let addresses =
             route(&producer, messages).await.inspect_err(|_| shared.discard(&producer))?;
         let mut pending = PendingReports::with_capacity(messages.len());
-        let (mut window, mut error) = (InFlightWindow::default(), None);
-        let mut sizes = vec![0; messages.len()];
+        let (mut window, mut errors) = (InFlightWindow::default(), Vec::new());
+        let (mut sizes, mut has_outcome) = (vec![0; messages.len()], false);
         for index in by_partition(messages, &addresses) {
-            let message = &messages[index];
+            let message = messages[index];
             if !window.admits(message) {
                 continue;
             }
@@ -86,39 +146,72 @@ impl Sink for Kafka {
                     }
                 }
                 Ok((_, Err(Code::QueueFull))) => break,
-                Ok((_, Err(code))) => error = Some(code),
-                Err(rejection) => report.reject(index, rejection),
+                Ok((_, Err(code))) => errors.push(code),
+                Err(rejection) => {
+                    report.reject(indexes[index], rejection);
+                    has_outcome = true;
+                }
             }
             window.close(message);
         }
-        let mut rejected = false;
+        let mut is_spent = !errors.is_empty() || producer.batch_size != self.cluster.batch_size();
         for (index, result) in
             producer.collect(pending).await.inspect_err(|_| shared.discard(&producer))?
         {
             let (Ok(to), size) = (&addresses[index], sizes[index]) else { continue };
-            match result.map_err(|code| (code, producer.classify_error(to, size, code))) {
-                Ok(_) => {
-                    to.topic.record_accepted(to.partition, size);
-                    report.acknowledge(index);
-                }
-                Err((_, Some(rejection))) => {
-                    report.reject(index, rejection);
-                    rejected = true;
-                }
-                Err((code, None)) => _ = error.get_or_insert(code),
+            let Err(code) = result else {
+                to.topic.record_accepted(to.partition, size);
+                report.acknowledge(indexes[index]);
+                has_outcome = true;
+                continue;
+            };
+            let rejection = producer.classify_error(to, size, code);
+            // The size of records is taken care of by `has_accepted`.
+            let is_refusal = code == Code::InvalidDifferentRecord
+                || rejection
+                    .as_ref()
+                    .is_some_and(|it| it.is_transient() && it.blame != Blame::Destination);
+            if is_refusal {
+                self.refusing.lock().insert(to.topic.name.clone(), Instant::now());
+            }
+            is_spent |= !(*is_careful && is_refusal);
+            has_outcome |= rejection.is_some();
+            match rejection {
+                Some(rejection) => report.reject(indexes[index], rejection),
+                None => errors.push(code),
             }
         }
-        if rejected || error.is_some() || producer.batch_size != self.cluster.batch_size() {
+        if is_spent || producer.is_retired() {
             shared.discard(&producer);
         }
-        match error {
-            Some(code) if !rejected => Err(producer.failure(code)),
-            _ => Ok(()),
+        match (errors.iter().find(|code| !codes::is_caused_by_another(**code)), errors.first()) {
+            (Some(cause), _) => Err(producer.failure(cause)),
+            (None, Some(code)) if !has_outcome => Ok(Err(producer.failure(code))),
+            _ => Ok(Ok(())),
         }
+    }
+}
+
+#[async_trait]
+impl Sink for Kafka {
+    async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
+        for part in self.split(messages) {
+            if part.messages.is_empty() {
+                continue;
+            }
+            for attempt in 1..=ATTEMPTS {
+                match self.attempt(&part, report).await? {
+                    Ok(()) => break,
+                    Err(failure) if attempt == ATTEMPTS => return Err(failure),
+                    Err(_) => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        let (shared, producer) = self.producer(0).await?;
+        let (shared, producer) = self.producer(&Part::default()).await?;
         producer.check().await.inspect_err(|_| shared.discard(&producer))
     }
 }

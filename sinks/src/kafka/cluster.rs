@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 
+use super::lookups::Lookups;
 use super::settings::Settings;
 use super::topics;
 use crate::{Failure, InvalidSetting};
@@ -27,17 +28,21 @@ const RESERVED: [&str; 12] = [
     "isolation.level",
 ];
 
-const DEFAULTS: [(&str, &str); 7] = [
+const DEFAULTS: [(&str, &str); 6] = [
     ("client.id", "pgcourier"),
     ("socket.nagle.disable", "true"),
     ("socket.keepalive.enable", "true"),
     ("reconnect.backoff.max.ms", "2000"),
     ("request.timeout.ms", "10000"),
-    ("message.timeout.ms", "20000"),
     // Leave size limits to the broker, but stay under 100 MiB. Above that it closes the connection
     // instead of returning an error.
     ("message.max.bytes", "100000000"),
 ];
+
+/// Two names for one property: the longest that librdkafka tries to deliver a record.
+const MESSAGE_TIMEOUT: [&str; 2] = ["message.timeout.ms", "delivery.timeout.ms"];
+/// The most that librdkafka allows for one request.
+const MAX_SOCKET_TIMEOUT: &str = "300000";
 
 const DEFAULT_BATCH_SIZE: usize = 512 << 10;
 const SMALL_BATCHES_LAST: Duration = Duration::from_secs(600);
@@ -56,6 +61,7 @@ pub(super) enum Linger {
 
 pub(super) struct Cluster {
     pub(super) settings: Settings,
+    pub(super) lookups: Lookups,
     /// librdkafka's `batch.size`.
     batch_size: usize,
     /// When the batch size was last reduced, and to what. A broker refuses an oversized record
@@ -86,6 +92,7 @@ impl Cluster {
         let cluster = Self {
             batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE),
             shrunk: Mutex::default(),
+            lookups: Lookups::new(client_config(&settings)),
             settings,
         };
         if let Err(error) = cluster.config().create_native_config() {
@@ -96,20 +103,28 @@ impl Cluster {
     }
 
     pub(super) fn config(&self) -> ClientConfig {
-        let mut config = ClientConfig::new();
-        config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
-        // These are two names for one property. With both set, either value could win.
-        if self.settings.properties.contains_key("delivery.timeout.ms") {
-            config.remove("message.timeout.ms");
-        }
-        config.extend(self.settings.properties.clone());
-        config.set("bootstrap.servers", &self.settings.brokers);
-        config
+        client_config(&self.settings)
     }
 
-    /// The configuration of an idempotent producer.
-    pub(super) fn producer_config(&self, batch_size: usize, linger: Linger) -> ClientConfig {
+    /// The configuration of an idempotent producer with `extra` properties.
+    pub(super) fn producer_config(
+        &self,
+        batch_size: usize,
+        linger: Linger,
+        extra: &[(&str, &str)],
+    ) -> ClientConfig {
         let mut config = self.config();
+        config.extend(extra.iter().map(|(name, value)| ((*name).into(), (*value).into())));
+        // librdkafka's timeouts run however well a batch is getting on, so the sink has its own. In a
+        // transaction, librdkafka sets both to the transaction's timeout.
+        if config.get("transactional.id").is_none() {
+            if MESSAGE_TIMEOUT.iter().all(|name| config.get(name).is_none()) {
+                config.set(MESSAGE_TIMEOUT[0], "0");
+            }
+            if config.get("socket.timeout.ms").is_none() {
+                config.set("socket.timeout.ms", MAX_SOCKET_TIMEOUT);
+            }
+        }
         config.set("enable.idempotence", "true").set("batch.size", batch_size.to_string());
         if config.get("linger.ms").or(config.get("queue.buffering.max.ms")).is_none() {
             config.set(
@@ -130,15 +145,14 @@ impl Cluster {
         })
     }
 
-    /// How long to wait for delivery reports: twice the time after which librdkafka should have
-    /// failed the record itself. There is no limit if the user has turned that timeout off.
-    pub(super) fn report_timeout(&self) -> Duration {
-        let config = self.config();
-        let set = ["message.timeout.ms", "delivery.timeout.ms"]
-            .into_iter()
-            .find_map(|name| config.get(name)?.parse().ok());
-        set.filter(|milliseconds| *milliseconds > 0)
-            .map_or(Duration::MAX, |milliseconds| Duration::from_millis(milliseconds) * 2)
+    /// If the user has set a timeout for records, how long to wait for a delivery report: twice the
+    /// time after which librdkafka should have failed the record itself, or for ever if that is off.
+    pub(super) fn report_timeout(&self) -> Option<Duration> {
+        let properties = &self.settings.properties;
+        Some(match MESSAGE_TIMEOUT.iter().find_map(|name| properties.get(*name)?.parse().ok())? {
+            0 => Duration::MAX,
+            milliseconds => Duration::from_millis(milliseconds) * 2,
+        })
     }
 
     /// Reduces the batch size after the broker refused a batch of at most `refused` bytes as too
@@ -151,6 +165,14 @@ impl Cluster {
     pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
         Failure::Unavailable(format!("Kafka at {}: {cause}", self.settings.brokers))
     }
+}
+
+fn client_config(settings: &Settings) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
+    config.extend(settings.properties.clone());
+    config.set("bootstrap.servers", &settings.brokers);
+    config
 }
 
 /// The largest batch size to use when it was reduced to `size` and `elapsed` has passed since.

@@ -1,13 +1,19 @@
 //! The `kafka` sink: [`Kafka`] delivers at least once, and [`TransactionalKafka`] exactly once.
 
+mod admin;
 mod at_least_once;
 mod cluster;
+mod codes;
 mod cursors;
+mod directory;
+mod layout;
+mod lookups;
 mod polling;
 mod producer;
 mod reports;
 mod routing;
 mod settings;
+mod stall;
 mod topics;
 mod transactional;
 

@@ -3,33 +3,40 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use tokio::task::JoinHandle;
 
 use super::cluster::{Cluster, Linger, describe};
+use super::codes;
+use super::layout::{self, Answer};
 use super::polling::{self, Client};
 use super::reports::{Context, DeliveryReport, PendingReports, code_of};
-use super::topics::{Address, Topics, topic_rejection};
-use crate::{Failure, Format, Message, Rejection, headers};
+use super::stall::{Stall, Watch};
+use super::topics::{Address, Topics};
+use crate::{Blame, Failure, Format, Message, Rejection, headers};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 /// The limit on a whole call, a little above the [`TIMEOUT`] that is passed to librdkafka. It is
 /// needed because `send_offsets_to_transaction` ignores its timeout while no broker is connected.
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(12);
-const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const PURGE_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a stalled transaction waits for the answers to requests that are under way.
+const IN_FLIGHT_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Producer {
     pub(super) cluster: Arc<Cluster>,
     /// The `batch.size` that this producer was made with.
     pub(super) batch_size: usize,
-    report_timeout: Duration,
     is_transactional: bool,
     pub(super) inner: Arc<Client>,
     topics: Mutex<Topics>,
+    /// Whether it has given up on some records. It then takes no more, because they would be stored
+    /// without the ones before them.
+    is_retired: RwLock<bool>,
 }
 
 impl Producer {
@@ -49,8 +56,7 @@ impl Producer {
         extra: &[(&str, &str)],
     ) -> Result<Self, Failure> {
         let batch_size = cluster.batch_size();
-        let mut config = cluster.producer_config(batch_size, linger);
-        config.extend(extra.iter().map(|(name, value)| ((*name).into(), (*value).into())));
+        let config = cluster.producer_config(batch_size, linger, extra);
         let inner = config.create_with_context(Context::default());
         let inner = inner.map_err(|error| cluster.failure(describe(&error)))?;
         let inner = polling::start(inner, poll).map_err(|error| {
@@ -59,15 +65,19 @@ impl Producer {
         Ok(Self {
             cluster: cluster.clone(),
             batch_size,
-            report_timeout: cluster.report_timeout(),
             is_transactional: config.get("transactional.id").is_some(),
             inner,
             topics: Mutex::default(),
+            is_retired: RwLock::default(),
         })
     }
 
     pub(super) fn topics(&self) -> MutexGuard<'_, Topics> {
         self.topics.lock()
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        *self.is_retired.read()
     }
 
     /// Runs one of librdkafka's blocking calls on a thread where blocking is allowed.
@@ -109,23 +119,31 @@ impl Producer {
 
     /// Waits for the delivery report of every queued record. It fails if one is missing or can no
     /// longer arrive, so that a shard neither hangs nor takes a lost report for a success.
+    ///
+    /// If the records [stall](super::stall), the producer gives up on all that it holds, and retires.
     pub(super) async fn collect(
         &self,
         pending: PendingReports,
     ) -> Result<Vec<DeliveryReport>, Failure> {
-        let PendingReports { collector, mut all, queued } = pending;
+        let PendingReports { collector, mut all, queued, sent } = pending;
         // From here on, only the queued records keep the collector alive.
         let weak_collector = Arc::downgrade(&collector);
         drop(collector);
         let has_failure =
             || weak_collector.upgrade().is_some_and(|collector| collector.has_failure());
-        let since = Instant::now();
-        while since.elapsed() < self.report_timeout {
+        let mut watch = Watch::new(&self.cluster, sent, queued);
+        let mut stalled: Option<(Instant, Stall)> = None;
+        while stalled.is_none_or(|(since, _)| since.elapsed() < TIMEOUT) {
             if self.inner.context().has_panicked() {
                 return Err(self.failure("the client's polling thread panicked"));
             }
             match tokio::time::timeout(PURGE_INTERVAL, &mut all).await {
-                Ok(Ok(reports)) if reports.len() == queued => return Ok(reports),
+                Ok(Ok(mut reports)) if reports.len() == queued => {
+                    if let Some((_, stall)) = stalled {
+                        stall.explain(&mut reports);
+                    }
+                    return Ok(reports);
+                }
                 Ok(_) => break,
                 Err(_) => {}
             }
@@ -136,6 +154,21 @@ impl Producer {
                 || self.inner.client().fatal_error().is_some()
             {
                 self.inner.purge(PurgeConfig::default().queue().non_blocking());
+            }
+            match stalled {
+                // A request that is under way should not arrive after its transaction was aborted.
+                Some((since, _)) if self.is_transactional && since.elapsed() < IN_FLIGHT_WAIT => {
+                    self.inner.purge(PurgeConfig::default().queue().non_blocking());
+                }
+                Some(_) => {
+                    self.inner.purge(PurgeConfig::default().queue().inflight().non_blocking())
+                }
+                None => {
+                    if let Some(stall) = watch.check(weak_collector.strong_count()) {
+                        *self.is_retired.write() = true;
+                        stalled = Some((Instant::now(), stall));
+                    }
+                }
             }
         }
         Err(self.failure("the client did not report on every record"))
@@ -150,20 +183,15 @@ impl Producer {
 
     /// How many partitions topic `name` has. The inner error is the broker's answer about the topic.
     pub(super) async fn partitions(&self, name: &str) -> Result<Result<usize, Code>, Failure> {
+        Ok(self.look_up(name).await?.map(|partitions| partitions.len()))
+    }
+
+    /// Fetches the metadata of topic `name`, which librdkafka then uses too.
+    pub(super) async fn look_up(&self, name: &str) -> Result<Answer, Failure> {
         let name = name.to_owned();
         self.call(move |inner| {
             let metadata = inner.client().fetch_metadata(Some(&name), METADATA_TIMEOUT)?;
-            Ok(
-                match metadata
-                    .topics()
-                    .first()
-                    .map(|topic| (topic.error(), topic.partitions().len()))
-                {
-                    Some((Some(error), _)) => Err(error.into()),
-                    Some((None, count)) if count > 0 => Ok(count),
-                    _ => Err(Code::LeaderNotAvailable),
-                },
-            )
+            Ok(layout::answer(metadata.topics().first()))
         })
         .await
     }
@@ -172,12 +200,12 @@ impl Producer {
     /// right now, for example because its queue is full.
     pub(super) fn enqueue(
         &self,
-        Address { topic, partition, key }: &Address,
+        to: &Address,
         message: &Message,
         index: usize,
         pending: &mut PendingReports,
     ) -> Result<Result<usize, Code>, Rejection> {
-        let settings = &self.cluster.settings;
+        let (settings, Address { topic, partition, key }) = (&self.cluster.settings, to);
         let body = settings.format.body(message);
         let (mut size, mut list) =
             (key.len() + body.len(), Some(OwnedHeaders::new_with_capacity(8)));
@@ -199,15 +227,20 @@ impl Producer {
         let tombstone =
             message.removed && settings.format == Format::Raw && settings.record_key.uses_key();
         record.payload = (!tombstone).then_some(&body[..]);
+        let is_retired = self.is_retired.read();
+        if *is_retired {
+            return Ok(Err(Code::PurgeQueue));
+        }
         match self.inner.send(record).map_err(|(error, _)| code_of(&error)) {
             Ok(()) => {
                 pending.queued += 1;
+                pending.sent.add(to, size);
                 Ok(Ok(size))
             }
             Err(Code::MessageSizeTooLarge) => {
                 Err(too_large(size, "the message.max.bytes property"))
             }
-            Err(code) => Ok(Err(code)),
+            Err(code) => self.topic_rejection(to, code).map_or(Ok(Err(code)), Err),
         }
     }
 
@@ -227,20 +260,25 @@ impl Producer {
         Ok(())
     }
 
-    /// Returns a rejection if the error `code` is the fault of this record of `size` bytes. It also
-    /// prepares for the retry, by dropping stale topic metadata or reducing the batch size.
+    /// Returns a rejection if the error `code` is down to this record of `size` bytes or to its topic.
+    /// It also prepares for the retry, by dropping stale topic metadata or reducing the batch size.
     pub(super) fn classify_error(
         &self,
         to: &Address,
         size: usize,
         code: Code,
     ) -> Option<Rejection> {
-        if !matches!(code, Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) {
-            let rejection = topic_rejection(&to.topic.name, code);
-            if rejection.is_some() || code == Code::UnknownPartition {
-                self.topics().forget(&to.topic.name);
+        let lookups = &self.cluster.lookups;
+        match code {
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {}
+            Code::MessageTimedOut | Code::PurgeQueue | Code::PurgeInflight => {
+                let (mut directory, now) = (lookups.directory(), Instant::now());
+                if code == Code::MessageTimedOut {
+                    directory.timed_out(&to.topic.name, to.partition, now);
+                }
+                return directory.outage(&to.topic.name, to.partition, now);
             }
-            return rejection.filter(|_| code == Code::TopicAuthorizationFailed);
+            _ => return self.topic_rejection(to, code),
         }
         // A record that fills a whole batch was sent alone, so it is the one that is too large. A
         // smaller one may only have shared a batch that was too large: retry with smaller batches.
@@ -249,6 +287,15 @@ impl Producer {
         }
         self.cluster.shrink_batches(self.batch_size);
         None
+    }
+
+    fn topic_rejection(&self, to: &Address, code: Code) -> Option<Rejection> {
+        let rejection = codes::rejection(&to.topic.name, code)?;
+        // librdkafka goes on refusing such a topic until it has fetched it again.
+        if rejection.blame == Blame::Destination || code == Code::TopicAuthorizationFailed {
+            self.topics().forget(&to.topic.name);
+        }
+        Some(rejection)
     }
 }
 

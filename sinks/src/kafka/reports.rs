@@ -12,6 +12,8 @@ use rdkafka::message::DeliveryResult;
 use rdkafka::producer::ProducerContext;
 use tokio::sync::oneshot;
 
+use super::stall::Sent;
+
 /// A record's index in its batch, and its offset or error.
 pub(super) type DeliveryReport = (usize, Result<i64, Code>);
 
@@ -30,13 +32,15 @@ pub(super) struct PendingReports {
     pub(super) all: oneshot::Receiver<Vec<DeliveryReport>>,
     /// How many records the client has accepted.
     pub(super) queued: usize,
+    pub(super) sent: Sent,
 }
 
 impl PendingReports {
     pub(super) fn with_capacity(records: usize) -> Self {
         let (done, all) = oneshot::channel();
         let reports = Mutex::new(Vec::with_capacity(records));
-        Self { collector: Arc::new(ReportCollector { reports, done: Some(done) }), all, queued: 0 }
+        let collector = Arc::new(ReportCollector { reports, done: Some(done) });
+        Self { collector, all, queued: 0, sent: Sent::default() }
     }
 
     /// The value to attach to the record at `index`, which librdkafka returns with its report.

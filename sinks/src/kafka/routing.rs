@@ -1,19 +1,19 @@
 //! Finding each message's topic and partition.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt};
-use rdkafka::error::RDKafkaErrorCode as Code;
 
+use super::layout::Layout;
 use super::producer::Producer;
-use super::topics::{self, Address, Lookup, Topic, topic_rejection};
+use super::topics::{self, Address, Topic};
 use crate::{Failure, Message, Rejection};
 
-/// Milliseconds to wait before each new metadata request for a topic that the broker may be
-/// creating.
-const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
+/// A topic as the producer and the sink's directory both know it, or why it cannot be written to.
+type Route = Result<(Arc<Topic>, Layout), Rejection>;
 
 /// The order in which to queue `messages`, as indexes: grouped by partition, with each channel
 /// still in order.
@@ -21,13 +21,14 @@ const CREATION_PAUSES: [u64; 5] = [50, 100, 200, 400, 800];
 /// librdkafka sends a request for each partition as soon as it can. Queueing in this order gives
 /// fewer and larger requests, and keeps a partition's records close together in memory.
 pub(super) fn by_partition(
-    messages: &[Message],
+    messages: &[impl Borrow<Message>],
     addresses: &[Result<Address, Rejection>],
 ) -> Vec<usize> {
     // If a channel goes to several partitions, group all of it under the first, to keep its order.
     let mut first = HashMap::with_capacity(messages.len());
     let places = messages.iter().zip(addresses).map(|(message, address)| {
         let place = address.as_ref().ok().map(|to| (Arc::as_ptr(&to.topic), to.partition));
+        let message: &Message = message.borrow();
         *first.entry(&message.channel).or_insert(place)
     });
     let mut order: Vec<_> = places.zip(0..).collect();
@@ -38,63 +39,73 @@ pub(super) fn by_partition(
 /// Each message's address, or why it has none.
 pub(super) async fn route(
     producer: &Producer,
-    messages: &[Message],
+    messages: &[impl Borrow<Message> + Sync],
 ) -> Result<Vec<Result<Address, Rejection>>, Failure> {
-    let settings = &producer.cluster.settings;
-    let names: Vec<_> = messages.iter().map(|message| settings.topic.render(message)).collect();
+    let (settings, lookups) = (&producer.cluster.settings, &producer.cluster.lookups);
+    let names = Vec::from_iter(messages.iter().map(|it| settings.topic.render(it.borrow())));
     let mut distinct = BTreeSet::new();
-    distinct.extend(names.iter().flatten());
-    let lookups: Vec<_> = distinct
-        .into_iter()
-        .map(|name| async move { Ok((name, topic(producer, name).await?)) })
-        .collect();
-    let topics: BTreeMap<_, _> =
-        futures_util::stream::iter(lookups).buffer_unordered(16).try_collect().await?;
-    let address = |(message, name): (&Message, &Result<String, Rejection>)| {
-        let name = name.as_ref().map_err(Clone::clone)?;
-        let (key, topic) = (settings.record_key.render(message)?, topics[name].clone()?);
-        Ok(Address { partition: topic.partition_for(key.as_bytes()), topic, key })
+    distinct.extend(names.iter().flatten().map(String::as_str));
+    let routes = routes(producer, distinct).await?;
+    let address = |message: &Message, name: &Result<String, Rejection>| {
+        let name = name.as_deref().map_err(Clone::clone)?;
+        let key = settings.record_key.render(message)?;
+        let (topic, layout) = routes[name].as_ref().map_err(Clone::clone)?;
+        let partition = topic.partition_for(key.as_bytes());
+        match layout.outage(name, partition) {
+            Some(outage) => Err(lookups.doubt(name, partition).unwrap_or(outage)),
+            None => Ok(Address { topic: topic.clone(), partition, key }),
+        }
     };
-    Ok(messages.iter().zip(&names).map(address).collect())
+    Ok(messages.iter().zip(&names).map(|(message, name)| address(message.borrow(), name)).collect())
 }
 
-async fn topic(producer: &Producer, name: &str) -> Result<Lookup, Failure> {
-    if name == producer.cluster.settings.cursor_topic {
-        let reason = format!("topic {name:?} is for the relay's cursors");
-        return Ok(Err(Rejection::permanent(reason)));
+async fn routes<'a>(
+    producer: &Producer,
+    names: BTreeSet<&'a str>,
+) -> Result<BTreeMap<&'a str, Route>, Failure> {
+    let (mut routes, mut legal, mut new) = (BTreeMap::new(), Vec::new(), Vec::new());
+    for name in names {
+        match name_problem(name, &producer.cluster.settings.cursor_topic) {
+            Some(reason) => _ = routes.insert(name, Err(Rejection::permanent(reason))),
+            None => legal.push(name),
+        }
     }
-    if !topics::is_legal(name) {
-        let reason = format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE);
-        return Ok(Err(Rejection::permanent(reason)));
-    }
-    let known = producer.topics().get(name);
-    let found = match known {
-        Some((found, true)) => return Ok(found),
-        // A metadata request makes the broker create the topic, if automatic creation is on. Wait
-        // for that the first time only, not for a topic that is already known to be missing.
-        Some((Err(_), false)) => look_up(producer, name, &[]).await?,
-        _ => look_up(producer, name, &CREATION_PAUSES).await?,
-    };
-    producer.topics().insert(name, found.clone());
-    Ok(found)
-}
-
-async fn look_up(producer: &Producer, name: &str, pauses: &[u64]) -> Result<Lookup, Failure> {
-    let mut pauses = pauses.iter();
-    loop {
-        let code = match producer.partitions(name).await? {
-            Ok(count) => return Ok(Ok(Topic::new(name, count))),
-            Err(code) => code,
-        };
-        let being_created =
-            matches!(code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable);
-        match pauses.next().filter(|_| being_created) {
-            Some(pause) => tokio::time::sleep(Duration::from_millis(*pause)).await,
+    let found = producer.cluster.lookups.resolve(&legal).await;
+    for (name, found) in legal.into_iter().zip(found.map_err(|cause| producer.failure(cause))?) {
+        let known = found
+            .map(|layout| Some((producer.topics().get(name, layout.partitions.len())?, layout)));
+        match known.transpose() {
+            Some(route) => _ = routes.insert(name, route),
             None => {
-                return topic_rejection(name, code).map(Err).ok_or_else(|| producer.failure(code));
+                new.push(async move { Ok::<_, Failure>((name, introduce(producer, name).await?)) })
             }
         }
     }
+    let introduced = futures_util::stream::iter(new).buffer_unordered(16);
+    routes.extend(introduced.try_collect::<Vec<_>>().await?);
+    Ok(routes)
+}
+
+fn name_problem(name: &str, cursor_topic: &str) -> Option<String> {
+    if name == cursor_topic {
+        return Some(format!("topic {name:?} is for the relay's cursors"));
+    }
+    (!topics::is_legal(name))
+        .then(|| format!("{name:?} is not a Kafka topic: {}", topics::NAME_RULE))
+}
+
+/// Has the producer fetch topic `name` itself, since librdkafka sends only to partitions that it has
+/// seen. The answer may be newer than the directory's, so that gets it too.
+async fn introduce(producer: &Producer, name: &str) -> Result<Route, Failure> {
+    let asked = Instant::now();
+    let answer = producer.look_up(name).await?;
+    let seen = answer.as_ref().map_or(0, |partitions| partitions.len());
+    let mut directory = producer.cluster.lookups.directory();
+    directory.record(name, asked, answer);
+    Ok(directory.get(name, Instant::now()).and_then(|layout| match layout.partitions.len() {
+        count if count <= seen => Ok((producer.topics().insert(name, count), layout)),
+        _ => Err(Rejection::unavailable(format!("the brokers disagree about topic {name:?}"))),
+    }))
 }
 
 #[cfg(test)]

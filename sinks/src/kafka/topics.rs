@@ -1,4 +1,4 @@
-//! A producer's cache of topics: their partition counts, and what they have accepted so far.
+//! The topics that one producer has written to, and what they have accepted from it so far.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,15 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use rdkafka::error::RDKafkaErrorCode as Code;
-
-use crate::Rejection;
-
 pub(super) const NAME_RULE: &str =
     "a topic is 1 to 249 letters, digits, dots, _ and -, and does not start with __";
 
-const FOUND_TTL: Duration = Duration::from_secs(60);
-const MISSING_TTL: Duration = Duration::from_millis(500);
+/// For how long to rely on what a topic has accepted. Its limits can change.
+const TTL: Duration = Duration::from_secs(60);
 
 pub(super) fn is_legal(name: &str) -> bool {
     (1..=249).contains(&name.len())
@@ -23,27 +19,8 @@ pub(super) fn is_legal(name: &str) -> bool {
         && !matches!(name, "." | "..")
 }
 
-/// The rejection for messages to topic `name`, if `code` says that the topic is at fault.
-pub(super) fn topic_rejection(name: &str, code: Code) -> Option<Rejection> {
-    match code {
-        Code::UnknownTopicOrPartition | Code::UnknownTopic => {
-            Some(Rejection::transient(format!("topic {name:?} does not exist")))
-        }
-        Code::TopicAuthorizationFailed => {
-            Some(Rejection::transient(format!("the Kafka user may not write to topic {name:?}")))
-        }
-        Code::InvalidTopic => {
-            Some(Rejection::permanent(format!("the broker refuses the topic name {name:?}")))
-        }
-        _ => None,
-    }
-}
-
-/// A topic, or why it cannot be written to.
-pub(super) type Lookup = Result<Arc<Topic>, Rejection>;
-
 #[derive(Default)]
-pub(super) struct Topics(HashMap<String, (Instant, Lookup)>);
+pub(super) struct Topics(HashMap<String, (Instant, Arc<Topic>)>);
 
 pub(super) struct Topic {
     pub(super) name: String,
@@ -87,18 +64,19 @@ impl Topic {
 }
 
 impl Topics {
-    /// The cached lookup of a topic, and whether it is recent enough to use.
-    pub(super) fn get(&self, name: &str) -> Option<(Lookup, bool)> {
-        let (fetched_at, found) = self.0.get(name)?;
-        let ttl = if found.is_ok() { FOUND_TTL } else { MISSING_TTL };
-        Some((found.clone(), fetched_at.elapsed() < ttl))
+    /// Topic `name`, if the producer has lately seen it with this many `partitions`.
+    pub(super) fn get(&self, name: &str, partitions: usize) -> Option<Arc<Topic>> {
+        let (since, topic) = self.0.get(name)?;
+        (since.elapsed() < TTL && topic.written.len() == partitions).then(|| topic.clone())
     }
 
-    pub(super) fn insert(&mut self, name: &str, found: Lookup) {
+    pub(super) fn insert(&mut self, name: &str, partitions: usize) -> Arc<Topic> {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, (fetched_at, _)| fetched_at.elapsed() < 2 * FOUND_TTL);
+            self.0.retain(|_, (since, _)| since.elapsed() < TTL);
         }
-        self.0.insert(name.into(), (Instant::now(), found));
+        let topic = Topic::new(name, partitions);
+        self.0.insert(name.into(), (Instant::now(), topic.clone()));
+        topic
     }
 
     pub(super) fn forget(&mut self, name: &str) {

@@ -1,0 +1,87 @@
+//! The client that asks brokers about topics and settings.
+//!
+//! It is not one of the producers, for two reasons. A request on a producer's connection waits behind
+//! its records. And librdkafka never forgets a topic: it asks for each missing one every second, for
+//! as long as the client lives.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::metadata::Metadata;
+
+use super::cluster::describe;
+use super::layout::{self, Answer};
+use super::producer::{CALL_TIMEOUT, METADATA_TIMEOUT};
+use super::reports::Context;
+
+/// The client is there until this is dropped.
+pub(super) struct Admin(Option<AdminClient<Context>>);
+
+impl Admin {
+    pub(super) fn new(config: &ClientConfig) -> Result<Arc<Self>, String> {
+        let client = config.create_with_context(Context::default());
+        Ok(Arc::new(Self(Some(client.map_err(|error| describe(&error))?))))
+    }
+
+    /// What the brokers say about topic `name`, and the id of one of them. If they create topics
+    /// automatically, this makes them create it.
+    pub(super) async fn topic(self: &Arc<Self>, name: &str) -> Result<(Answer, i32), String> {
+        self.metadata(Some(name.into()), |metadata| {
+            let broker = metadata.brokers().first().map_or(-1, |broker| broker.id());
+            (layout::answer(metadata.topics().first()), broker)
+        })
+        .await
+    }
+
+    /// All the topics that the user may see.
+    pub(super) async fn topics(self: &Arc<Self>) -> Result<HashMap<String, Answer>, String> {
+        self.metadata(None, |metadata| {
+            let topics = metadata.topics().iter();
+            topics.map(|topic| (topic.name().into(), layout::answer(Some(topic)))).collect()
+        })
+        .await
+    }
+
+    async fn metadata<T: Send + 'static>(
+        self: &Arc<Self>,
+        topic: Option<String>,
+        read: fn(&Metadata) -> T,
+    ) -> Result<T, String> {
+        let admin = self.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            let client = admin.0.as_ref()?.inner();
+            Some(client.fetch_metadata(topic.as_deref(), METADATA_TIMEOUT).map(|all| read(&all)))
+        });
+        match tokio::time::timeout(CALL_TIMEOUT, task).await {
+            Ok(Ok(Some(result))) => result.map_err(|error| error.to_string()),
+            Ok(_) => Err("a call to the client panicked or was cancelled".into()),
+            Err(_) => Err("the broker did not answer".into()),
+        }
+    }
+
+    /// The value of the setting `name`, if the user may read it and the broker answers in time.
+    pub(super) async fn setting<T: std::str::FromStr>(
+        &self,
+        of: ResourceSpecifier<'_>,
+        name: &str,
+        timeout: Duration,
+    ) -> Option<T> {
+        let options = AdminOptions::new().request_timeout(Some(timeout));
+        let request = self.0.as_ref()?.describe_configs([&of], &options);
+        let mut results = tokio::time::timeout(timeout, request).await.ok()?.ok()?;
+        let resource = results.pop()?.ok()?;
+        resource.get(name)?.value.as_ref()?.parse().ok()
+    }
+}
+
+/// Destroying a client blocks until its threads have ended, which must not happen on a thread of the
+/// async runtime.
+impl Drop for Admin {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        let _ = std::thread::Builder::new().name("kafka-close".into()).spawn(move || drop(client));
+    }
+}

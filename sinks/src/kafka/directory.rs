@@ -1,0 +1,362 @@
+//! What a sink knows about its topics, and which of them to ask about next. It does no I/O: that is
+//! in [`lookups`](super::lookups).
+//!
+//! All of a sink's producers share it. If each had a partition count of its own, a channel would go
+//! back and forth between two partitions from when one learns of a new count until all have.
+//!
+//! A broker gives the same answer for a topic that is missing and for one that it has just begun to
+//! create. So a topic is at first only unavailable, and counts as missing once that answer has
+//! lasted for a [grace period](Directory::grace).
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::codes;
+use super::layout::{Answer, Layout, Partition};
+use crate::Rejection;
+
+/// A topic in use is looked up again this often. It is less often if there are many, to keep to
+/// about one lookup in each `REFRESH_SPACING`.
+const MIN_REFRESH: Duration = Duration::from_secs(5);
+const MAX_REFRESH: Duration = Duration::from_secs(60);
+const REFRESH_SPACING: Duration = Duration::from_millis(20);
+/// The same, for a topic that cannot be written to or is in doubt.
+const TROUBLE_REFRESH: Duration = Duration::from_millis(500);
+/// For how long a refusal says anything about the present.
+const REFUSAL_LASTS: Duration = Duration::from_secs(5);
+/// For how long a broker may lag behind the others, and show too few partitions.
+const LAG: Duration = Duration::from_secs(3);
+/// The grace period where nothing creates topics automatically.
+const SHORT_GRACE: Duration = Duration::from_millis(1500);
+const SETTING_LASTS: Duration = Duration::from_secs(60);
+/// A topic that has not been used for this long is forgotten.
+const UNUSED: Duration = Duration::from_secs(600);
+/// Further topics are unavailable until there is room.
+const MAX_QUEUED: usize = 65_536;
+
+/// A topic's partitions, or why it cannot be written to.
+pub(super) type Lookup = Result<Layout, Rejection>;
+
+pub(super) struct Directory {
+    entries: HashMap<String, Entry>,
+    /// The topics that are yet to be asked about.
+    queue: VecDeque<String>,
+    /// How long a new topic may take to appear.
+    propagation: Duration,
+    /// Whether asking about a topic creates it, if that is known.
+    pub(super) auto_creates: Option<bool>,
+    /// When a missing topic last appeared.
+    appeared: Option<Instant>,
+}
+
+struct Entry {
+    state: State,
+    /// When the request was sent that `state` is the answer to.
+    asked: Option<Instant>,
+    used: Instant,
+    /// Whether it is in the queue, or is being asked about.
+    is_pending: bool,
+    /// The partition count that channels were last spread over.
+    spread_over: usize,
+    /// For how long the answers have been `Missing` or `Shrunk`.
+    unsettled: Duration,
+    /// The topic's `min.insync.replicas`, and when that was read.
+    min_in_sync: Option<(Instant, Option<usize>)>,
+}
+
+enum State {
+    Unknown,
+    /// It was not in the list of all topics. Only asking for it by name shows why, or creates it.
+    Unlisted,
+    Found(Arc<[Partition]>),
+    /// It has fewer partitions than before. Either it has been made anew, or the broker lags.
+    Shrunk,
+    Missing,
+    Refused(Code),
+}
+
+impl Entry {
+    fn is_younger_than(&self, age: Duration, now: Instant) -> bool {
+        self.asked.is_some_and(|asked| now - asked < age)
+    }
+
+    fn is_usable(&self, now: Instant) -> bool {
+        matches!(self.state, State::Found(_)) || self.is_younger_than(REFUSAL_LASTS, now)
+    }
+
+    fn needs_min_in_sync(&self, answer: &Answer, now: Instant) -> bool {
+        answer.as_ref().is_ok_and(|partitions| partitions.iter().any(Partition::lacks_replicas))
+            && self.min_in_sync.is_none_or(|(read, _)| now - read >= SETTING_LASTS)
+    }
+}
+
+impl Directory {
+    pub(super) fn new(propagation: Duration, auto_creates: Option<bool>) -> Self {
+        let (entries, queue) = Default::default();
+        Self { entries, queue, propagation, auto_creates, appeared: None }
+    }
+
+    /// For how long a topic must be absent to count as missing.
+    ///
+    /// Where topics are being created, it is long: a broker that is asked for thousands takes minutes.
+    /// It still ends, because a broker does not say that it has failed to create one.
+    fn grace(&self, now: Instant) -> Duration {
+        let have_appeared = self.appeared.is_some_and(|at| now - at < self.propagation);
+        match self.auto_creates {
+            Some(false) => self.propagation.min(SHORT_GRACE),
+            None if !have_appeared => self.propagation,
+            _ => 10 * self.propagation,
+        }
+    }
+
+    fn refresh_interval(&self) -> Duration {
+        (REFRESH_SPACING * self.entries.len() as u32).clamp(MIN_REFRESH, MAX_REFRESH)
+    }
+
+    /// Notes that there is a message for topic `name`, and queues a lookup if one is due.
+    pub(super) fn want(&mut self, name: &str, now: Instant) {
+        let refresh = self.refresh_interval();
+        let Some(entry) = self.entries.get_mut(name) else {
+            if self.entries.len() == self.entries.capacity() {
+                self.entries.retain(|_, entry| entry.is_pending || now - entry.used < UNUSED);
+            }
+            let entry = Entry {
+                state: State::Unknown,
+                asked: None,
+                used: now,
+                is_pending: false,
+                spread_over: 0,
+                unsettled: Duration::ZERO,
+                min_in_sync: None,
+            };
+            self.entries.insert(name.into(), entry);
+            return self.doubt(name, now);
+        };
+        entry.used = now;
+        if !matches!(entry.state, State::Found(_)) || !entry.is_younger_than(refresh, now) {
+            self.doubt(name, now);
+        }
+    }
+
+    /// Queues a lookup of topic `name`, unless there has just been one.
+    pub(super) fn doubt(&mut self, name: &str, now: Instant) {
+        if let Some(entry) = self.entries.get_mut(name)
+            && !entry.is_pending
+            && !entry.is_younger_than(TROUBLE_REFRESH, now)
+            && self.queue.len() < MAX_QUEUED
+        {
+            entry.is_pending = true;
+            self.queue.push_back(name.into());
+        }
+    }
+
+    /// Whether a send that `began` then should wait for the lookup of `name`. A topic in steady use
+    /// is refreshed early enough that none does.
+    pub(super) fn is_awaited(&self, name: &str, began: Instant) -> bool {
+        self.entries.get(name).is_some_and(|entry| {
+            let age = match entry.state {
+                State::Found(_) => 2 * self.refresh_interval(),
+                _ => TROUBLE_REFRESH,
+            };
+            entry.is_pending && !entry.is_younger_than(age, began)
+        })
+    }
+
+    /// Whether [`get`](Self::get) has more to say than that there is no answer yet.
+    pub(super) fn knows(&self, name: &str, now: Instant) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.is_usable(now))
+    }
+
+    pub(super) fn get(&self, name: &str, now: Instant) -> Lookup {
+        let unavailable = |why| Rejection::unavailable(format!("topic {name:?} {why}"));
+        let entry = self.entries.get(name).filter(|entry| entry.is_usable(now));
+        let Some(entry) = entry else { return Err(unavailable("is being looked up")) };
+        Err(match &entry.state {
+            State::Found(partitions) => {
+                let min_in_sync = entry.min_in_sync.and_then(|(_, value)| value);
+                return Ok(Layout { partitions: partitions.clone(), min_in_sync });
+            }
+            State::Missing if entry.unsettled >= self.grace(now) => {
+                Rejection::transient(format!("topic {name:?} does not exist"))
+            }
+            State::Missing | State::Unlisted | State::Unknown => unavailable("does not exist yet"),
+            State::Shrunk => unavailable("has fewer partitions than before"),
+            State::Refused(code) => codes::rejection(name, *code)
+                .unwrap_or_else(|| unavailable(&format!("cannot be looked up: {code}"))),
+        })
+    }
+
+    /// Why `partition` of topic `name` can take nothing for now, if that is so.
+    pub(super) fn outage(&self, name: &str, partition: usize, now: Instant) -> Option<Rejection> {
+        self.get(name, now).map_or_else(Some, |layout| layout.outage(name, partition))
+    }
+
+    pub(super) fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Takes the next topic to ask about. Follow with [`answered`](Self::answered) or
+    /// [`give_up`](Self::give_up).
+    pub(super) fn next(&mut self) -> Option<String> {
+        self.queue.pop_front()
+    }
+
+    pub(super) fn answered(&mut self, name: &str, asked: Instant, answer: Answer) {
+        self.record(name, asked, answer);
+        if let Some(entry) = self.entries.get_mut(name) {
+            entry.is_pending = false;
+        }
+    }
+
+    /// Drops every pending lookup.
+    pub(super) fn give_up(&mut self) {
+        self.queue.clear();
+        self.entries.values_mut().for_each(|entry| entry.is_pending = false);
+    }
+
+    /// Takes in the `answer` to a request that was sent at `asked`.
+    pub(super) fn record(&mut self, name: &str, asked: Instant, answer: Answer) {
+        let Some(entry) = self.entries.get_mut(name) else { return };
+        let before = entry.asked.unwrap_or(asked);
+        if asked < before {
+            return;
+        }
+        entry.unsettled = match entry.state {
+            // Time without answers does not count. The cluster may have been down.
+            State::Missing | State::Shrunk => entry.unsettled + REFUSAL_LASTS.min(asked - before),
+            _ => Duration::ZERO,
+        };
+        if answer.is_ok() && matches!(entry.state, State::Missing) {
+            self.appeared = Some(asked);
+        }
+        entry.asked = Some(asked);
+        entry.state = match answer {
+            Ok(found) if found.len() < entry.spread_over && entry.unsettled < LAG => State::Shrunk,
+            Ok(found) => {
+                entry.spread_over = found.len();
+                State::Found(found)
+            }
+            Err(Code::UnknownTopicOrPartition | Code::UnknownTopic) => State::Missing,
+            Err(code) => State::Refused(code),
+        };
+    }
+
+    /// Takes in a list of all topics, as the answer for as many of the queued ones as possible.
+    pub(super) fn listed(&mut self, asked: Instant, all: &HashMap<String, Answer>) {
+        for name in std::mem::take(&mut self.queue) {
+            let Some(entry) = self.entries.get_mut(&name) else { continue };
+            match (all.get(&name), &entry.state) {
+                (Some(answer), _) if !entry.needs_min_in_sync(answer, asked) => {
+                    self.answered(&name, asked, answer.clone());
+                }
+                (None, State::Missing) => {
+                    self.answered(&name, asked, Err(Code::UnknownTopicOrPartition));
+                }
+                (None, State::Unknown | State::Unlisted) => {
+                    (entry.state, entry.asked) = (State::Unlisted, Some(asked));
+                    self.queue.push_back(name);
+                }
+                _ => self.queue.push_front(name),
+            }
+        }
+    }
+
+    /// Whether it takes the topic's `min.insync.replicas` to tell what `answer` means.
+    pub(super) fn needs_min_in_sync(&self, name: &str, answer: &Answer, now: Instant) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.needs_min_in_sync(answer, now))
+    }
+
+    pub(super) fn set_min_in_sync(&mut self, name: &str, value: Option<usize>, now: Instant) {
+        if let Some(entry) = self.entries.get_mut(name) {
+            entry.min_in_sync = Some((now, value));
+        }
+    }
+
+    /// Notes that a record for `partition` has timed out. If brokers answer, the partition lacks
+    /// replicas, and the user may not read how many it needs, then it is taken to need more.
+    pub(super) fn timed_out(&mut self, name: &str, partition: usize, now: Instant) {
+        if let Some(entry) = self.entries.get_mut(name)
+            && entry.is_younger_than(REFUSAL_LASTS, now)
+            && matches!(entry.min_in_sync, Some((_, None)))
+            && let State::Found(partitions) = &entry.state
+            && let Some(partition) = partitions.get(partition).filter(|it| it.lacks_replicas())
+        {
+            entry.min_in_sync = Some((now, Some(partition.in_sync + 1)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Blame;
+
+    const MISSING: Answer = Err(Code::UnknownTopicOrPartition);
+
+    fn found(partitions: usize, in_sync: usize) -> Answer {
+        Ok(vec![Partition { has_leader: true, in_sync, replicas: 3 }; partitions].into())
+    }
+
+    /// A directory with the one topic "t", and a clock that counts seconds.
+    fn directory(auto_creates: Option<bool>) -> (Directory, impl Fn(u64) -> Instant) {
+        let (mut directory, start) =
+            (Directory::new(Duration::from_secs(30), auto_creates), Instant::now());
+        directory.want("t", start);
+        (directory, move |seconds| start + Duration::from_secs(seconds))
+    }
+
+    /// The first of these seconds, each with a lookup, at which the topic counts as missing.
+    fn missing_at(
+        auto_creates: Option<bool>,
+        seconds: impl IntoIterator<Item = u64>,
+    ) -> Option<u64> {
+        let (mut directory, at) = directory(auto_creates);
+        seconds.into_iter().find(|second| {
+            directory.record("t", at(*second), MISSING);
+            directory.get("t", at(*second)).is_err_and(|it| it.blame == Blame::Message)
+        })
+    }
+
+    #[test]
+    fn a_topic_is_missing_only_when_it_has_had_time_to_be_created() {
+        assert_eq!(missing_at(Some(false), 0..1000), Some(2));
+        assert_eq!(missing_at(None, 0..1000), Some(30));
+        assert_eq!(missing_at(Some(true), 0..1000), Some(300));
+        assert_eq!(missing_at(None, [0, 1000, 1001]), None, "an outage is no such time");
+    }
+
+    #[test]
+    fn a_partition_count_falls_only_if_the_brokers_keep_to_it() {
+        let (mut directory, at) = directory(None);
+        let counts = [(0, 3), (1, 6), (2, 3), (3, 6), (2, 3), (4, 3), (6, 3), (7, 3)];
+        let used = counts.map(|(second, count)| {
+            directory.record("t", at(second), found(count, 3));
+            directory.get("t", at(second)).ok().map(|layout| layout.partitions.len())
+        });
+        assert_eq!(used, [Some(3), Some(6), None, Some(6), Some(6), None, None, Some(3)]);
+    }
+
+    #[test]
+    fn a_list_answers_for_the_topics_in_it_and_leaves_the_others_to_be_asked_by_name() {
+        let (mut directory, at) = directory(None);
+        directory.want("absent", at(0));
+        directory.listed(at(0), &HashMap::from([("t".into(), found(1, 3))]));
+        assert!(directory.get("t", at(0)).is_ok() && !directory.is_awaited("absent", at(0)));
+        assert_eq!([directory.next(), directory.next()], [Some("absent".into()), None]);
+    }
+
+    #[test]
+    fn a_timeout_stands_in_for_a_minimum_of_replicas_that_cannot_be_read() {
+        let (mut directory, at) = directory(None);
+        directory.record("t", at(0), found(1, 1));
+        directory.set_min_in_sync("t", None, at(0));
+        assert!(directory.outage("t", 0, at(0)).is_none());
+        directory.timed_out("t", 0, at(1));
+        assert!(directory.outage("t", 0, at(1)).is_some());
+        directory.record("t", at(2), found(1, 2));
+        assert!(directory.outage("t", 0, at(2)).is_none());
+    }
+}
