@@ -3,6 +3,7 @@
 mod kafka;
 mod kafka_cursors;
 mod kafka_refusals;
+mod kafka_topics;
 mod kafka_transactions;
 mod nats;
 mod nats_faults;

@@ -1,12 +1,14 @@
 //! Each kind of sink with a consumer of what it sends, so that one test can run on all of them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
@@ -93,10 +95,7 @@ impl Broker {
     pub async fn create_topic(&self, limit: Option<usize>) {
         if self.kind.is_kafka() {
             let limit = limit.unwrap_or(1 << 20).to_string();
-            let topic = NewTopic::new(&self.prefix, Self::PARTITIONS, TopicReplication::Fixed(1))
-                .set("max.message.bytes", &limit);
-            let admin: AdminClient<_> = kafka(self.server).create().unwrap();
-            admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+            self.create_kafka_topic(&[("max.message.bytes", &limit)]).await;
         } else if self.kind == Kind::JetStream {
             let config = async_nats::jetstream::stream::Config {
                 name: self.prefix.clone(),
@@ -106,6 +105,49 @@ impl Broker {
             };
             async_nats::jetstream::new(self.nats().await).create_stream(config).await.unwrap();
         }
+    }
+
+    pub async fn create_kafka_topic(&self, settings: &[(&str, &str)]) {
+        let mut topic = NewTopic::new(&self.prefix, Self::PARTITIONS, TopicReplication::Fixed(1));
+        topic.config = settings.into();
+        let admin = self.admin();
+        admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        self.has_partitions(&admin, Self::PARTITIONS).await;
+    }
+
+    /// Gives the Kafka topic `more` partitions, and consumes those too.
+    pub async fn add_partitions(&self, more: i32) {
+        let (admin, total) = (self.admin(), Self::PARTITIONS + more);
+        let request = NewPartitions::new(&self.prefix, total as usize);
+        admin.create_partitions([&request], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        self.has_partitions(&admin, total).await;
+        consume(self.server, &self.prefix, Self::PARTITIONS..total, self.inbox.clone());
+    }
+
+    /// Deletes the Kafka topic.
+    pub async fn delete_topic(&self) {
+        let admin = self.admin();
+        admin
+            .delete_topics(&[&self.prefix], &AdminOptions::new())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
+        self.has_partitions(&admin, 0).await;
+    }
+
+    fn admin(&self) -> AdminClient<DefaultClientContext> {
+        kafka(self.server).set("allow.auto.create.topics", "false").create().unwrap()
+    }
+
+    /// Waits until the broker has caught up with its controller.
+    async fn has_partitions(&self, admin: &AdminClient<DefaultClientContext>, count: i32) {
+        eventually("the broker shows the topic's partitions", async || {
+            let metadata =
+                admin.inner().fetch_metadata(Some(&self.prefix), Duration::from_secs(30));
+            metadata.unwrap().topics()[0].partitions().len() == count as usize
+        })
+        .await;
     }
 
     /// How many offsets the Kafka topic has used: one for each record, aborted or not, and one on
@@ -161,7 +203,9 @@ impl Broker {
                     std::future::ready(())
                 }));
             }
-            Kind::Kafka | Kind::KafkaOnce => consume(self.server, prefix, inbox),
+            Kind::Kafka | Kind::KafkaOnce => {
+                consume(self.server, prefix, 0..Self::PARTITIONS, inbox)
+            }
             Kind::Stdout | Kind::RedisStreams | Kind::JetStream => {}
         }
     }
@@ -207,6 +251,11 @@ impl Broker {
             }
         };
         format!("[sinks.{name}]\n{keys}\n")
+    }
+
+    /// Like [`sink`](Self::sink), but a message's topic is the namespace of its channel.
+    pub fn sink_by_namespace(&self, name: &str) -> String {
+        self.sink(name).replace(&format!("topic = '{}'", self.prefix), "topic = '{namespace}'")
     }
 
     /// Every message that has arrived so far, including duplicates.
@@ -302,7 +351,7 @@ fn kafka(port: u16) -> ClientConfig {
 }
 
 /// Reads committed records into `inbox`, until the [`Broker`] is dropped.
-fn consume(port: u16, topic: &str, inbox: Inbox) {
+fn consume(port: u16, topic: &str, numbers: Range<i32>, inbox: Inbox) {
     let mut config = kafka(port);
     config
         .set("group.id", topic)
@@ -310,12 +359,13 @@ fn consume(port: u16, topic: &str, inbox: Inbox) {
         .set("isolation.level", "read_committed");
     let consumer: BaseConsumer = config.set("fetch.wait.max.ms", "50").create().unwrap();
     let mut partitions = TopicPartitionList::new();
-    (0..Broker::PARTITIONS).for_each(|partition| {
+    numbers.for_each(|partition| {
         partitions.add_partition_offset(topic, partition, Offset::Beginning).unwrap()
     });
     consumer.assign(&partitions).unwrap();
+    let inbox = Arc::downgrade(&inbox);
     std::thread::spawn(move || {
-        while Arc::strong_count(&inbox) > 1 {
+        while inbox.strong_count() > 0 {
             let Some(Ok(record)) = consumer.poll(Duration::from_millis(50)) else { continue };
             let text = |bytes: Option<&[u8]>| String::from_utf8(bytes.unwrap().into()).unwrap();
             let headers = record
@@ -324,6 +374,7 @@ fn consume(port: u16, topic: &str, inbox: Inbox) {
                 .iter()
                 .map(|header| (header.key.into(), text(header.value)));
             let seen = Seen::new(record.topic(), headers.collect(), record.payload());
+            let Some(inbox) = inbox.upgrade() else { break };
             inbox
                 .lock()
                 .unwrap()

@@ -215,3 +215,67 @@ impl Sink for Kafka {
         producer.check().await.inspect_err(|_| shared.discard(&producer))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+
+    use super::*;
+    use crate::Outcome;
+
+    /// Sends a message to each of `topics` and returns who is to blame for each that is rejected.
+    async fn blamed(sink: &Kafka, topics: &[&str]) -> Vec<Option<Blame>> {
+        let message = |topic: &&str| Message { channel: (*topic).into(), ..Message::default() };
+        let (messages, mut report) =
+            (Vec::from_iter(topics.iter().map(message)), Report::new(topics.len()));
+        sink.send(&messages, &mut report).await.unwrap();
+        let blame = |outcome| match outcome {
+            Outcome::Acknowledged => None,
+            Outcome::Rejected(rejection) => Some(rejection.blame),
+            Outcome::Unknown => panic!("a message has no outcome"),
+        };
+        report.into_outcomes().into_iter().map(blame).collect()
+    }
+
+    async fn until_acknowledged(sink: &Kafka, topic: &str) {
+        let since = Instant::now();
+        while blamed(sink, &[topic]).await != [None] {
+            assert!(since.elapsed() < Duration::from_secs(30), "{topic} stays unavailable");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn an_unknown_refusal_is_unexplained_and_a_known_one_is_the_messages_fault() {
+        let kafka = MockCluster::new(1).unwrap();
+        kafka.create_topic("t", 1, 1).unwrap();
+        let sink = Kafka::new(Settings::new(kafka.bootstrap_servers())).unwrap();
+        for (error, blame) in [
+            (RDKafkaRespErr::RD_KAFKA_RESP_ERR_POLICY_VIOLATION, Blame::Unknown),
+            (RDKafkaRespErr::RD_KAFKA_RESP_ERR_UNKNOWN, Blame::Unknown),
+            (RDKafkaRespErr::RD_KAFKA_RESP_ERR_INVALID_RECORD, Blame::Message),
+        ] {
+            until_acknowledged(&sink, "t").await;
+            kafka.request_errors(RDKafkaApiKey::Produce, &[error]);
+            assert_eq!(blamed(&sink, &["t"]).await, [Some(blame)]);
+        }
+        until_acknowledged(&sink, "t").await;
+    }
+
+    #[tokio::test]
+    async fn a_partition_that_loses_its_leader_is_unavailable_until_it_has_one() {
+        let kafka = MockCluster::new(1).unwrap();
+        let sink = Kafka::new(Settings::new(kafka.bootstrap_servers())).unwrap();
+        for topic in ["lost", "kept"] {
+            kafka.create_topic(topic, 1, 1).unwrap();
+            until_acknowledged(&sink, topic).await;
+        }
+        kafka.partition_leader("lost", 0, None).unwrap();
+        let since = Instant::now();
+        assert_eq!(blamed(&sink, &["lost", "kept"]).await, [Some(Blame::Destination), None]);
+        assert!(since.elapsed() < Duration::from_secs(10), "it took {:?}", since.elapsed());
+        kafka.partition_leader("lost", 0, Some(1)).unwrap();
+        until_acknowledged(&sink, "lost").await;
+    }
+}

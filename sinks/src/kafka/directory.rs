@@ -171,7 +171,7 @@ impl Directory {
     }
 
     pub(super) fn get(&self, name: &str, now: Instant) -> Lookup {
-        let unavailable = |why| Rejection::unavailable(format!("topic {name:?} {why}"));
+        let unavailable = |why: &str| Rejection::unavailable(format!("topic {name:?} {why}"));
         let entry = self.entries.get(name).filter(|entry| entry.is_usable(now));
         let Some(entry) = entry else { return Err(unavailable("is being looked up")) };
         Err(match &entry.state {
