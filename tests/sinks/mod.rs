@@ -8,5 +8,6 @@ mod kafka_transactions;
 mod nats;
 mod nats_faults;
 mod redis;
+mod redis_failover;
 mod redis_faults;
 mod suite;

@@ -1,6 +1,7 @@
 //! Redis as it is deployed in practice: several versions, with TLS, ACLs, Sentinel and Cluster.
 
 use std::process::Command;
+use std::sync::{Arc, Mutex};
 
 use redis::aio::MultiplexedConnection;
 use tempfile::TempDir;
@@ -10,18 +11,18 @@ use crate::support::{
     setting, tls_file,
 };
 
-struct Redis {
-    port: u16,
-    _process: Process,
+pub(super) struct Redis {
+    pub(super) port: u16,
+    pub(super) process: Process,
     _directory: TempDir,
 }
 
 impl Redis {
-    async fn start(settings: &str) -> Self {
+    pub(super) async fn start(settings: &str) -> Self {
         Self::run("redis-server", &[], settings).await
     }
 
-    async fn run(program: &str, flags: &[&str], settings: &str) -> Self {
+    pub(super) async fn run(program: &str, flags: &[&str], settings: &str) -> Self {
         let (port, directory) = (free_port(), scratch());
         let file = directory.path().join("redis.conf");
         std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{settings}\n")).unwrap();
@@ -30,10 +31,77 @@ impl Redis {
             port,
         )
         .await;
-        Self { port, _process: process, _directory: directory }
+        Self { port, process, _directory: directory }
     }
 
-    fn url(&self) -> String {
+    /// Starts a replica of this server, and waits until it has caught up.
+    pub(super) async fn replica(&self, program: &str, settings: &str) -> Self {
+        self.call("CONFIG SET repl-diskless-sync-delay 0").await;
+        let settings = format!("replicaof 127.0.0.1 {}\n{settings}", self.port);
+        let replica = Self::run(program, &[], &settings).await;
+        self.says("INFO replication", "state=online").await;
+        replica.says("INFO replication", "master_link_status:up").await;
+        replica
+    }
+
+    /// Starts a cluster with one node for each range of slots, such as "0 5000", or "" for none.
+    pub(super) async fn cluster(ranges: &[&str], settings: &str) -> Vec<Self> {
+        let (mut nodes, first_bus) = (Vec::<Self>::new(), free_port());
+        for slots in ranges {
+            let bus = if nodes.is_empty() { first_bus } else { free_port() };
+            let node =
+                Self::start(&format!("cluster-enabled yes\ncluster-port {bus}\n{settings}")).await;
+            if !slots.is_empty() {
+                node.call(&format!("CLUSTER ADDSLOTSRANGE {slots}")).await;
+            }
+            if let Some(first) = nodes.first() {
+                node.call(&format!("CLUSTER MEET 127.0.0.1 {} {first_bus}", first.port)).await;
+            }
+            nodes.push(node);
+        }
+        for node in &nodes {
+            for other in &nodes {
+                node.says("CLUSTER NODES", &other.id().await).await;
+            }
+            node.says("CLUSTER INFO", "cluster_state:ok").await;
+        }
+        nodes
+    }
+
+    pub(super) async fn id(&self) -> String {
+        redis::cmd("CLUSTER").arg("MYID").query_async(&mut self.connect().await).await.unwrap()
+    }
+
+    /// Subscribes to sharded `channels` on this very node. The function returns what has arrived.
+    pub(super) async fn subscribe_sharded(
+        &self,
+        channels: &[&str],
+    ) -> impl Fn() -> Vec<Seen> + use<> {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let inbox = seen.clone();
+        let config = redis::AsyncConnectionConfig::new()
+            .set_connection_timeout(None)
+            .set_response_timeout(None)
+            .set_push_sender(move |push: redis::PushInfo| {
+                if let Some(message) = redis::Msg::from_push_info(push) {
+                    let body = Some(message.get_payload_bytes());
+                    inbox.lock().unwrap().push(Seen::new("", [].into(), body));
+                }
+                Ok::<(), ()>(())
+            });
+        let client = redis::Client::open(self.url() + "?protocol=3").unwrap();
+        let mut connection =
+            client.get_multiplexed_async_connection_with_config(&config).await.unwrap();
+        for channel in channels {
+            redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await.unwrap();
+        }
+        move || {
+            let _keep_open = &connection;
+            seen.lock().unwrap().clone()
+        }
+    }
+
+    pub(super) fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
@@ -49,7 +117,7 @@ impl Redis {
     }
 
     /// Runs a command whose words hold no spaces, and returns the reply as debug text.
-    async fn call(&self, command: &str) -> String {
+    pub(super) async fn call(&self, command: &str) -> String {
         let reply = redis::Cmd::new()
             .arg(Vec::from_iter(command.split(' ')))
             .query_async(&mut self.connect().await)
@@ -57,14 +125,14 @@ impl Redis {
         format!("{:?}", reply.map(|reply: redis::Value| reply).unwrap())
     }
 
-    async fn says(&self, command: &str, text: &str) {
+    pub(super) async fn says(&self, command: &str, text: &str) {
         eventually(&format!("{command} says {text}"), async || {
             self.call(command).await.contains(text)
         })
         .await;
     }
 
-    async fn entries(&self, pattern: &str) -> Vec<Seen> {
+    pub(super) async fn entries(&self, pattern: &str) -> Vec<Seen> {
         Broker::read_streams(&mut self.connect().await, pattern).await
     }
 }
@@ -207,22 +275,9 @@ async fn a_sentinel_failover_loses_and_repeats_nothing() {
 
 #[tokio::test]
 async fn a_cluster_takes_streams_and_sharded_pubsub() {
-    let (db, mut nodes) = (Db::new().await, Vec::<Redis>::new());
-    let first_bus = free_port();
-    for (slots, bus) in
-        [("0 5000", first_bus), ("5001 10000", free_port()), ("10001 16383", free_port())]
-    {
-        let node = Redis::start(&format!("cluster-enabled yes\ncluster-port {bus}")).await;
-        node.call(&format!("CLUSTER ADDSLOTSRANGE {slots}")).await;
-        if let Some(first) = nodes.first() {
-            node.call(&format!("CLUSTER MEET 127.0.0.1 {} {first_bus}", first.port)).await;
-        }
-        nodes.push(node);
-    }
+    let db = Db::new().await;
+    let nodes = Redis::cluster(&["0 5000", "5001 10000", "10001 16383"], "").await;
     let (pushes, mut pushed) = tokio::sync::mpsc::unbounded_channel();
-    for node in &nodes {
-        node.says("CLUSTER INFO", "cluster_state:ok").await;
-    }
     let client = redis::cluster::ClusterClientBuilder::new([nodes[0].url()])
         .use_protocol(redis::ProtocolVersion::RESP3)
         .push_sender(pushes);

@@ -1,127 +1,134 @@
-//! The `redis-pubsub` sink.
-//!
-//! In a plain pipeline Redis carries on after refusing a command, so a message could be published
-//! although the one before it was not. Messages are therefore sent inside MULTI, where one refused
-//! command discards them all. In a cluster a MULTI can touch only one hash slot, so each topic gets
-//! its own MULTI and uses SPUBLISH.
+//! The `redis-pubsub` sink. It encodes a batch, and gives each server's share to a [`Publisher`].
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::future::join_all;
-use redis::{Pipeline, RedisError};
+use redis::Pipeline;
 
-use super::connection::{Connection, Server};
+use super::background::{self, Background};
+use super::deployment::{Deployment, Routes};
+use super::master::Master;
+use super::publisher::{Entry, Publisher};
 use super::settings::{Settings, Topology};
-use crate::{Failure, InFlightWindow, InvalidSetting, Message, Rejection, Report, Sink};
+use crate::{Failure, InFlightWindow, InvalidSetting, Message, Outcome, Rejection, Report, Sink};
 
 /// Redis and Sentinel use channels with these prefixes for control messages, so an application's
 /// messages must never be published there.
 const CONTROL_CHANNELS: [&str; 4] = ["__sentinel__:", "__redis__:", "__keyspace@", "__keyevent@"];
 
 /// Publishes each message to a Redis channel.
-pub struct PubSub(Server);
-
-/// One MULTI, and the indexes of the messages in it.
-#[derive(Default)]
-struct Transaction {
-    commands: Pipeline,
-    indexes: Vec<usize>,
+pub struct PubSub {
+    deployment: Deployment,
+    background: Background,
 }
 
 impl PubSub {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        Server::new(settings).map(Self)
+        Ok(Self { deployment: Deployment::new(settings)?, background: Background::default() })
     }
 
+    fn is_sharded(&self) -> bool {
+        self.deployment.settings.topology == Topology::Cluster
+    }
+
+    /// Appends the body to `bytes`. Returns the topic, the body's place and the master's index.
     fn encode(
         &self,
-        connection: &Connection,
+        routes: &Routes,
         message: &Message,
-        body: &mut Vec<u8>,
-    ) -> Result<String, Rejection> {
-        let topic = self.0.settings.topic.render(message)?;
+        bytes: &mut Vec<u8>,
+    ) -> Result<(String, Range<usize>, usize), Rejection> {
+        let topic = self.deployment.settings.topic.render(message)?;
         if CONTROL_CHANNELS.iter().any(|prefix| topic.starts_with(prefix)) {
             return Err(Rejection::permanent(format!("{topic:?} is one of Redis's own channels")));
         }
-        body.clear();
-        self.0.settings.format.write(message, body);
-        connection.check_size(body)?;
-        Ok(topic)
+        routes.check_size(topic.as_bytes())?;
+        let owner = routes.owner(&topic).map_err(|it| Rejection::unavailable(it.to_string()))?;
+        let start = bytes.len();
+        self.deployment.settings.format.write(message, bytes);
+        routes.check_size(&bytes[start..]).inspect_err(|_| bytes.truncate(start))?;
+        Ok((topic, start..bytes.len(), owner))
     }
 
-    fn build_transactions(
-        &self,
-        connection: &Connection,
-        messages: &[Message],
-        report: &mut Report,
-    ) -> Vec<Transaction> {
-        let sharded = self.0.settings.topology == Topology::Cluster;
-        let mut transactions = HashMap::<Option<String>, Transaction>::new();
-        let (mut window, mut body) = (InFlightWindow::default(), Vec::new());
+    fn divide(&self, routes: &Routes, messages: &[Message], report: &mut Report) -> Vec<Publisher> {
+        let (is_sharded, mut earlier) = (self.is_sharded(), self.background.outcomes(messages));
+        let (mut window, mut bytes) = (InFlightWindow::default(), Vec::new());
+        let mut shares = BTreeMap::<usize, Vec<Entry>>::new();
         for (index, message) in messages.iter().enumerate() {
             if !window.admits(message) {
                 continue;
             }
-            let topic = match self.encode(connection, message, &mut body) {
-                Ok(topic) => topic,
+            let outcome = if earlier.is_empty() { None } else { earlier.remove(&index) };
+            let encoded = match outcome {
+                Some(Outcome::Acknowledged) => {
+                    report.acknowledge(index);
+                    continue;
+                }
+                Some(Outcome::Rejected(rejection)) => Err(rejection),
+                _ => self.encode(routes, message, &mut bytes),
+            };
+            let (topic, body, owner) = match encoded {
+                Ok(encoded) => encoded,
                 Err(rejection) => {
                     report.reject(index, rejection);
                     window.close(message);
                     continue;
                 }
             };
-            if sharded && !window.stays_on(&topic, message) {
+            if is_sharded && !window.stays_on(&topic, message) {
                 continue;
             }
-            let transaction = transactions.entry(sharded.then(|| topic.clone())).or_default();
-            let command = if sharded { "SPUBLISH" } else { "PUBLISH" };
-            transaction.commands.atomic().cmd(command).arg(topic).arg(&body[..]);
-            transaction.indexes.push(index);
+            let [channel, topic] = [&message.channel, &topic].map(|text| {
+                bytes.extend_from_slice(text.as_bytes());
+                bytes.len() - text.len()..bytes.len()
+            });
+            let entry = Entry { index, channel, topic, body, outcome: Outcome::Unknown };
+            shares.entry(owner).or_default().push(entry);
         }
-        transactions.into_values().collect()
+        let bytes = Bytes::from(bytes);
+        let publisher = |(owner, entries): (usize, Vec<Entry>)| {
+            let master = routes.masters[owner].clone();
+            Publisher { master, is_sharded, bytes: bytes.clone(), entries }
+        };
+        shares.into_iter().map(publisher).collect()
     }
 }
 
 #[async_trait]
 impl Sink for PubSub {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let connection = self.0.connection().await?;
-        let transactions = self.build_transactions(&connection, messages, report);
-        let replies = join_all(transactions.iter().map(|transaction| {
-            let mut transport = connection.transport();
-            async move { transaction.commands.exec_async(&mut transport).await }
-        }));
+        let routes = self.deployment.routes().await?;
+        let publishers = self.divide(&routes, messages, report);
+        let runs = publishers.into_iter().map(|publisher| async move {
+            if publisher.is_sharded {
+                return self.background.run(publisher, messages).await;
+            }
+            // If the only server is slow, no other channel could go faster.
+            let (entries, result) = publisher.run().await;
+            (background::outcomes(entries), result)
+        });
         let mut result = Ok(());
-        for (transaction, reply) in transactions.iter().zip(replies.await) {
-            match reply {
-                Ok(()) => transaction.indexes.iter().for_each(|index| report.acknowledge(*index)),
-                Err(error) => {
-                    let denied = denied_channels(&error);
-                    if denied.is_empty() {
-                        result = Err(self.0.discard_after(&connection, &error));
-                    }
-                    for index in denied.iter().filter_map(|at| transaction.indexes.get(*at)) {
-                        let reason = "the Redis user may not publish to this channel";
-                        report.reject(*index, Rejection::transient(reason));
-                    }
+        for (outcomes, ended) in join_all(runs).await {
+            for (index, outcome) in outcomes {
+                match outcome {
+                    Outcome::Acknowledged => report.acknowledge(index),
+                    Outcome::Rejected(rejection) => report.reject(index, rejection),
+                    Outcome::Unknown => {}
                 }
             }
+            result = result.and(ended);
         }
         result
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        self.0.connection().await.map(drop)
+        let check =
+            |master: Arc<Master>| async move { master.request(Pipeline::new()).await.map(drop) };
+        self.deployment.check(check).await
     }
-}
-
-/// The positions, within a MULTI, of the commands that an ACL refused because of their channel.
-fn denied_channels(error: &RedisError) -> Vec<usize> {
-    let errors = error.clone().into_server_errors().unwrap_or_default();
-    let denied = errors.iter().filter(|(_, error)| {
-        error.code() == "NOPERM" && error.details().is_some_and(|text| text.contains("to access"))
-    });
-    denied.map(|(at, _)| *at).collect()
 }

@@ -1,95 +1,38 @@
 //! The `redis-streams` sink, which delivers exactly once.
 //!
 //! One Lua script adds a batch's entries and updates the cursor. The cursor is a Redis hash, named
-//! after the [`CheckpointKey`], with three fields:
+//! after the [`CheckpointKey`], with these fields:
 //!
 //! - `position` is the relay's position.
 //! - `term` fences off a leader that has been replaced.
-//! - `serial` counts the commits of the current claim.
+//! - `serial` counts the writes of the current claim.
+//! - `ahead` lists the messages that are stored although `position` does not cover them.
 //!
-//! Suppose the relay sends commit 5. If Redis has serial 4, the script runs. If it has 5, the
-//! client has sent the script twice, and it does nothing. If it has 3, a replica that missed commit
-//! 4 was promoted. The script then fails, and the relay claims again and resumes from commit 3.
+//! Suppose the relay sends commit 5. If Redis has serial 4, the script runs. If it has 3, a replica
+//! that missed commit 4 was promoted. The script then fails, and the relay claims again and resumes
+//! from commit 3.
+//!
+//! Suppose that a commit has messages A, B and C, and the XADD of B fails. Redis cannot take A back, so
+//! the script notes it in `ahead`, and B is rejected. The relay then commits A and C. Only C is added,
+//! and A is taken out of `ahead`.
 
 use std::collections::HashSet;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
-use redis::{FromRedisValue, Script, ScriptInvocation};
+use redis::{FromRedisValue, Pipeline, ScriptInvocation, ServerError, Value};
 
-use super::connection::{Connection, Server};
+use super::deployment::{Deployment, Routes};
+use super::fingerprint;
+use super::master::Master;
+use super::refusal::{self, Refusal};
+use super::scripts::{self, CHECK, CLAIM, COMMIT, DRY_RUN};
 use super::settings::{Settings, Topology};
 use crate::{
     CheckpointKey, Claim, Commit, Failure, Format, InvalidSetting, Message, OnceSink, Rejection,
     Stored, headers,
 };
-
-static CLAIM: LazyLock<Script> = LazyLock::new(|| Script::new(CLAIM_SCRIPT));
-static COMMIT: LazyLock<Script> = LazyLock::new(|| Script::new(COMMIT_SCRIPT));
-
-const CLAIM_SCRIPT: &str = "#!lua
-local term, position = unpack(redis.call('HMGET', KEYS[1], 'term', 'position'))
-term = tonumber(term) or 0
-if term < tonumber(ARGV[1]) then
-  redis.call('HSET', KEYS[1], 'term', ARGV[1], 'serial', 0)
-end
-return {term, position}";
-
-/// Redis does not roll back a script that fails halfway, so this one checks for every cause of
-/// failure before its first write. The `#!lua` line makes Redis refuse the whole script when it is
-/// out of memory or read-only.
-///
-/// - `KEYS` holds the cursor's key, then the stream key of each entry.
-/// - `ARGV` holds the term, serial, position, trim strategy, trim threshold and whether entries
-///   have headers. Then comes each entry: its body and, if entries have headers, the count of its
-///   header names and values followed by those names and values.
-/// - It returns the positions in `KEYS` of the keys that exist and are not streams. An empty list
-///   means that the commit is stored.
-///
-/// Any call from Lua costs about as much as an XADD. So instead of calling TYPE on every key, it
-/// calls XREAD on a thousand keys at once, which fails if one of them is not a stream.
-const COMMIT_SCRIPT: &str = "#!lua
-local call, keys, args = redis.call, KEYS, ARGV
-local term, serial = unpack(call('HMGET', keys[1], 'term', 'serial'))
-if term == args[1] and serial == args[2] then return {} end
-if term ~= args[1] or tonumber(serial) ~= args[2] - 1 then
-  return redis.error_reply('FENCED the stored cursor is not the one that this relay wrote')
-end
-local unusable = {}
-for first = 2, #keys, 1000 do
-  local last = math.min(first + 999, #keys)
-  local count = last - first + 1
-  local read = {unpack(keys, first, last)}
-  for n = count + 1, 2 * count do read[n] = '$' end
-  if not redis.acl_check_cmd('XREAD', 'STREAMS', keys[first], '$')
-    or redis.pcall('XREAD', 'STREAMS', unpack(read)) then
-    for k = first, last do
-      local kind = call('TYPE', keys[k]).ok
-      if kind ~= 'stream' and kind ~= 'none' then unusable[#unusable + 1] = k end
-    end
-  end
-end
-if #unusable > 0 then return unusable end
-if not redis.acl_check_cmd('XADD', keys[1], '*', 'f', 'v')
-  or not redis.acl_check_cmd('HSET', keys[1], 'f', 'v') then
-  return redis.error_reply('NOPERM the user needs the XADD and HSET commands')
-end
-local trim, threshold, headers, at = args[4], args[5], args[6] == '1', 7
-for k = 2, #keys do
-  local to = headers and at + 1 + args[at + 1] or at
-  if trim == '' and not headers then
-    call('XADD', keys[k], '*', 'message', args[at])
-  elseif trim == '' then
-    call('XADD', keys[k], '*', 'message', args[at], unpack(args, at + 2, to))
-  else
-    call('XADD', keys[k], trim, '~', threshold, '*', 'message', args[at], unpack(args, at + 2, to))
-  end
-  at = to + 1
-end
-call('HSET', keys[1], 'serial', args[2], 'position', args[3])
-return {}";
 
 /// Lua can unpack fewer than 8,000 values at once, and each header takes two.
 const MAX_HEADERS: usize = 3_900;
@@ -98,7 +41,7 @@ const CURSOR_PREFIX: &str = "pgcourier.";
 
 /// Adds each message to a Redis stream, exactly once.
 pub struct Streams {
-    server: Arc<Server>,
+    deployment: Arc<Deployment>,
     trim: Option<Trim>,
 }
 
@@ -114,11 +57,13 @@ pub enum Trim {
 }
 
 struct StreamsClaim {
-    server: Arc<Server>,
+    deployment: Arc<Deployment>,
     trim: Option<Trim>,
     cursor_key: String,
     term: i64,
     serial: i64,
+    /// The fingerprints in the cursor's `ahead`.
+    ahead: HashSet<u128>,
 }
 
 impl Streams {
@@ -133,7 +78,7 @@ impl Streams {
                 "start the topic with a hash tag, as in \"{{courier-{shard}}}:{channel}\"",
             ));
         }
-        Ok(Self { server: Arc::new(Server::new(settings)?), trim })
+        Ok(Self { deployment: Arc::new(Deployment::new(settings)?), trim })
     }
 }
 
@@ -143,19 +88,35 @@ fn hash_tag(key: &str) -> Option<&str> {
     Some(&tag[..=tag.find('}')?]).filter(|tag| tag.len() > 2)
 }
 
-async fn run<T: FromRedisValue>(
-    server: &Server,
+/// Runs `call` on the master that has `key`, and returns that master and its reply.
+async fn run(
+    deployment: &Deployment,
+    key: &str,
     call: &ScriptInvocation<'_>,
-) -> Result<T, Failure> {
-    let connection = server.connection().await?;
-    let result = call.invoke_async(&mut connection.transport()).await;
-    result.map_err(|error| match error.to_string() {
-        // Before 7.0, Redis parses the `#!lua` line as Lua and reports a syntax error.
-        text if text.contains("near '#'") => {
-            Failure::unavailable("redis-streams needs Redis 7.0 or later, or Valkey")
+) -> Result<(Arc<Master>, Value), Failure> {
+    let mut has_moved = false;
+    loop {
+        let master = master_of(deployment, key).await?;
+        match scripts::run(&master, call).await? {
+            Value::ServerError(error) if Refusal::of(&error) == Refusal::Moved && !has_moved => {
+                master.doubt();
+                has_moved = true;
+            }
+            reply => return Ok((master, reply)),
         }
-        _ => server.discard_after(&connection, &error),
-    })
+    }
+}
+
+async fn master_of(deployment: &Deployment, key: &str) -> Result<Arc<Master>, Failure> {
+    let routes = deployment.routes().await?;
+    Ok(routes.masters[routes.owner(key)?].clone())
+}
+
+fn parse<T: FromRedisValue>(master: &Master, reply: Value) -> Result<T, Failure> {
+    match reply {
+        Value::ServerError(error) => Err(master.failed(refusal::text(&error))),
+        reply => redis::from_redis_value(reply).map_err(|error| master.failed(error)),
+    }
 }
 
 #[async_trait]
@@ -165,34 +126,41 @@ impl OnceSink for Streams {
         key: &CheckpointKey,
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure> {
-        let prefix = self.server.settings.topic.fixed_prefix(key.shard);
+        let prefix = self.deployment.settings.topic.fixed_prefix(key.shard);
         let cursor_key = format!("{key}{}", hash_tag(&prefix).unwrap_or_default());
-        let (stored_term, position) = run(&self.server, CLAIM.key(&cursor_key).arg(term)).await?;
+        let (master, reply) =
+            run(&self.deployment, &cursor_key, CLAIM.key(&cursor_key).arg(term)).await?;
+        let (stored_term, position, ahead): (_, _, Vec<u8>) = parse(&master, reply)?;
         let claim = StreamsClaim {
-            server: self.server.clone(),
+            deployment: self.deployment.clone(),
             trim: self.trim,
             cursor_key,
             term,
             serial: 0,
+            ahead: ahead.as_chunks().0.iter().copied().map(u128::from_be_bytes).collect(),
         };
         Ok((Box::new(claim), Stored { term: stored_term, position }))
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        run(&self.server, &Script::new("#!lua\n").prepare_invoke()).await
+        let check = |master: Arc<Master>| async move {
+            let reply = scripts::run(&master, &CHECK.prepare_invoke()).await?;
+            parse::<()>(&master, reply)
+        };
+        self.deployment.check(check).await
     }
 }
 
 impl StreamsClaim {
-    /// Adds the entry of `message` to `call`, and returns its stream's key.
+    /// Adds the entry of `message` to `call`.
     fn encode(
         &self,
-        connection: &Connection,
+        routes: &Routes,
         message: &Message,
         body: &mut Vec<u8>,
         call: &mut ScriptInvocation<'_>,
-    ) -> Result<String, Rejection> {
-        let Settings { topic, format, .. } = &self.server.settings;
+    ) -> Result<(), Rejection> {
+        let Settings { topic, format, .. } = &self.deployment.settings;
         let key = topic.render(message)?;
         let installation = key.strip_prefix(CURSOR_PREFIX).and_then(|rest| rest.get(..32));
         if installation.is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
@@ -202,7 +170,8 @@ impl StreamsClaim {
         }
         body.clear();
         format.write(message, body);
-        connection.check_size(body)?;
+        routes.check_size(body)?;
+        routes.check_size(key.as_bytes())?;
         call.key(&key).arg(&body[..]);
         if *format == Format::Raw {
             if message.headers.len() > MAX_HEADERS {
@@ -215,13 +184,14 @@ impl StreamsClaim {
                 |name| headers::escape_reserved(name, name == "message"),
                 |name, value| fields.extend([name.to_owned(), value.to_owned()]),
             );
+            fields.iter().try_for_each(|field| routes.check_size(field.as_bytes()))?;
             call.arg(fields.len()).arg(fields);
         }
-        Ok(key)
+        Ok(())
     }
 
-    /// A call of the commit script, with everything but the entries.
-    fn start_call(&self, serial: i64, position: &str) -> ScriptInvocation<'static> {
+    /// A call of the commit script, up to the values that go in pieces.
+    fn start_call(&self, serial: i64) -> ScriptInvocation<'static> {
         let (strategy, threshold) = match self.trim {
             None => ("", 0),
             Some(Trim::MaxLen(entries)) => ("MAXLEN", entries),
@@ -231,86 +201,114 @@ impl StreamsClaim {
             }
         };
         let mut call = COMMIT.key(&self.cursor_key);
-        call.arg(self.term).arg(serial).arg(position).arg(strategy).arg(threshold);
-        call.arg(self.server.settings.format == Format::Raw);
+        call.arg(self.term).arg(serial).arg(strategy).arg(threshold);
+        call.arg(self.deployment.settings.format == Format::Raw);
         call
     }
 
-    /// Returns the indexes of the `keys` that the Redis user may not access.
+    /// Finds the messages because of which Redis, or a proxy, has refused a whole commit.
     ///
-    /// Redis refuses a whole script if one key is denied, and does not always say which. So this
-    /// runs an empty script on each key.
-    async fn denied_keys(&self, keys: &[String]) -> Result<Vec<usize>, Failure> {
-        let connection = self.server.connection().await?;
-        let probes = HashSet::<&String>::from_iter(keys).into_iter().map(|key| {
-            let mut transport = connection.transport();
-            async move {
-                let reply = redis::cmd("EVAL")
-                    .arg("return 0")
-                    .arg(1)
-                    .arg(key)
-                    .exec_async(&mut transport)
-                    .await;
-                reply.is_err_and(|error| is_denied_key(&error.to_string())).then_some(key)
+    /// The `error` seldom says which they are, so each gets a dry run of its own. A dry run without
+    /// any message goes first. If that fails too, no message is to blame.
+    async fn isolate(
+        &self,
+        routes: &Routes,
+        master: &Master,
+        entries: &[(usize, &Message)],
+        error: &ServerError,
+    ) -> Result<Commit, Failure> {
+        let (mut request, mut body) = (Pipeline::new(), Vec::new());
+        request.invoke_script(&self.start_call(DRY_RUN));
+        for (index, message) in entries {
+            let mut call = self.start_call(DRY_RUN);
+            if let Err(rejection) = self.encode(routes, message, &mut body, &mut call) {
+                return Ok(Commit::Rejected(vec![(*index, rejection)]));
             }
-        });
-        let denied: HashSet<_> = join_all(probes).await.into_iter().flatten().collect();
-        Ok((0..keys.len()).filter(|index| denied.contains(&keys[*index])).collect())
+            request.invoke_script(&call);
+        }
+        let mut replies = master.request(request).await?.into_iter();
+        parse::<()>(master, replies.next().unwrap_or_default())?;
+        let rejection = |((index, _), reply): (&(usize, &Message), Value)| {
+            let Value::ServerError(error) = reply else { return None };
+            let rejection = match Refusal::of(&error) {
+                Refusal::Denied => Rejection::transient("the Redis user may not write to this key"),
+                Refusal::Unknown => refusal::unexplained(&refusal::text(&error)),
+                _ => return None,
+            };
+            Some((*index, rejection))
+        };
+        let rejected = Vec::from_iter(entries.iter().zip(replies).filter_map(rejection));
+        if rejected.is_empty() {
+            return Err(master.failed(refusal::text(error)));
+        }
+        Ok(Commit::Rejected(rejected))
     }
 }
 
-fn is_denied_key(error: &str) -> bool {
-    error.contains("permissions to access")
+fn pack(fingerprints: impl Iterator<Item = u128>) -> Vec<u8> {
+    Vec::from_iter(fingerprints.map(u128::to_be_bytes)).into_flattened()
 }
 
 #[async_trait]
 impl Claim for StreamsClaim {
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
-        let connection = self.server.connection().await?;
-        let mut call = self.start_call(self.serial + 1, position);
-        let (mut keys, mut rejected) = (Vec::with_capacity(messages.len()), Vec::new());
-        let mut body = Vec::new();
+        let routes = self.deployment.routes().await?;
+        let (mut still_ahead, mut entries) = (self.ahead.clone(), Vec::new());
         for (index, message) in messages.iter().enumerate() {
-            match self.encode(&connection, message, &mut body, &mut call) {
-                Ok(key) => keys.push(key),
-                Err(rejection) => rejected.push((index, rejection)),
+            if still_ahead.is_empty() || !still_ahead.remove(&fingerprint(message)) {
+                entries.push((index, message));
+            }
+        }
+        let fingerprints = Vec::from_iter(entries.iter().map(|(_, it)| fingerprint(it)));
+        let mut call = self.start_call(self.serial + 1);
+        scripts::add_in_pieces(&mut call, position.as_bytes());
+        scripts::add_in_pieces(&mut call, &pack(still_ahead.iter().copied()));
+        scripts::add_in_pieces(&mut call, &pack(fingerprints.iter().copied()));
+        let (mut rejected, mut body) = (Vec::new(), Vec::new());
+        for (index, message) in &entries {
+            if let Err(rejection) = self.encode(&routes, message, &mut body, &mut call) {
+                rejected.push((*index, rejection));
             }
         }
         if !rejected.is_empty() {
             return Ok(Commit::Rejected(rejected));
         }
-        let (unusable, reason) = match run::<Vec<usize>>(&self.server, &call).await {
-            Ok(unusable) if unusable.is_empty() => {
-                self.serial += 1;
+        let (master, reply) = run(&self.deployment, &self.cursor_key, &call).await?;
+        if let Value::ServerError(error) = &reply
+            && matches!(Refusal::of(error), Refusal::Denied | Refusal::Unknown)
+        {
+            return self.isolate(&routes, &master, &entries, error).await;
+        }
+        let (positions, error): (Vec<usize>, Option<String>) = parse(&master, reply)?;
+        // Lua counts from 1, and the first key is the cursor's.
+        let failed = Vec::from_iter(positions.iter().map(|position| position.saturating_sub(2)));
+        let rejection = match (failed.first(), error) {
+            (None, _) => {
+                (self.serial, self.ahead) = (self.serial + 1, still_ahead);
                 return Ok(Commit::Stored);
             }
-            // Lua counts from 1, and the first key is the cursor's.
-            Ok(positions) => (
-                positions.iter().map(|position| position.saturating_sub(2)).collect(),
-                "the Redis key exists and is not a stream",
-            ),
-            Err(failure) if is_denied_key(&failure.to_string()) => {
-                match self.denied_keys(&keys).await? {
-                    denied if denied.is_empty() => return Err(failure),
-                    denied => (denied, "the Redis user may not write to this key"),
-                }
+            (Some(_), None) => Rejection::transient("the Redis key exists and is not a stream"),
+            (Some(stored), Some(error)) => {
+                self.serial += 1;
+                self.ahead.extend(fingerprints.iter().take(*stored));
+                refusal::unexplained(&error)
             }
-            Err(failure) => return Err(failure),
         };
-        let rejected = unusable.into_iter().map(|index| (index, Rejection::transient(reason)));
-        Ok(Commit::Rejected(rejected.collect()))
+        let failed = failed.iter().filter_map(|at| entries.get(*at));
+        Ok(Commit::Rejected(failed.map(|(index, _)| (*index, rejection.clone())).collect()))
     }
 
     async fn verify(&mut self) -> Result<(), Failure> {
-        let connection = self.server.connection().await?;
-        let mut read = redis::cmd("HMGET");
-        read.arg(&self.cursor_key).arg("term").arg("serial");
-        match read.query_async::<(Option<i64>, Option<i64>)>(&mut connection.transport()).await {
-            Ok(found) if found == (Some(self.term), Some(self.serial)) => Ok(()),
-            Ok(_) => {
-                Err(Failure::unavailable("Redis no longer has the cursor that this relay wrote"))
-            }
-            Err(error) => Err(self.server.discard_after(&connection, &error)),
+        let master = master_of(&self.deployment, &self.cursor_key).await?;
+        let mut read = Pipeline::new();
+        read.cmd("HMGET").arg(&self.cursor_key).arg("term").arg("serial");
+        let reply = master.request(read).await?.pop().unwrap_or_default();
+        let found: (Option<i64>, Option<i64>) = parse(&master, reply)?;
+        if found != (Some(self.term), Some(self.serial)) {
+            return Err(Failure::unavailable(
+                "Redis no longer has the cursor that this relay wrote",
+            ));
         }
+        Ok(())
     }
 }
