@@ -44,6 +44,7 @@ impl Broker {
             "--auto-aof-rewrite-percentage",
             "0",
         ]);
+        command.args(["--repl-diskless-sync-delay", "0"]);
         command.args(["--client-output-buffer-limit", "pubsub 0 0 0", "--dir"]).arg(directory);
         Self::start(command, directory, port, "Ready to accept").await
     }

@@ -17,7 +17,11 @@ pub struct Postgres {
 }
 
 pub fn url(port: u16) -> String {
-    format!("postgres://app@127.0.0.1:{port}/postgres")
+    url_of(port, "postgres")
+}
+
+pub fn url_of(port: u16, database: &str) -> String {
+    format!("postgres://app@127.0.0.1:{port}/{database}")
 }
 
 pub async fn connect(port: u16) -> Result<Client> {

@@ -3,9 +3,9 @@
 //! Other guarantees are checked elsewhere. Each round checks that delivery resumes, and that a
 //! fault delays only what it affects. The writers check that publishing never waits.
 //!
-//! After a failover to a standby that was behind, two things are allowed for transactions that ran
-//! shortly before it. A message that only the old primary had may have been delivered, and an
-//! exactly-once sink may store a message twice.
+//! After a restore, or a failover to a standby that was behind, two things are allowed for
+//! transactions that ran shortly before it. A message that the database has lost may have been
+//! delivered, and an exactly-once sink may store a message twice.
 
 use std::collections::HashMap;
 
@@ -20,7 +20,7 @@ pub fn check(ledger: &Ledger, complete: bool) -> Vec<String> {
         let vanished = transaction.outcome == Outcome::Committed
             && transaction.durable
             && !transaction.confirmed;
-        if complete && vanished && !ledger.shortly_before(number, &ledger.lossy_failovers, 1) {
+        if complete && vanished && !ledger.may_be_undone(number, 1) {
             violations.push(format!("the database itself lost transaction {number}"));
         }
     }
@@ -64,10 +64,9 @@ impl SinkCheck<'_> {
     fn take(&mut self, delivery: &Delivery, complete: bool) -> Result<(), String> {
         let (ledger, message) = (self.ledger, &self.ledger.messages[delivery.number]);
         let (transaction, channel) = (&ledger.transactions[message.transaction], &*message.channel);
-        let excused =
-            |rounds| ledger.shortly_before(message.transaction, &ledger.lossy_failovers, rounds);
+        let excused = |rounds| ledger.may_be_undone(message.transaction, rounds);
         // A timer that fired only on the old primary fires again, with another offset.
-        let refired = channel.starts_with("timer:") && excused(2);
+        let refired = channel.starts_with("app:timer:") && excused(2);
         if message.expect == Expect::Nothing || transaction.outcome == Outcome::RolledBack {
             return Err("was rolled back or cancelled, but arrived".into());
         } else if !transaction.confirmed {
@@ -80,7 +79,7 @@ impl SinkCheck<'_> {
         if let Some(first) = self.ids[delivery.number].replace(delivery.id) {
             return match () {
                 () if first != delivery.id && !refired => Err("arrived under two ids".into()),
-                () if self.exactly_once && !excused(2) && !channel.starts_with("replayed:") => {
+                () if self.exactly_once && !excused(2) && !channel.starts_with("app:replayed:") => {
                     Err("was stored twice".into())
                 }
                 () => Ok(()),
@@ -95,7 +94,7 @@ impl SinkCheck<'_> {
             return Ok(());
         };
         let last = self.last.insert(channel, position).unwrap_or(0);
-        let may_skip = delivery.offset.is_none() || channel == "poison";
+        let may_skip = delivery.offset.is_none() || channel == "app:poison";
         match refired || position == last + 1 || (may_skip && position >= last) {
             true => Ok(()),
             false => Err(format!("is out of order: {position} came after {last}")),

@@ -8,13 +8,16 @@ use anyhow::{Result, anyhow};
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::StreamExt;
-use rdkafka::Message;
+use rdkafka::consumer::Consumer;
+use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
+use super::destinations::jetstream::{MAIN, REFUSED};
 use super::ledger::{Delivery, SharedLedger};
-use super::sinks::{PARTITIONS, SINKS};
+use super::sinks::{NAMESPACES, SINKS};
 use super::world::World;
 use crate::brokers;
 use crate::process::sleep;
@@ -66,28 +69,29 @@ fn record(ledger: &SharedLedger, sink: usize, body: &[u8]) {
 pub async fn start(world: &World, ledger: &Arc<SharedLedger>) -> Result<JoinSet<()>> {
     let mut tasks = JoinSet::new();
     for (index, sink) in SINKS.iter().enumerate() {
-        let (ledger, port) = (ledger.clone(), world.ports[sink.broker]);
+        let ledger = ledger.clone();
         let take = move |body: &[u8]| record(&ledger, index, body);
         match sink.kind {
             "redis-pubsub" => {
-                let mut subscriber = brokers::redis_client(port)?.get_async_pubsub().await?;
-                subscriber.subscribe(sink.name).await?;
-                tasks.spawn(
-                    subscriber
-                        .into_on_message()
-                        .map(move |message| take(message.get_payload_bytes()))
-                        .collect(),
-                );
+                let subscriber = world.pubsub.lock().await.subscribe(sink.name).await?;
+                tasks.spawn(subscriber.map(move |body| take(&body)).collect());
             }
             "nats" => {
-                let client = brokers::nats(port).await?;
+                let client = world.core_nats.lock().await.client().await?;
                 let subscriber = client.subscribe(sink.name).await?;
                 // A round trip, so that the server has the subscription.
                 let _ = client.request(client.new_inbox(), "".into()).await;
                 tasks.spawn(subscriber.map(move |message| take(&message.payload)).collect());
             }
             "kafka" => {
-                let consumer = brokers::consumer(port, sink.name, PARTITIONS)?;
+                let port = world.kafka.lock().await.port();
+                let (consumer, mut all) =
+                    (brokers::consumer(port, sink.name, 0)?, TopicPartitionList::new());
+                for (namespace, partitions) in NAMESPACES {
+                    all.add_partition_range(&sink.topic(namespace), 0, partitions - 1);
+                }
+                all.set_all_offsets(Offset::Offset(0))?;
+                consumer.assign(&all)?;
                 tasks.spawn(async move {
                     loop {
                         consumer
@@ -98,14 +102,24 @@ pub async fn start(world: &World, ledger: &Arc<SharedLedger>) -> Result<JoinSet<
                     }
                 });
             }
-            kind => {
+            "jetstream" => {
+                for stream in [MAIN, REFUSED] {
+                    let (ports, take) = (world.jetstream.lock().await.ports(), take.clone());
+                    tasks.spawn(async move {
+                        let mut sequence = 0;
+                        for port in ports.into_iter().cycle() {
+                            let _ = read_jetstream(port, stream, &mut sequence, &take).await;
+                            sleep(100).await;
+                        }
+                    });
+                }
+            }
+            _ => {
+                let readable = world.streams.lock().await.readable.clone();
                 tasks.spawn(async move {
-                    let (mut entry, mut sequence) = ("0".to_owned(), 0);
+                    let mut entry = "0".to_owned();
                     loop {
-                        let _ = match kind {
-                            "jetstream" => read_jetstream(port, &mut sequence, &take).await,
-                            _ => read_stream(port, &mut entry, &take).await,
-                        };
+                        let _ = read_stream(&readable, &mut entry, &take).await;
                         sleep(100).await;
                     }
                 });
@@ -115,9 +129,19 @@ pub async fn start(world: &World, ledger: &Arc<SharedLedger>) -> Result<JoinSet<
     Ok(tasks)
 }
 
-async fn read_stream(port: u16, last: &mut String, take: &(impl Fn(&[u8]) + Sync)) -> Result<()> {
+/// Returns when another server is to be read.
+async fn read_stream(
+    readable: &Mutex<u16>,
+    last: &mut String,
+    take: &(impl Fn(&[u8]) + Sync),
+) -> Result<()> {
+    let port = *readable.lock().await;
     let mut connection = brokers::redis(port).await?;
     loop {
+        let reading = readable.lock().await;
+        if *reading != port {
+            return Ok(());
+        }
         let mut range = redis::cmd("XRANGE");
         range.arg("streams").arg(format!("({last}")).arg("+").arg("COUNT").arg(5000);
         for (id, fields) in
@@ -126,20 +150,27 @@ async fn read_stream(port: u16, last: &mut String, take: &(impl Fn(&[u8]) + Sync
             fields.values().for_each(|body| take(body));
             *last = id;
         }
+        drop(reading);
         sleep(50).await;
     }
 }
 
-async fn read_jetstream(port: u16, last: &mut u64, take: &(impl Fn(&[u8]) + Sync)) -> Result<()> {
+async fn read_jetstream(
+    port: u16,
+    stream: &str,
+    last: &mut u64,
+    take: &(impl Fn(&[u8]) + Sync),
+) -> Result<()> {
     let config = pull::Config {
         deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: *last + 1 },
         ack_policy: AckPolicy::None,
         memory_storage: true,
+        num_replicas: 1,
         ..Default::default()
     };
-    let consumer = async_nats::jetstream::new(brokers::nats(port).await?)
-        .create_consumer_on_stream(config, "jetstream")
-        .await?;
+    let mut context = async_nats::jetstream::new(brokers::nats(port).await?);
+    context.set_timeout(Duration::from_secs(2));
+    let consumer = context.create_consumer_on_stream(config, stream).await?;
     let mut messages = consumer.stream().max_messages_per_batch(2000).messages().await?;
     while let Some(message) = tokio::time::timeout(Duration::from_secs(2), messages.next()).await? {
         let message = message?;

@@ -1,49 +1,24 @@
-//! The faults of a round. Each undoes itself, and is counted only if it took effect.
+//! The brief faults of a round. Each undoes itself, and is counted only if it took effect.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nix::sys::signal::Signal;
-use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier};
+use serde_json::json;
 
+use super::destinations::jetstream::MAIN;
+use super::kinds::Brief;
 use super::ledger::Outcome;
-use super::sinks::{DATABASE, KAFKA, NATS, REDIS, SINKS};
-use super::world::{World, stream_config};
+use super::links::Link;
+use super::sinks::{DATABASE, KAFKA, NATS, PUBSUB_REDIS, REDIS, SINKS};
+use super::world::World;
 use super::writers::{draft, finish, poison};
-use crate::process::{retry, sleep};
-use crate::proxy::{Fault, Proxy};
-use crate::{brokers, postgres};
-
-/// Each fault's name, and its weight in the random choice.
-const FAULTS: [(&str, u32); 25] = [
-    ("relay killed", 16),
-    ("relay frozen", 14),
-    ("relay stopped", 8),
-    ("mode changed", 8),
-    ("relay outlived by its requests", 8),
-    ("connections reset", 22),
-    ("connections black-holed", 16),
-    ("connections delayed", 14),
-    ("replies dropped", 22),
-    ("backends terminated", 14),
-    ("walsenders terminated", 8),
-    ("PostgreSQL crashed", 3),
-    ("failover", 1),
-    ("failover to a standby that was behind", 1),
-    ("broker restarted", 4),
-    ("broker paused", 10),
-    ("broker refusing", 6),
-    ("slow transaction", 14),
-    ("prepared transaction", 10),
-    ("giant transaction", 2),
-    ("poison message", 5),
-    ("partition rollover and retention", 6),
-    ("reshard", 4),
-    ("replay", 6),
-    ("sink paused", 3),
-];
+use crate::kafka_proxy::Api;
+use crate::postgres;
+use crate::process::{Process, retry, sleep};
+use crate::proxy::Fault;
 
 pub struct Plan {
-    name: &'static str,
+    kind: Brief,
     /// How long to wait before the fault, in milliseconds. `length` is how long it then lasts.
     delay: u64,
     length: u64,
@@ -51,28 +26,20 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn random(random: &mut Rng) -> Self {
-        let weighted = Vec::from_iter(
-            FAULTS.iter().flat_map(|(name, weight)| (0..*weight).map(move |_| *name)),
-        );
+    pub fn random(kind: Brief, random: &mut Rng) -> Self {
         // A quarter of the faults last longer than the relays' lease of 2 s.
         let length =
             if random.u8(..4) == 0 { random.u64(2500..4000) } else { random.u64(50..1500) };
-        Self {
-            name: weighted[random.usize(..weighted.len())],
-            delay: random.u64(..10_000),
-            length,
-            choice: random.usize(..1 << 20),
-        }
+        Self { kind, delay: random.u64(..10_000), length, choice: random.usize(..1 << 20) }
     }
 
-    pub async fn inject(&self, world: &World) -> Result<Option<&'static str>> {
+    pub async fn inject(&self, world: &World) -> Result<Option<Brief>> {
         sleep(self.delay).await;
         let (relay, pick, sink) =
             (self.choice % 3, self.choice / 3, SINKS[self.choice % SINKS.len()].name);
-        let proxy = match pick % 9 {
+        let link = match pick % 9 {
             8 => &world.writers,
-            proxy => &*world.proxies[relay][proxy.min(DATABASE)],
+            service => &world.links[relay][service.min(DATABASE)],
         };
         let terminate = |whom| {
             format!(
@@ -80,62 +47,71 @@ impl Plan {
             )
         };
         let mut took_effect = true;
-        match self.name {
-            "relay killed"
-            | "relay stopped"
-            | "mode changed"
-            | "relay outlived by its requests" => self.replace(world, relay).await?,
-            "relay frozen" => self.pause(&*world.relays[relay].lock().await).await?,
-            "connections reset" => self.disrupt(proxy, Fault::Down).await,
-            "connections black-holed" => self.disrupt(proxy, Fault::BlackHole).await,
-            "connections delayed" => {
-                self.disrupt(proxy, Fault::Delay(10 + pick as u64 % 400)).await
+        match self.kind {
+            Brief::RelayKilled
+            | Brief::RelayStopped
+            | Brief::ModeChanged
+            | Brief::RelayOutlived => self.replace(world, relay).await?,
+            Brief::RelayFrozen => self.pause(&*world.relays[relay].lock().await).await?,
+            Brief::ConnectionsReset => self.disrupt(link, Fault::Down).await,
+            Brief::ConnectionsBlackHoled => self.disrupt(link, Fault::BlackHole).await,
+            Brief::ConnectionsDelayed => {
+                self.disrupt(link, Fault::Delay(10 + pick as u64 % 400)).await
             }
-            "replies dropped" => self.disrupt(proxy, Fault::DropReplies).await,
-            "backends terminated" => {
+            Brief::RepliesDropped => self.disrupt(link, Fault::DropReplies).await,
+            Brief::ConnectionsThrottled => {
+                self.disrupt(link, Fault::Throttle(20_000 + pick as u64 % 200_000)).await
+            }
+            Brief::KafkaRequestsDelayed => took_effect = self.delay_kafka_requests(world).await,
+            Brief::BackendsTerminated => {
                 took_effect =
                     postgres::run(world.database(), &terminate("random() < 0.3")).await.is_ok()
             }
-            "walsenders terminated" => {
+            Brief::WalsendersTerminated => {
                 took_effect =
                     postgres::run(world.database(), &terminate("backend_type = 'walsender'"))
                         .await
                         .is_ok()
             }
-            "PostgreSQL crashed" => {
+            Brief::PostgresCrashed => {
                 world.cluster.lock().await.primary.ctl("restart -m immediate").await?
             }
-            "failover" => fail_over(world, None).await?,
-            "failover to a standby that was behind" => fail_over(world, Some(self.length)).await?,
-            // NATS 2.9 does not promise to keep what it acknowledged through a kill.
-            "broker restarted" => {
-                world.brokers[pick % 3]
-                    .lock()
-                    .await
-                    .restart(if pick % 3 == NATS { Signal::SIGINT } else { Signal::SIGKILL })
-                    .await?
+            Brief::Failover => fail_over(world, None).await?,
+            Brief::LossyFailover => fail_over(world, Some(self.length)).await?,
+            Brief::BrokerRestarted => match pick % 3 {
+                REDIS => world.streams.lock().await.master.restart(Signal::SIGKILL).await?,
+                NATS => world.jetstream.lock().await.restart().await?,
+                _ => world.kafka.lock().await.restart(relay, Signal::SIGKILL).await?,
+            },
+            Brief::BrokerPaused => self.pause_broker(world, pick % 5, relay).await?,
+            Brief::BrokerRefusing => took_effect = self.refuse(world, pick % 3).await?,
+            Brief::RedisFailover => {
+                let (broker, redis) =
+                    [(REDIS, &world.streams), (PUBSUB_REDIS, &world.pubsub)][pick % 2];
+                let redis = &mut *redis.lock().await;
+                redis.fail_over().await?;
+                world.redirect(broker, redis.master.port);
             }
-            "broker paused" => self.pause(&world.brokers[pick % 5].lock().await.process).await?,
-            "broker refusing" => {
-                let _guard = world.brokers[pick % 3].lock().await;
-                retry("refusing", || refuse(world, pick % 3, true)).await?;
-                sleep(self.length).await;
-                retry("accepting", || refuse(world, pick % 3, false)).await?;
+            Brief::JetstreamLeaderChanged => world.jetstream.lock().await.change_leader().await?,
+            Brief::KafkaLeaderChanged => {
+                world.kafka.lock().await.restart(relay, Signal::SIGTERM).await?
             }
-            "partition rollover and retention" => took_effect = self.roll_over(world).await?,
-            "reshard" => {
+            Brief::Rollover => took_effect = self.roll_over(world).await?,
+            Brief::Reshard => {
                 took_effect = world
                     .command(&format!("reshard {} --timeout 3s", 2 + pick % 7))
                     .await
                     .is_ok_and(|said| said.starts_with("resharded"))
             }
-            "replay" => {
+            Brief::Replay => {
                 took_effect = world
-                    .command(&format!("replay {sink} --from 15s --channel replayed:* --no-wait"))
+                    .command(&format!(
+                        "replay {sink} --from 15s --channel app:replayed:* --no-wait"
+                    ))
                     .await
                     .is_ok()
             }
-            "sink paused" => {
+            Brief::SinkPaused => {
                 let set = |paused| {
                     format!("UPDATE courier.sinks SET paused = {paused} WHERE name = '{sink}'")
                 };
@@ -144,24 +120,88 @@ impl Plan {
                 sleep(self.length).await;
                 postgres::run(world.database(), &set(false)).await?;
             }
-            _ => took_effect = self.run_transaction(world).await.is_ok(),
+            Brief::SlowTransaction
+            | Brief::PreparedTransaction
+            | Brief::GiantTransaction
+            | Brief::PoisonMessage => took_effect = self.run_transaction(world).await.is_ok(),
         }
-        if self.name == "prepared transaction" || self.name.starts_with("failover") {
+        if matches!(self.kind, Brief::PreparedTransaction | Brief::Failover | Brief::LossyFailover)
+        {
             world.commit_prepared().await?;
         }
-        Ok(took_effect.then_some(self.name))
+        Ok(took_effect.then_some(self.kind))
     }
 
-    async fn disrupt(&self, proxy: &Proxy, fault: Fault) {
-        proxy.set(fault);
+    async fn disrupt(&self, link: &Link, fault: Fault) {
+        link.set(fault);
         sleep(self.length).await;
-        proxy.set(Fault::None);
+        link.set(Fault::None);
     }
 
-    async fn pause(&self, process: &crate::process::Process) -> Result<()> {
+    /// Delays several requests in a row. A late EndTxn does harm only if it arrives in the middle
+    /// of a later transaction, so those get the most tries.
+    async fn delay_kafka_requests(&self, world: &World) -> bool {
+        let others = [Api::Produce, Api::Produce, Api::AddPartitionsToTxn, Api::InitProducerId];
+        let mut took_effect = world.kafka_network.delay(others[self.choice % 4], self.length).await;
+        for part in 1..=4 {
+            took_effect |= world.kafka_network.delay(Api::EndTxn, self.length * part / 10).await;
+        }
+        took_effect
+    }
+
+    async fn pause(&self, process: &Process) -> Result<()> {
         process.signal(Signal::SIGSTOP)?;
         sleep(self.length).await;
         process.signal(Signal::SIGCONT)
+    }
+
+    async fn pause_broker(&self, world: &World, broker: usize, node: usize) -> Result<()> {
+        match broker {
+            REDIS => self.pause(&world.streams.lock().await.master.process).await,
+            PUBSUB_REDIS => self.pause(&world.pubsub.lock().await.master.process).await,
+            NATS => {
+                let jetstream = world.jetstream.lock().await;
+                self.pause(jetstream.process(node)).await?;
+                jetstream.wait_for_replicas().await
+            }
+            KAFKA => {
+                let kafka = world.kafka.lock().await;
+                self.pause(kafka.process(node)).await?;
+                kafka.wait_for_replicas().await
+            }
+            _ => self.pause(&world.core_nats.lock().await.nodes[0].process).await,
+        }
+    }
+
+    /// Makes a broker refuse nearly every message for a while. Redis is made to run out of memory.
+    /// The others get a size limit below any message's size, though Kafka's transaction markers
+    /// must still fit.
+    async fn refuse(&self, world: &World, broker: usize) -> Result<bool> {
+        match broker {
+            REDIS => {
+                let redis = world.streams.lock().await;
+                retry("refusing", || redis.set_full(true)).await?;
+                sleep(self.length).await;
+                retry("accepting", || redis.set_full(false)).await?;
+            }
+            NATS => {
+                let jetstream = world.jetstream.lock().await;
+                // A replicated stream's limits cannot safely change under load.
+                if jetstream.is_cluster() {
+                    return Ok(false);
+                }
+                jetstream.limit(MAIN, json!({"max_msg_size": 64})).await?;
+                sleep(self.length).await;
+                jetstream.limit(MAIN, json!({})).await?;
+            }
+            _ => {
+                let kafka = world.kafka.lock().await;
+                kafka.configure("app", Some(("max.message.bytes", "200"))).await?;
+                sleep(self.length).await;
+                kafka.configure("app", None).await?;
+            }
+        }
+        Ok(true)
     }
 
     async fn replace(&self, world: &World, number: usize) -> Result<()> {
@@ -172,38 +212,39 @@ impl Plan {
         // Delay the relay's last requests, so that they reach the brokers after those of the relay
         // that takes over.
         let late =
-            if self.name.contains("outlived") { &world.proxies[number][..KAFKA] } else { &[] };
-        late.iter().for_each(|proxy| proxy.set(Fault::Delay(2500)));
+            if self.kind == Brief::RelayOutlived { &world.links[number][..KAFKA] } else { &[] };
+        late.iter().for_each(|link| link.set(Fault::Delay(2500)));
         sleep(200).await;
         relay
-            .end(if ["relay stopped", "mode changed"].contains(&self.name) {
+            .end(if [Brief::RelayStopped, Brief::ModeChanged].contains(&self.kind) {
                 Signal::SIGTERM
             } else {
                 Signal::SIGKILL
             })
             .await?;
         sleep(if late.is_empty() { self.length } else { 2500 }).await;
-        late.iter().for_each(|proxy| proxy.set(Fault::None));
-        *relay = world.relay(number, was_logical != (self.name == "mode changed"))?;
+        late.iter().for_each(|link| link.set(Fault::None));
+        *relay = world.relay(number, was_logical != (self.kind == Brief::ModeChanged))?;
         Ok(())
     }
 
     async fn run_transaction(&self, world: &World) -> Result<()> {
         let (client, own) =
-            (postgres::connect(world.database()).await?, format!("held:{}", self.choice));
-        let (transaction, sql) = draft(&world.ledger, true, |draft| match self.name {
-            "giant transaction" => draft
-                .batch((0..10_000 + self.choice % 20_000).map(|n| format!("giant:{}", n % 500))),
-            "poison message" => poison(draft),
+            (postgres::connect(world.database()).await?, format!("app:held:{}", self.choice));
+        let (transaction, sql) = draft(&world.ledger, true, |draft| match self.kind {
+            Brief::GiantTransaction => draft.batch(
+                (0..10_000 + self.choice % 20_000).map(|n| format!("app:giant:{}", n % 500)),
+            ),
+            Brief::PoisonMessage => poison(draft),
             _ => draft.publish(&own),
         });
         client.batch_execute(&sql).await?;
-        if self.name == "prepared transaction" {
+        if self.kind == Brief::PreparedTransaction {
             client.batch_execute(&format!("PREPARE TRANSACTION '{transaction}'")).await?;
             sleep(self.length).await;
             return Ok(());
         }
-        sleep(if self.name == "slow transaction" { self.length } else { 0 }).await;
+        sleep(if self.kind == Brief::SlowTransaction { self.length } else { 0 }).await;
         finish(
             &world.ledger,
             &client,
@@ -255,7 +296,7 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     retry("the standby", || postgres::run(cluster.standby.port, &caught_up)).await?;
     {
         let ledger = &mut *world.ledger.lock();
-        ledger.failovers.insert(ledger.round);
+        ledger.slot_losses.insert(ledger.round);
         ledger.lossy_failovers.extend(behind.map(|_| ledger.round));
     }
     if let Some(milliseconds) = behind {
@@ -275,41 +316,5 @@ async fn fail_over(world: &World, behind: Option<u64>) -> Result<()> {
     // commits it.
     retry("a new slot", || world.command("capture add by_slot")).await?;
     cluster.standby = cluster.primary.standby(cluster.proxy.port).await?;
-    Ok(())
-}
-
-/// Makes a broker refuse every message, or accept them again. Redis is made to run out of memory.
-/// The others get a size limit below any message's size, though Kafka's transaction markers must
-/// still fit.
-async fn refuse(world: &World, broker: usize, refusing: bool) -> Result<()> {
-    let port = world.ports[broker];
-    match broker {
-        REDIS => {
-            let mut limit = redis::cmd("CONFIG");
-            limit
-                .arg(&["SET", "maxmemory"])
-                .arg(u8::from(refusing))
-                .exec_async(&mut brokers::redis(port).await?)
-                .await?;
-        }
-        NATS => drop(
-            async_nats::jetstream::new(brokers::nats(port).await?)
-                .update_stream(stream_config(if refusing { 64 } else { -1 }))
-                .await?,
-        ),
-        _ => {
-            let (admin, limit) = (
-                brokers::kafka(port).create::<AdminClient<_>>()?,
-                if refusing { "200" } else { "1048588" },
-            );
-            let topics = ["kafka", "kafka-once"].map(|name| {
-                AlterConfig::new(ResourceSpecifier::Topic(name)).set("max.message.bytes", limit)
-            });
-            let results = admin.alter_configs(&topics, &AdminOptions::new()).await?;
-            results
-                .into_iter()
-                .try_for_each(|result| result.map(drop).map_err(|(_, code)| anyhow!(code)))?;
-        }
-    }
     Ok(())
 }

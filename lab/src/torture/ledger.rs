@@ -35,9 +35,9 @@ pub enum Expect {
     Delivery,
     /// Undone by a savepoint, or cancelled.
     Nothing,
-    /// Too large for any broker, and discarded by the operator.
+    /// Too large for any broker, or without a topic in some. The operator discards it.
     Rejection,
-    /// Captured through a replication slot. It must arrive, unless a failover loses the slot first.
+    /// Captured through a replication slot. It must arrive, unless the slot is lost first.
     DeliveryFromSlot,
 }
 
@@ -64,10 +64,12 @@ pub struct Ledger {
     pub messages: Vec<Message>,
     /// For each sink, in the broker's order.
     pub deliveries: [Vec<Delivery>; SINKS.len()],
-    /// The rounds that had a failover. Those in `lossy_failovers` promoted a standby that was
-    /// behind.
-    pub failovers: BTreeSet<u32>,
+    /// The rounds in which the replication slot was lost.
+    pub slot_losses: BTreeSet<u32>,
+    /// The rounds that promoted a standby that was behind.
     pub lossy_failovers: BTreeSet<u32>,
+    /// The rounds that restored a dump.
+    pub restores: BTreeSet<u32>,
     /// Violations that were found during the run, before the final check.
     pub violations: Vec<String>,
     unconfirmed: BTreeSet<usize>,
@@ -90,11 +92,11 @@ impl SharedLedger {
 
     /// Looks for the markers of unconfirmed transactions. The messages of those that are found
     /// become pending: they must now arrive.
-    pub async fn confirm_commits(&self, port: u16) -> Result<()> {
+    pub async fn confirm_commits(&self, url: &str) -> Result<()> {
         let numbers: Vec<i64> =
             self.lock().unconfirmed.iter().map(|number| *number as i64).collect();
         let ask = || async {
-            Ok(postgres::connect(port)
+            Ok(postgres::connect_to(url)
                 .await?
                 .query("SELECT id FROM commit_markers WHERE id = ANY ($1)", &[&numbers])
                 .await?)
@@ -150,9 +152,17 @@ impl Ledger {
     }
 
     /// Whether a transaction began at most `rounds` before one of `events`.
-    pub fn shortly_before(&self, transaction: usize, events: &BTreeSet<u32>, rounds: u32) -> bool {
+    fn shortly_before(&self, transaction: usize, events: &BTreeSet<u32>, rounds: u32) -> bool {
         let round = self.transactions[transaction].round;
         events.range(round..=round + rounds).next().is_some()
+    }
+
+    /// Whether the database may have gone back to before a transaction, or to before its delivery.
+    /// A failover reaches back by `rounds`. A restore stays within its round, since its dump is
+    /// taken when everything earlier has been delivered.
+    pub fn may_be_undone(&self, transaction: usize, rounds: u32) -> bool {
+        self.shortly_before(transaction, &self.lossy_failovers, rounds)
+            || self.shortly_before(transaction, &self.restores, 0)
     }
 
     pub fn must_arrive(&self, message: &Message) -> bool {
@@ -160,7 +170,7 @@ impl Ledger {
             && match message.expect {
                 Expect::Delivery => true,
                 Expect::DeliveryFromSlot => {
-                    !self.shortly_before(message.transaction, &self.failovers, 1)
+                    !self.shortly_before(message.transaction, &self.slot_losses, 1)
                 }
                 Expect::Nothing | Expect::Rejection => false,
             }

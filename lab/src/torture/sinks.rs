@@ -1,13 +1,16 @@
 //! The sinks that every relay runs, and the brokers that they write to.
 
-/// Indexes into the list of brokers, and into each relay's proxies, where the database comes last.
+/// Indexes into each relay's links, where the database comes last.
 pub const REDIS: usize = 0;
 pub const NATS: usize = 1;
 pub const KAFKA: usize = 2;
 pub const PUBSUB_REDIS: usize = 3;
 pub const CORE_NATS: usize = 4;
 pub const DATABASE: usize = 5;
-pub const PARTITIONS: i32 = 3;
+
+/// The namespaces that have topics, each with its number of partitions in Kafka.
+pub const NAMESPACES: [(&str, i32); 4] =
+    [("app", 3), ("public.by_trigger", 1), ("public.by_slot", 1), ("refused", 1)];
 
 pub struct Sink {
     pub name: &'static str,
@@ -16,9 +19,19 @@ pub struct Sink {
     pub exactly_once: bool,
 }
 
-/// Each sink sends envelopes to one topic, named after the sink. Redis pub/sub and core NATS store
-/// nothing, so they have brokers of their own that are never restarted. After a restart, a
-/// subscriber could not tell which messages the broker had accepted.
+impl Sink {
+    /// Kafka and JetStream have a topic for each namespace, so that one can fail alone. The other
+    /// sinks have one topic.
+    pub fn topic(&self, namespace: &str) -> String {
+        match self.broker {
+            KAFKA | NATS => format!("{}.{namespace}", self.name),
+            _ => self.name.into(),
+        }
+    }
+}
+
+/// Redis pub/sub and core NATS store nothing, so they have brokers of their own that are never
+/// restarted. After a restart, a subscriber could not tell which messages the broker had accepted.
 pub const SINKS: [Sink; 6] = [
     Sink { name: "streams", kind: "redis-streams", broker: REDIS, exactly_once: true },
     Sink { name: "jetstream", kind: "jetstream", broker: NATS, exactly_once: true },

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::progress::wait_for_delivery;
+use super::progress::{RECOVERY_TIMEOUT, wait_for_delivery};
 use super::world::World;
 use crate::postgres;
 use crate::process::sleep;
@@ -17,7 +17,7 @@ pub async fn run(world: &World, end: Instant) -> Result<()> {
     while Instant::now() < end {
         sleep(5000).await;
         world.ledger.next_round();
-        wait_for_delivery(world, None).await?;
+        wait_for_delivery(world, None, RECOVERY_TIMEOUT).await?;
         let sql =
             "SELECT count(*)::float8 FROM pg_stat_activity WHERE application_name = 'pgcourier'";
         let mut sample = [0.0, 0.0, client.query_one(sql, &[]).await?.get(0)];

@@ -6,17 +6,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Result, ensure};
-use async_nats::jetstream::stream::Config as StreamConfig;
-use futures_util::future::join_all;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, RwLock};
 
+use super::destinations::jetstream::JetStream;
+use super::destinations::kafka::{Kafka, Network};
+use super::destinations::redis::Redis;
+use super::kinds::Lasting;
 use super::ledger::SharedLedger;
-use super::sinks::{DATABASE, KAFKA, PARTITIONS, PUBSUB_REDIS, REDIS, SINKS, Sink};
+use super::links::Link;
+use super::sinks::{DATABASE, KAFKA, PUBSUB_REDIS, REDIS, SINKS};
+use super::stages::Stage;
 use super::writers::TABLES;
-use crate::brokers::{self, Broker};
+use crate::nats::Nats;
 use crate::postgres::{self, Postgres};
-use crate::process::{Process, free_port, output, retry};
-use crate::proxy::Proxy;
+use crate::process::{Process, output, retry};
+use crate::proxy::{Fault, Proxy};
 
 const SETTINGS: &str = "fsync = off\nshared_buffers = 256MB\nmax_prepared_transactions = 50\nmax_wal_senders = 20
     max_replication_slots = 20\nwal_keep_size = 512MB\nwal_retrieve_retry_interval = 100ms\ncheckpoint_timeout = 30s";
@@ -24,16 +28,21 @@ const SETTINGS: &str = "fsync = off\nshared_buffers = 256MB\nmax_prepared_transa
 pub struct World {
     pub ledger: Arc<SharedLedger>,
     pub cluster: Mutex<Cluster>,
-    pub brokers: Vec<Mutex<Broker>>,
-    pub ports: Vec<u16>,
+    pub streams: Mutex<Redis>,
+    pub jetstream: Mutex<JetStream>,
+    pub kafka: Mutex<Kafka>,
+    pub pubsub: Mutex<Redis>,
+    pub core_nats: Mutex<Nats>,
     pub relays: Vec<Mutex<Process>>,
-    /// Each relay's proxies, indexed by the constants in [`super::sinks`]. Kafka advertises only
-    /// one address, so the relays share its proxy.
-    pub proxies: Vec<Vec<Arc<Proxy>>>,
-    pub writers: Proxy,
+    /// Each relay's links, indexed by the constants in [`super::sinks`].
+    pub links: Vec<[Link; DATABASE + 1]>,
+    pub kafka_network: Network,
+    pub writers: Link,
+    /// A writer has a read lock during each transaction, so a write lock pauses them all.
+    pub writing: Arc<RwLock<()>>,
+    pub directory: PathBuf,
     primary: AtomicU16,
     binary: PathBuf,
-    directory: PathBuf,
 }
 
 pub struct Cluster {
@@ -42,60 +51,50 @@ pub struct Cluster {
     pub proxy: Proxy,
 }
 
-pub fn stream_config(max_message_size: i32) -> StreamConfig {
-    let duplicate_window = std::time::Duration::from_secs(600);
-    StreamConfig {
-        name: "jetstream".into(),
-        subjects: vec!["jetstream".into()],
-        max_message_size,
-        duplicate_window,
-        ..Default::default()
-    }
-}
-
 impl World {
-    pub async fn start(directory: &Path, binary: &Path, ledger: Arc<SharedLedger>) -> Result<Self> {
-        let advertised = free_port();
-        let ((kafka, proxied), primary, redis, nats, live_redis, live_nats) = tokio::try_join!(
-            Broker::kafka(directory, advertised, &["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]),
+    pub async fn start(
+        directory: &Path,
+        binary: &Path,
+        stage: &Stage,
+        ledger: Arc<SharedLedger>,
+    ) -> Result<Self> {
+        let ((kafka, kafka_network), primary, streams, jetstream, pubsub, core_nats) = tokio::try_join!(
+            Kafka::start(directory, stage.topology),
             Postgres::start(directory, SETTINGS),
-            Broker::redis(directory, true),
-            Broker::nats(directory),
-            Broker::redis(directory, false),
-            Broker::nats(directory),
+            Redis::start(directory, true),
+            JetStream::start(directory, stage),
+            Redis::start(directory, false),
+            Nats::single(&stage.nats.program, directory, ""),
         )?;
-        for sink in SINKS.iter().filter(|sink| sink.broker == KAFKA) {
-            brokers::create_topic(kafka.port, sink.name, PARTITIONS).await?;
-        }
-        async_nats::jetstream::new(brokers::nats(nats.port).await?)
-            .create_stream(stream_config(-1))
-            .await?;
-        let (brokers, proxy) =
-            ([redis, nats, kafka, live_redis, live_nats], Proxy::to(primary.port).await);
-        let (ports, to_kafka) = (
-            Vec::from_iter(brokers.iter().map(|broker| broker.port)),
-            Arc::new(Proxy::between(advertised, proxied).await),
-        );
-        let mut proxies = Vec::new();
+        let (mut links, proxy) = (Vec::new(), Proxy::to(primary.port).await);
         for _ in 0..3 {
-            let own =
-                join_all(ports.iter().chain([&primary.port]).map(|port| Proxy::to(*port))).await;
-            proxies.push(Vec::from_iter(own.into_iter().map(Arc::new)));
+            links.push([
+                Link::to(&[streams.master.port]).await,
+                Link::to(&jetstream.ports()).await,
+                kafka_network.link.clone(),
+                Link::to(&[pubsub.master.port]).await,
+                Link::to(&[core_nats.nodes[0].port]).await,
+                Link::to(&[primary.port]).await,
+            ]);
         }
-        proxies.iter_mut().for_each(|own| own[KAFKA] = to_kafka.clone());
         let mut world = Self {
             ledger,
             primary: primary.port.into(),
-            writers: Proxy::to(primary.port).await,
+            writers: Link::to(&[primary.port]).await,
+            writing: Arc::default(),
             cluster: Mutex::new(Cluster {
                 standby: primary.standby(proxy.port).await?,
                 primary,
                 proxy,
             }),
-            brokers: brokers.map(Mutex::new).into(),
-            ports,
+            streams: streams.into(),
+            jetstream: jetstream.into(),
+            kafka: kafka.into(),
+            pubsub: pubsub.into(),
+            core_nats: core_nats.into(),
             relays: Vec::new(),
-            proxies,
+            links,
+            kafka_network,
             binary: binary.into(),
             directory: directory.into(),
         };
@@ -117,35 +116,58 @@ impl World {
     /// Points every proxy at a new primary.
     pub fn move_to(&self, cluster: &Cluster) {
         self.primary.store(cluster.primary.port, Ordering::Relaxed);
-        let proxies = self
-            .proxies
-            .iter()
-            .map(|proxies| &*proxies[DATABASE])
-            .chain([&self.writers, &cluster.proxy]);
-        proxies.for_each(|proxy| proxy.redirect(cluster.primary.port));
+        self.redirect(DATABASE, cluster.primary.port);
+        self.writers.redirect(cluster.primary.port);
+        cluster.proxy.redirect(cluster.primary.port);
+    }
+
+    /// Sends every relay's new connections to a service to another port.
+    pub fn redirect(&self, service: usize, port: u16) {
+        self.links.iter().for_each(|links| links[service].redirect(port));
+    }
+
+    /// Sets the fault of every relay's link to a service.
+    pub fn set_links(&self, service: usize, fault: Fault) {
+        self.links.iter().for_each(|links| links[service].set(fault));
     }
 
     pub fn relay(&self, number: usize, logical: bool) -> Result<Process> {
-        let proxies = &self.proxies[number];
+        let database = postgres::url(self.links[number][DATABASE].ports()[0]);
+        self.spawn_relay(&number.to_string(), &self.config(number, &database, logical))
+    }
+
+    /// A configuration that reaches the brokers through the links of the relay `number`.
+    pub fn config(&self, number: usize, database: &str, logical: bool) -> String {
         // The short retention is there to make maintenance run often: it runs once per shortest
         // retention.
         let mut config = format!(
-            "database.url = '{}'\nsource.mode = '{}'\nrelay = {{ lease = '2s', drain_timeout = '2s' }}\nretention.dead_letters = '3s'\n",
-            postgres::url(proxies[DATABASE].port),
+            "database.url = '{database}'\nsource.mode = '{}'\nrelay = {{ lease = '2s', drain_timeout = '2s' }}\nretention.dead_letters = '3s'\n",
             if logical { "logical" } else { "polling" }
         );
-        for Sink { name, kind, broker, exactly_once } in SINKS {
-            let port = proxies[broker].port;
-            let address = match broker {
-                KAFKA => format!("brokers = '127.0.0.1:{port}'\nexactly_once = {exactly_once}"),
-                REDIS | PUBSUB_REDIS => format!("url = 'redis://127.0.0.1:{port}'"),
-                _ => format!("url = 'nats://127.0.0.1:{port}'"),
+        for sink in &SINKS {
+            let (key, scheme) = match sink.broker {
+                KAFKA => ("brokers", ""),
+                REDIS | PUBSUB_REDIS => ("url", "redis://"),
+                _ => ("url", "nats://"),
             };
+            let ports = self.links[number][sink.broker].ports();
+            let nodes = ports.iter().map(|port| format!("'{scheme}127.0.0.1:{port}'"));
             config += &format!(
-                "[sinks.{name}]\ntype = '{kind}'\ntopic = '{name}'\nformat = 'envelope'\n{address}\n"
+                "[sinks.{}]\ntype = '{}'\ntopic = '{}'\nformat = 'envelope'\n{key} = [{}]\n",
+                sink.name,
+                sink.kind,
+                sink.topic("{namespace}"),
+                Vec::from_iter(nodes).join(", ")
             );
+            if sink.broker == KAFKA {
+                config += &format!("exactly_once = {}\n", sink.exactly_once);
+            }
         }
-        let file = self.directory.join(format!("relay-{number}.toml"));
+        config
+    }
+
+    pub fn spawn_relay(&self, name: &str, config: &str) -> Result<Process> {
+        let file = self.directory.join(format!("relay-{name}.toml"));
         std::fs::write(&file, config)?;
         Process::spawn(
             Command::new(&self.binary).env_clear().args(["run", "--config"]).arg(&file),
@@ -169,13 +191,21 @@ impl World {
         Ok(())
     }
 
-    /// Does what an operator would: discards the oversized dead letters, unless `keep_poison` is
-    /// set, and retries the others.
-    pub async fn handle_dead_letters(&self, keep_poison: bool) -> Result<()> {
+    /// Does what an operator would: discards the dead letters that are oversized or have no topic,
+    /// unless the `lasting` fault consists of them, and retries the others.
+    pub async fn handle_dead_letters(&self, lasting: Option<Lasting>) -> Result<()> {
+        let client = postgres::connect(self.database()).await?;
+        if lasting != Some(Lasting::TopicsMissing) {
+            // These are too many for a command each. After a deadlock, the next call tries again.
+            let discard = "UPDATE courier.dead_letters SET discarded = true, retry_at = now()
+                           WHERE channel LIKE 'missing-%' AND error IS NOT NULL AND NOT discarded";
+            let _ = client.batch_execute(discard).await;
+        }
         let sql =
             "SELECT sink, channel, min(letter), bool_or(size > 1000000) FROM courier.dead_letters
                    WHERE error IS NOT NULL AND NOT discarded AND retry_at IS NULL GROUP BY 1, 2";
-        let dead_letters = postgres::connect(self.database()).await?.query(sql, &[]).await?;
+        let (dead_letters, keep_poison) =
+            (client.query(sql, &[]).await?, lasting == Some(Lasting::HeldChannel));
         for dead_letter in
             dead_letters.iter().filter(|dead_letter| dead_letter.get(3) && !keep_poison)
         {

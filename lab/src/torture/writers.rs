@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
+use tokio::sync::RwLock;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_util::sync::CancellationToken;
@@ -58,12 +59,12 @@ impl Draft<'_> {
     /// cannot deadlock.
     fn add_random_work(&mut self, writer: u64, random: &mut Rng) {
         let (shared, timer) =
-            (format!("shared:{}", random.u8(..40)), format!("timer:{}", self.ledger.round));
+            (format!("app:shared:{}", random.u8(..40)), format!("app:timer:{}", self.ledger.round));
         match random.u8(..14) {
-            0..3 => {
-                self.batch((0..random.usize(10..70)).map(|_| format!("shared:{}", random.u8(..40))))
-            }
-            3 => self.publish(&format!("replayed:{}", random.u8(..4))),
+            0..3 => self.batch(
+                (0..random.usize(10..70)).map(|_| format!("app:shared:{}", random.u8(..40))),
+            ),
+            3 => self.publish(&format!("app:replayed:{}", random.u8(..4))),
             4 => self.add(
                 Expect::Delivery,
                 &shared,
@@ -71,7 +72,7 @@ impl Draft<'_> {
             ),
             5 => self.add(
                 Expect::Delivery,
-                &format!("own:{writer}"),
+                &format!("app:own:{writer}"),
                 "SELECT courier.publish('$c', '$n', key => '$n', sequenced => false)",
             ),
             6 => {
@@ -112,8 +113,8 @@ impl Draft<'_> {
                 );
                 self.add(
                     Expect::Delivery,
-                    "Order:$n",
-                    "INSERT INTO outbox VALUES (DEFAULT, 'Order', '$n', '$n')",
+                    "app:$n",
+                    "INSERT INTO outbox VALUES (DEFAULT, 'app', '$n', '$n')",
                 );
             }
             _ => {
@@ -132,13 +133,13 @@ impl Draft<'_> {
 
 /// Publishes a message that is too large for every broker, between two normal ones.
 pub fn poison(draft: &mut Draft<'_>) {
-    draft.publish("poison");
+    draft.publish("app:poison");
     draft.add(
         Expect::Rejection,
-        "poison",
+        "app:poison",
         "SELECT courier.publish('$c', to_jsonb(repeat('x', 1100000)), key => '$n')",
     );
-    draft.publish("poison");
+    draft.publish("app:poison");
 }
 
 /// Builds a transaction. Returns its number, and its SQL without the final COMMIT or ROLLBACK.
@@ -184,6 +185,7 @@ pub async fn finish(
 pub async fn write(
     port: u16,
     ledger: Arc<SharedLedger>,
+    writing: Arc<RwLock<()>>,
     writer: u64,
     mut random: Rng,
     rate: u64,
@@ -199,9 +201,14 @@ pub async fn write(
         };
         while !stop.is_cancelled() {
             pace.tick().await;
+            if writing.try_read().is_err() {
+                drop(writing.read().await);
+                pace.reset();
+            }
+            let _writing = writing.read().await;
             let (transaction, sql) = draft(&ledger, random.u8(..6) > 0, |draft| {
                 match writer {
-                0 => draft.add(Expect::Delivery, "alone", "SET LOCAL lock_timeout = '2s'; SELECT courier.publish('$c', '$n', key => '$n')"),
+                0 => draft.add(Expect::Delivery, "app:alone", "SET LOCAL lock_timeout = '2s'; SELECT courier.publish('$c', '$n', key => '$n')"),
                 _ => draft.add_random_work(writer, &mut random),
             }
             });
