@@ -46,6 +46,10 @@ groups:
         expr: increase(pgcourier_retention_losses_total[1h]) > 0 or time() - pgcourier_overtaken_timestamp_seconds < 3600
         labels: { severity: critical }
         annotations: { summary: "Retention dropped messages before they were delivered to a sink" }
+      - alert: PgcourierBrokerLostMessages
+        expr: max by (sink) (pgcourier_broker_losses) > 0
+        labels: { severity: critical }
+        annotations: { summary: "The broker of sink {{ $labels.sink }} has lost messages that it had acknowledged" }
       - alert: PgcourierMaintenanceStalled
         expr: time() - max by (job) (pgcourier_maintenance_timestamp_seconds) > 3600
         for: 10m

@@ -14,6 +14,7 @@ mod format;
 mod headers;
 mod message;
 mod once;
+mod receipt;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
 mod shared_connection;
 mod sink;
@@ -33,6 +34,7 @@ pub use async_trait::async_trait;
 pub use format::Format;
 pub use message::{Encoded, Message, Payload};
 pub use once::{CheckpointKey, Claim, Commit, OnceSink, Stage, Stored};
+pub use receipt::Receipt;
 pub use sink::{Blame, Failure, InFlightWindow, InvalidSetting, Outcome, Rejection, Report, Sink};
 pub use template::{Template, TemplateError};
 #[cfg(any(feature = "nats", feature = "redis"))]

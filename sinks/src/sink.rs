@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
 
-use crate::Message;
+use crate::{Message, Receipt};
 
 /// A destination with at-least-once delivery. For exactly-once, see [`OnceSink`](crate::OnceSink).
 ///
@@ -97,6 +97,23 @@ pub trait Sink: Send + Sync + 'static {
     /// the first message. It should not create or change anything.
     async fn check(&self) -> Result<(), Failure> {
         Ok(())
+    }
+
+    /// For a destination that can lose messages after it has acknowledged them. Returns a receipt for
+    /// each topic on which it has acknowledged any since the last call, or always `None` if the sink
+    /// keeps no receipts.
+    ///
+    /// The relay calls it every few seconds, stores the receipts, and later asks whether the destination
+    /// [`has_lost`](Self::has_lost) them. It reports a loss in the log and the status.
+    fn take_receipts(&self) -> Option<Vec<Receipt>> {
+        None
+    }
+
+    /// Whether there is proof that the destination has lost the message of `receipt`, which may come
+    /// from another relay. A message that retention or a consumer has deleted is not lost. After a
+    /// failure, the relay asks again later.
+    async fn has_lost(&self, _receipt: &Receipt) -> Result<bool, Failure> {
+        Ok(false)
     }
 }
 

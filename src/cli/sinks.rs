@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::output::{Form, print, print_json, print_table};
 use crate::postgres::Client;
 use crate::store::admin::sinks;
+use crate::store::broker_losses;
 use crate::store::status::{self, Sink, age, counted};
 
 /// How long `pause` waits for the relays to finish the batches that they are sending. It is longer
@@ -23,6 +24,8 @@ pub(super) enum Action {
     Resume { name: String },
     /// Delete a sink's cursors and dead letters; refused while a relay is running the sink
     Remove { name: String },
+    /// Stop reporting the messages that a sink's broker has lost, without sending them again
+    AcceptLoss { name: String },
 }
 
 pub(super) async fn run(client: &Client, action: Action) -> Result<()> {
@@ -34,6 +37,13 @@ pub(super) async fn run(client: &Client, action: Action) -> Result<()> {
             print(format_args!("resumed sink {name:?}"))
         }
         Action::Remove { name } => remove(client, &name).await,
+        Action::AcceptLoss { name } => {
+            require(client, &name).await?;
+            match broker_losses::accept(client, &name).await? {
+                true => print(format_args!("status no longer reports the losses of sink {name:?}")),
+                false => print(format_args!("sink {name:?} has no loss to accept")),
+            }
+        }
     }
 }
 

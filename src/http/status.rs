@@ -94,6 +94,12 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
         "When Centrifugo's retention last deleted rows that the sink may not have delivered",
         |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),
     );
+    let help = "Topics in which the broker has lost messages that it had acknowledged";
+    let losses: Family<Labels, Measure> = metrics::add(registry, "broker_losses", help);
+    for Sink { name, .. } in &status.sinks {
+        let count = status.broker_losses.iter().filter(|loss| loss.sink == *name).count();
+        losses.get_or_create(&vec![label("sink", name)]).set(count as f64);
+    }
     let broken = status
         .captures
         .iter()

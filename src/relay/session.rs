@@ -171,6 +171,7 @@ impl<'a> Session<'a> {
             error = locks.lost() => return Err(error),
             () = server_changed.cancelled() => bail!("the server no longer has this relay's locks"),
         }
+        super::audit::finish(&feeds.pool, built).await;
         feeds.pool.close().await;
         Ok(())
     }

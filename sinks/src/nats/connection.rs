@@ -18,12 +18,16 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::core::Turn;
 use super::encoding;
 use super::events::{EventRecorder, Events};
+use super::link::Link;
+use super::overdue::Overdue;
 use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
 use crate::{Failure, InvalidSetting, Rejection};
 
+/// How long the `nats` sink's connection may make no progress.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Reported in place of a panic's own text, which could quote a payload.
 const TASK_FAILED: &str = "a task of the client panicked or was cancelled";
@@ -39,8 +43,13 @@ pub(super) struct Server {
 pub(super) struct Connection {
     pub(super) client: Client,
     pub(super) events: watch::Sender<Events>,
-    /// The core sink's subscription; see `core::echo`.
-    pub(super) echo: tokio::sync::Mutex<Option<(String, async_nats::Subscriber)>>,
+    pub(super) link: Link,
+    /// The server's JetStream domain.
+    pub(super) domain: Option<String>,
+    /// For the `jetstream` sink.
+    pub(super) overdue: Overdue,
+    /// For the `nats` sink, whose shards take turns.
+    pub(super) turn: tokio::sync::Mutex<Turn>,
     runtime: Handle,
     _stop_runtime: oneshot::Sender<()>,
 }
@@ -93,7 +102,6 @@ impl Server {
             .await?
             .name("pgcourier")
             .subscription_capacity(self.subscription_capacity)
-            .request_timeout(Some(RESPONSE_TIMEOUT))
             .event_callback(move |event| {
                 recorder.record(event);
                 async {}
@@ -108,9 +116,12 @@ impl Server {
         let client = connecting.await.map_err(|_| std::io::Error::other(TASK_FAILED))?;
         let client = client.map_err(std::io::Error::other)?;
         Ok(Connection {
+            link: Link::new(client.statistics()),
+            domain: client.server_info().domain,
             client,
             events,
-            echo: tokio::sync::Mutex::default(),
+            overdue: Overdue::default(),
+            turn: tokio::sync::Mutex::default(),
             runtime,
             _stop_runtime,
         })
@@ -176,6 +187,29 @@ impl Connection {
 
     fn mark_broken(&self, cause: &str) {
         self.events.send_modify(|events| _ = events.broken.get_or_insert(cause.into()));
+    }
+
+    /// Like [`unless_broken`](Self::unless_broken), but it also gives up once the connection has made no
+    /// progress for `timeout`.
+    pub(super) async fn unless_stalled<T>(
+        &self,
+        timeout: Duration,
+        work: impl Future<Output = Result<T, String>>,
+    ) -> Result<T, String> {
+        self.unless_broken(async {
+            tokio::select! {
+                biased;
+                result = work => result,
+                () = self.link.stalled(timeout) => Err("the server did not answer".into()),
+            }
+        })
+        .await
+    }
+
+    /// Whether a large message is on its way. A check would wait behind it, and make a slow link look
+    /// like an outage. If the link is dead, the call that sends the message will say so.
+    pub(super) fn is_busy(&self) -> bool {
+        self.link.largest().is_some()
     }
 
     /// Runs `work`, but gives up as soon as the connection breaks. If `work` fails, the connection

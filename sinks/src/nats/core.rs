@@ -3,8 +3,12 @@
 //! After a batch, the sink publishes an *echo*: an empty message to its own inbox. The server
 //! handles a connection's messages in order, so when the echo comes back it has handled the batch.
 //! Every message that it did not deny by then counts as delivered.
+//!
+//! Nothing else comes back, so the echo is also the only sign of progress. One call therefore sends
+//! no more than the link has recently carried in half a second.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
@@ -15,6 +19,27 @@ use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// async-nats queues this many events and drops the rest.
 const EVENT_QUEUE: usize = 128;
+/// How long a call should take at most.
+const CALL_TIME: Duration = Duration::from_millis(500);
+/// A call may always send this many bytes, and at least one message.
+const MIN_WINDOW: usize = 64 << 10;
+
+/// What one call passes on to the next on the same connection.
+#[derive(Default)]
+pub(super) struct Turn {
+    /// The inbox and the subscription for [`echo`].
+    echo: Option<(String, async_nats::Subscriber)>,
+    /// How many bytes a call may send.
+    window: usize,
+}
+
+impl Turn {
+    fn resize_window(&mut self, sent: usize, took: Duration) {
+        // A buffer on the way can make a small window look fast, so it grows only in steps.
+        let fits = (sent as f64 * CALL_TIME.div_duration_f64(took).min(4.0)) as usize;
+        self.window = if took > CALL_TIME { fits } else { fits.max(self.window) };
+    }
+}
 
 /// Publishes each message to a NATS subject.
 pub struct Core(Arc<Server>);
@@ -46,6 +71,9 @@ impl Sink for Core {
     }
 
     async fn check(&self) -> Result<(), Failure> {
+        if self.0.connection().await?.is_busy() {
+            return Ok(());
+        }
         self.send(&[], &mut Report::new(0)).await
     }
 }
@@ -61,27 +89,32 @@ async fn deliver(
     // The lock allows one send at a time, so every event belongs to the current send. The send
     // takes the subscription out of its slot and puts it back on success. If it is cancelled, the
     // subscription is dropped with it, so its late echo cannot be mistaken for the next send's.
-    let mut slot = connection.echo.lock().await;
+    let mut turn = connection.turn.lock().await;
     let mut sent = Vec::with_capacity(messages.len());
     let round_trip = async {
-        let open = match slot.take() {
+        let open = match turn.echo.take() {
             Some(open) => open,
             None => open_echo(connection).await?,
         };
-        let client = &connection.client;
+        let Connection { client, link, .. } = connection;
+        let (began, mut bytes, mut tickets) = (Instant::now(), 0, Vec::new());
         for (index, out) in encode_window(settings, messages, client.max_payload(), report) {
             sent.push(index);
+            bytes += out.subject.len() + out.size;
+            if out.size > MIN_WINDOW {
+                tickets.push(link.ticket(out.size));
+            }
             client.publish_with_headers(out.subject, out.headers, out.body).await.map_err(text)?;
+            if bytes >= turn.window.max(MIN_WINDOW) {
+                break;
+            }
         }
         echo(connection, &open.0).await?;
-        *slot = Some(open);
+        turn.echo = Some(open);
+        turn.resize_window(bytes, began.elapsed());
         Ok(())
     };
-    let timed = async {
-        let result = tokio::time::timeout(RESPONSE_TIMEOUT, round_trip).await;
-        result.unwrap_or_else(|_| Err("the server did not answer".into()))
-    };
-    let result = connection.unless_broken(timed).await;
+    let result = connection.unless_stalled(RESPONSE_TIMEOUT, round_trip).await;
     connection.events.send_modify(|events| {
         for index in sent {
             let subject =

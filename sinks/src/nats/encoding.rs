@@ -25,6 +25,8 @@ pub(super) struct Outgoing {
     pub(super) subject: Subject,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
+    /// The bytes of the headers and the body.
+    pub(super) size: usize,
 }
 
 /// Encodes `message`, with JetStream's `deduplication_id` if one is given. Rejects it if its
@@ -58,7 +60,14 @@ pub(super) fn encode(
             "too large: {size} bytes with headers, and the NATS server's max_payload is {max_payload}"
         )));
     }
-    Ok(Outgoing { subject: subject.into(), headers: map, body })
+    Ok(Outgoing { subject: subject.into(), headers: map, body, size })
+}
+
+/// Whether `headers`, as a stream has stored them, have this `Nats-Msg-Id`.
+pub(super) fn has_deduplication_id(headers: &[u8], id: &str) -> bool {
+    let (headers, id) = (String::from_utf8_lossy(headers), escape_header_value(id));
+    let mut ids = headers.lines().filter_map(|line| line.strip_prefix("Nats-Msg-Id:"));
+    ids.any(|found| found.trim() == id)
 }
 
 pub(super) fn subject(settings: &Settings, message: &Message) -> Result<String, Rejection> {

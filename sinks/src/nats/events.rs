@@ -45,6 +45,11 @@ pub(super) struct Events {
 }
 
 impl Events {
+    /// Whether a publish to `subject` has been denied since `denials` had that value.
+    pub(super) fn is_denied_since(&self, subject: &str, denials: usize) -> bool {
+        self.denied.get(subject).is_some_and(|at| *at > denials)
+    }
+
     fn record(&mut self, event: Event) {
         match event {
             Event::SlowConsumer(_) => self.overflows += 1,

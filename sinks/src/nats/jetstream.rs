@@ -1,25 +1,28 @@
-//! The `jetstream` sink. [`PendingAcks`] publishes its batches.
+//! The `jetstream` sink. [`Batch`] publishes its batches.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::api::{self, ApiError};
+use super::api::{self, ACK_TIMEOUT, ApiError, Empty, Reply};
+use super::batch::{Batch, REPLY_QUEUE};
 use super::connection::{Connection, Server};
-use super::pending_acks::{PendingAcks, REPLY_QUEUE, SinkState};
+use super::pending_acks::SinkState;
+use super::receipts::Receipts;
 use super::settings::Settings;
-use crate::{Failure, InvalidSetting, Message, Report, Sink};
+use super::streams;
+use crate::{Failure, InvalidSetting, Message, Receipt, Report, Sink};
 
 const STREAM_EXISTS: u32 = 10058;
 
 /// Stores each message in the JetStream stream that listens on its subject.
 pub struct JetStream {
     server: Server,
-    name: String,
     create: Option<NewStream>,
-    created: AtomicBool,
+    state: Arc<SinkState>,
 }
 
 /// A stream to create if none has this name. An existing stream is never changed.
@@ -61,17 +64,17 @@ impl JetStream {
             let hint = "use letters, digits, - and _";
             return Err(InvalidSetting::new("create_stream", "not a stream's name", hint));
         }
-        Ok(Self {
-            server: Server::new(settings, REPLY_QUEUE)?,
+        let state = SinkState {
             name: name.into(),
-            create,
-            created: false.into(),
-        })
+            stream_created: false.into(),
+            receipts: Receipts::default(),
+        };
+        Ok(Self { server: Server::new(settings, REPLY_QUEUE)?, create, state: Arc::new(state) })
     }
 
     async fn ensure_stream(&self, connection: &Connection) -> Result<(), String> {
-        let Some(stream) = self.create.as_ref().filter(|_| !self.created.load(Ordering::Relaxed))
-        else {
+        let created = &self.state.stream_created;
+        let Some(stream) = self.create.as_ref().filter(|_| !created.load(Ordering::Relaxed)) else {
             return Ok(());
         };
         let nanos = |span: Option<Duration>| span.unwrap_or_default().as_nanos() as u64;
@@ -82,12 +85,14 @@ impl JetStream {
             "max_age": nanos(stream.max_age),
             "duplicate_window": nanos(stream.duplicate_window),
         });
-        let reply =
+        let reply: Reply =
             api::request(connection, &format!("STREAM.CREATE.{}", stream.name), config).await?;
-        if let Some(error) = reply.error.filter(|error| error.err_code != STREAM_EXISTS) {
+        if let Reply::Error { error } = reply
+            && error.err_code != STREAM_EXISTS
+        {
             return Err(format!("cannot create stream {}: {}", stream.name, error.description));
         }
-        self.created.store(true, Ordering::Relaxed);
+        created.store(true, Ordering::Relaxed);
         Ok(())
     }
 }
@@ -98,25 +103,40 @@ impl Sink for JetStream {
         let connection = self.server.connection().await?;
         let work = async {
             self.ensure_stream(&connection).await?;
-            let sink = SinkState {
-                settings: &self.server.settings,
-                name: &self.name,
-                stream_created: &self.created,
-            };
-            PendingAcks::new(sink, &connection, messages, report).run().await
+            let batch = Batch::new(messages, report);
+            batch.publish(&self.server.settings, &self.state, &connection).await
         };
-        connection.unless_broken(work).await.map_err(|cause| self.server.failure(cause))
+        let result = connection.unless_stalled(ACK_TIMEOUT, work).await;
+        result.map_err(|cause| self.server.failure(cause))
     }
 
     async fn check(&self) -> Result<(), Failure> {
         let connection = self.server.connection().await?;
-        let refusal =
-            api::request(&connection, "STREAM.NAMES", json!({})).await.map(|reply| reply.error);
-        match refusal {
-            Ok(None) => Ok(()),
-            Ok(Some(ApiError { description: cause, .. })) | Err(cause) => {
+        if connection.is_busy() {
+            return Ok(());
+        }
+        match api::request::<Empty>(&connection, "STREAM.NAMES", json!({})).await {
+            Ok(Reply::Ok(_)) => Ok(()),
+            Ok(Reply::Error { error: ApiError { description: cause, .. } }) | Err(cause) => {
                 Err(self.server.failure(cause))
             }
         }
+    }
+
+    fn take_receipts(&self) -> Option<Vec<Receipt>> {
+        Some(self.state.receipts.take())
+    }
+
+    async fn has_lost(&self, receipt: &Receipt) -> Result<bool, Failure> {
+        let (connection, Receipt { topic, position, id, .. }) =
+            (self.server.connection().await?, receipt);
+        let found = async {
+            // Fetching the message is left until something follows it, since it may be large.
+            match streams::last_seq(&connection, topic).await? {
+                Some(last) if last <= *position => Ok(last < *position),
+                _ => streams::lacks(&connection, topic, *position, id).await,
+            }
+        };
+        found.await.map_err(|cause| self.server.failure(cause))
     }
 }
