@@ -1,4 +1,4 @@
-//! Tests of what must stay as it was in version 0.1.0: the digests that old and new relays compare,
+//! Tests of what must stay as it was in the first release: the digests that old and new relays compare,
 //! the names that own stored cursors, and the spellings that a file may use.
 
 use pgcourier_sinks::Format;
@@ -36,12 +36,18 @@ fn from_url(url: &str) -> Result<BuiltSink, ConfigError> {
     Loader::new().sink_url(url).load().map(|config| only_sink(&config))
 }
 
+/// The keys that the first release has no digest for.
+const LATER_KEYS: [&str; 6] =
+    ["cursor_topic", "sentinel_master", "cluster", "max_len", "max_age", "create_stream"];
+
 #[track_caller]
 fn assert_digests(sink: &BuiltSink, present: &[(&str, &str)]) {
     let keys = "type url brokers topic record_key format exactly_once channels exclude types \
         match_headers add_headers on_reject";
     let absent = keys.split(' ').map(|key| (key, ABSENT));
-    assert_eq!(sink.digests, serde_json::Value::from_iter(absent.chain(present.iter().copied())));
+    let mut digests = sink.digests.clone();
+    digests.as_object_mut().unwrap().retain(|key, _| !LATER_KEYS.contains(&key.as_str()));
+    assert_eq!(digests, serde_json::Value::from_iter(absent.chain(present.iter().copied())));
 }
 
 #[test]
@@ -173,6 +179,39 @@ fn a_file_has_the_digests_that_it_had() {
             ("exactly_once", "58203987-4433-50e9-abc8-23db796278ba"),
         ],
     );
+}
+
+#[test]
+fn the_later_keys_have_the_digests_that_they_had() {
+    let kafka = "type = 'kafka'\nbrokers = 'a:1'";
+    let redis = "type = 'redis-streams'\nurl = 'redis://a'";
+    let jetstream = "type = 'jetstream'\nurl = 'nats://a'";
+    let default_topic = pgcourier_sinks::kafka::Settings::new(String::new()).cursor_topic;
+    for (sink, key, value, digest) in [
+        (kafka, "cursor_topic", "", "15d1604c-4309-542e-8e20-cd2d18e245c9"),
+        (
+            kafka,
+            "cursor_topic",
+            &format!("'{default_topic}'"),
+            "15d1604c-4309-542e-8e20-cd2d18e245c9",
+        ),
+        (kafka, "cursor_topic", "'other'", "218fcbb5-fb75-54d3-9e73-4bfa2825261a"),
+        (redis, "sentinel_master", "", "0b503316-be4c-565d-8bd3-abb7d880915e"),
+        (redis, "sentinel_master", "'m'", "d2e8605f-88e9-5dd9-addb-1a368f650077"),
+        (redis, "cluster", "", "68eb96c4-2c59-511c-8e67-e02a493265f7"),
+        (redis, "cluster", "false", "68eb96c4-2c59-511c-8e67-e02a493265f7"),
+        (redis, "max_len", "5", "f797f61e-a392-5acf-af25-b46057f1c8e8"),
+        (redis, "max_age", "'1m'", "5b4dbc00-d729-5797-94a1-1036a67f48bd"),
+        (
+            jetstream,
+            "create_stream",
+            "{ name = 's', subjects = ['b', 'a'] }",
+            "a18146c0-02c7-532d-a480-c88b1e3324a5",
+        ),
+    ] {
+        let line = if value.is_empty() { String::new() } else { format!("{key} = {value}") };
+        assert_eq!(from_file(&format!("{sink}\n{line}")).digests[key], digest, "{key} = {value}");
+    }
 }
 
 #[test]

@@ -2,20 +2,26 @@
 //! these in the database and warn if they differ. Credentials are left out.
 //!
 //! Relays of different versions compare digests with each other, so the keys and the text that is
-//! hashed must never change. Tests pin them.
+//! hashed must never change. Tests pin them. A key can be added, because each key is compared only
+//! among the relays that store it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use pgcourier_sinks::Format;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::config::{
-    FORMATS, JetStream, Nats, OnReject, Redis, RedisStreams, Secret, SinkConfig, SinkKind, name_of,
+    FORMATS, JetStream, Nats, NewStream, OnReject, Redis, RedisStreams, Secret, SinkConfig,
+    SinkKind, name_of,
 };
 
-/// Of the keys that depend on the type of sink, those that have a digest.
+/// Of the keys that depend on the type of sink, those that have a digest for every type.
 const TYPE_KEYS: [&str; 6] = ["url", "brokers", "topic", "record_key", "format", "exactly_once"];
+
+/// The sinks crate has this default too, but only in a build with Kafka.
+const DEFAULT_CURSOR_TOPIC: &str = "pgcourier-cursors";
 
 /// A JSON object with a digest for each key, whether or not the sink sets it.
 pub(super) fn of(sink: &SinkConfig) -> Value {
@@ -42,7 +48,38 @@ pub(super) fn of(sink: &SinkConfig) -> Value {
         (key, json!([[], is_set.then(|| BTreeMap::from_iter(headers))]))
     });
     let hash = |value: Value| Uuid::new_v5(&Uuid::nil(), value.to_string().as_bytes()).to_string();
-    lists.chain(tables).map(|(key, value)| (key, hash(value))).collect()
+    let settings = lists.chain(tables).chain(effective_settings(&sink.kind));
+    settings.map(|(key, value)| (key, hash(value))).collect()
+}
+
+/// The settings that only this type of sink has a digest for. They are hashed by their effect, so a
+/// default that is written out equals one that is left out.
+fn effective_settings(kind: &SinkKind) -> Vec<(&'static str, Value)> {
+    let servers = |redis: &Redis| {
+        vec![("sentinel_master", json!(redis.sentinel_master)), ("cluster", json!(redis.cluster))]
+    };
+    let milliseconds = |time: &Option<Duration>| time.map(|time| time.as_millis().to_string());
+    match kind {
+        SinkKind::RedisPubSub(redis) => servers(redis),
+        SinkKind::RedisStreams(RedisStreams { redis, max_len, max_age }) => {
+            let max_age = milliseconds(max_age);
+            [servers(redis), vec![("max_len", json!(max_len)), ("max_age", json!(max_age))]]
+                .concat()
+        }
+        // A relay that creates no stream uses the one that another creates, so they do not differ.
+        SinkKind::JetStream(JetStream { create_stream: Some(stream), .. }) => {
+            let NewStream { name, subjects, replicas, max_age, duplicate_window } = stream;
+            let times = [max_age, duplicate_window].map(milliseconds);
+            vec![("create_stream", json!([name, BTreeSet::from_iter(subjects), replicas, times]))]
+        }
+        SinkKind::Kafka(kafka) => {
+            let topic = kafka.cursor_topic.as_deref().unwrap_or(DEFAULT_CURSOR_TOPIC);
+            vec![("cursor_topic", json!(topic))]
+        }
+        SinkKind::Stdout(_) | SinkKind::Nats(_) | SinkKind::JetStream(_) | SinkKind::Custom(_) => {
+            Vec::new()
+        }
+    }
 }
 
 /// The values of those [`TYPE_KEYS`] that this type of sink has.

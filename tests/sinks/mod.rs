@@ -2,6 +2,7 @@
 
 mod kafka;
 mod kafka_cursors;
+mod kafka_late_requests;
 mod kafka_refusals;
 mod kafka_topics;
 mod kafka_transactions;

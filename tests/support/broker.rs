@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use pgcourier_lab::kafka_proxy::KafkaProxy;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use tokio::sync::MutexGuard;
 
 use super::{Db, Proxy, Seen, eventually, first_deliveries, port_of, unique};
 
@@ -212,21 +214,22 @@ impl Broker {
 
     /// Puts a proxy between the sinks and the server. Kafka advertises only one proxy port, so its
     /// tests take turns: keep the returned guard until the test ends.
-    pub async fn behind_proxy(&mut self) -> (Proxy, Option<tokio::sync::MutexGuard<'static, ()>>) {
-        static KAFKA_PROXY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    pub async fn behind_proxy(&mut self) -> (Proxy, Option<MutexGuard<'static, ()>>) {
         let (proxy, guard) = if self.kind.is_kafka() {
-            let guard = KAFKA_PROXY.lock().await;
-            let port = port_of("KAFKA_PROXY");
-            eventually("the port is free", async || {
-                std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
-            })
-            .await;
+            let (port, guard) = kafka_proxy_port().await;
             (Proxy::between(port, port_of("KAFKA_BEHIND_PROXY")).await, Some(guard))
         } else {
             (Proxy::to(self.server).await, None)
         };
         self.port = proxy.port;
         (proxy, guard)
+    }
+
+    /// Like [`behind_proxy`](Self::behind_proxy), with a proxy that can hold single requests back.
+    pub async fn behind_kafka_proxy(&mut self) -> (KafkaProxy, MutexGuard<'static, ()>) {
+        let (port, guard) = kafka_proxy_port().await;
+        self.port = port;
+        (KafkaProxy::between(port, port_of("KAFKA_BEHIND_PROXY")).await.unwrap(), guard)
     }
 
     /// The TOML table for a sink called `name`. More keys can be appended.
@@ -333,6 +336,14 @@ impl Broker {
             ));
         }
     }
+}
+
+async fn kafka_proxy_port() -> (u16, MutexGuard<'static, ()>) {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let (port, guard) = (port_of("KAFKA_PROXY"), TURN.lock().await);
+    let is_free = async || std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    eventually("the port is free", is_free).await;
+    (port, guard)
 }
 
 fn no_timeouts() -> redis::AsyncConnectionConfig {

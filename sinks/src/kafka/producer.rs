@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
@@ -56,7 +57,10 @@ impl Producer {
         extra: &[(&str, &str)],
     ) -> Result<Self, Failure> {
         let batch_size = cluster.batch_size();
-        let config = cluster.producer_config(batch_size, linger, extra);
+        let mut config = cluster.producer_config(batch_size, linger, extra);
+        if config.get("debug").is_some() {
+            config.set_log_level(RDKafkaLogLevel::Debug);
+        }
         let inner = config.create_with_context(Context::default());
         let inner = inner.map_err(|error| cluster.failure(describe(&error)))?;
         let inner = polling::start(inner, poll).map_err(|error| {
@@ -242,22 +246,6 @@ impl Producer {
             }
             Err(code) => self.topic_rejection(to, code).map_or(Ok(Err(code)), Err),
         }
-    }
-
-    /// Queues a cursor record, keyed by `checkpoint_key`, for partition 0 of the cursor topic.
-    pub(super) fn enqueue_cursor(
-        &self,
-        checkpoint_key: &str,
-        value: &str,
-        index: usize,
-        pending: &mut PendingReports,
-    ) -> Result<(), Failure> {
-        let record =
-            BaseRecord::with_opaque_to(&self.cluster.settings.cursor_topic, pending.opaque(index));
-        let queued = self.inner.send(record.key(checkpoint_key).payload(value).partition(0));
-        queued.map_err(|(error, _)| self.failure(error))?;
-        pending.queued += 1;
-        Ok(())
     }
 
     /// Returns a rejection if the error `code` is down to this record of `size` bytes or to its topic.

@@ -1,7 +1,7 @@
-//! What librdkafka reports to the polling thread: each record's delivery report, and client errors.
+//! What librdkafka reports to the polling thread: delivery reports, client errors and log lines.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
@@ -69,6 +69,9 @@ pub(super) struct Context {
     /// The client's latest error. A call that times out does not say why, but this often does.
     pub(super) last_error: Mutex<Option<String>>,
     polling_panicked: AtomicBool,
+    /// How many TxnOffsetCommit and EndTxn requests the client has logged as sent, retries included.
+    /// It logs them only with `debug = protocol`.
+    pub(super) commit_requests: AtomicUsize,
 }
 
 impl Context {
@@ -83,7 +86,12 @@ impl Context {
 }
 
 impl ClientContext for Context {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
+        let requests = ["Sent TxnOffsetCommitRequest", "Sent EndTxnRequest"];
+        if facility == "SEND" && requests.iter().any(|request| line.contains(request)) {
+            self.commit_requests.fetch_add(1, Ordering::SeqCst);
+        }
+    }
 
     fn error(&self, error: KafkaError, reason: &str) {
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {

@@ -3,36 +3,50 @@
 //! The checkpoint key is the producer's `transactional.id`, so the broker fences off earlier
 //! leaders. A transaction costs the broker as much as a thousand records, so during a backlog one
 //! transaction covers several batches.
+//!
+//! A claim replaces its producer whenever the old one's [epoch] is spent. The broker lets any
+//! new producer fence the others, even that of a newer leader. So every claim commits its term before
+//! it is used, and a claim that has replaced its producer checks that the last commit is its own:
+//!
+//! 1. A, with term 7, aborts a transaction and freezes. Its last cursor is at offset 40.
+//! 2. B claims the key, which commits term 8 and the same position at offset 43.
+//! 3. A wakes up and starts a new producer. It finds 43 and not 40, and fails without writing.
+//! 4. B finds itself fenced, and claims again.
+
+mod epoch;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use epoch::Epoch;
 use rdkafka::consumer::ConsumerGroupMetadata;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::producer::Producer as _;
-use rdkafka::{Offset, TopicPartitionList};
 
 use super::cluster::{Cluster, Linger};
-use super::cursors;
-use super::producer::{Producer, TIMEOUT};
+use super::cursors::{Encoded, Found, LoweredLimit, Reader, Writer};
+use super::producer::Producer;
 use super::reports::PendingReports;
 use super::routing::{by_partition, route};
 use super::settings::Settings;
+use super::topics::Address;
 use crate::{
     CheckpointKey, Claim, Commit, Failure, InvalidSetting, Message, OnceSink, Rejection, Stage,
     Stored,
 };
 
 /// Produces a record for each message. A `read_committed` consumer sees each exactly once.
-pub struct TransactionalKafka(Arc<Cluster>);
+pub struct TransactionalKafka {
+    cluster: Arc<Cluster>,
+    cursor_limit: LoweredLimit,
+}
 
 struct KafkaClaim {
-    producer: Producer,
+    epoch: Epoch,
     checkpoint_key: String,
-    term: i64,
     group: Arc<ConsumerGroupMetadata>,
-    /// Whether a transaction is open. Between calls, that means that it holds staged messages.
-    in_transaction: bool,
+    cursors: Writer,
+    /// The offset of the last committed cursor that this claim knows of.
+    pointer: Option<i64>,
 }
 
 /// The result of adding a batch to the transaction.
@@ -41,12 +55,25 @@ enum Produced {
     All(Option<i64>),
     /// None of the batch is in the transaction, because these messages were rejected.
     Nothing(Vec<(usize, Rejection)>),
+    /// The transaction was aborted because the cursor's records were too large. The next will be smaller.
+    CursorTooLarge,
+}
+
+/// What became of a batch's records.
+#[derive(Default)]
+struct Outcome {
+    rejected: Vec<(usize, Rejection)>,
+    /// The error of a message that is not itself at fault.
+    error: Option<Code>,
+    /// The cursor's offset or error, if it was sent.
+    cursor: Option<Result<i64, Code>>,
 }
 
 impl TransactionalKafka {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        Ok(Self(Arc::new(Cluster::new(settings)?)))
+        let cluster = Arc::new(Cluster::new(settings)?);
+        Ok(Self { cluster, cursor_limit: LoweredLimit::default() })
     }
 }
 
@@ -58,139 +85,155 @@ impl OnceSink for TransactionalKafka {
         term: i64,
     ) -> Result<(Box<dyn Claim>, Stored), Failure> {
         let checkpoint_key = checkpoint_key.to_string();
-        // With sparse connections, librdkafka never reconnects for a commit that loses its broker.
-        let extra =
-            [("transactional.id", &*checkpoint_key), ("enable.sparse.connections", "false")];
-        let producer = Producer::new(&self.0, Linger::Briefly, &extra)?;
-        producer.check().await?;
-        let closing_admin = cursors::ensure_topic(&producer).await?;
-        let (cluster, name) = (self.0.clone(), checkpoint_key.clone());
-        producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
-        let (group, stored) = producer
-            .call(move |_| cursors::read(cluster.config(), &cluster.settings.cursor_topic, &name))
-            .await?;
-        producer.join(closing_admin).await?;
-        let claim = KafkaClaim {
-            producer,
-            checkpoint_key,
-            term,
-            group: Arc::new(group),
-            in_transaction: false,
-        };
+        let epoch = Epoch::start(&self.cluster, &checkpoint_key).await?;
+        let (cluster, key) = (self.cluster.clone(), checkpoint_key.clone());
+        let read = epoch.producer.call(move |_| {
+            let reader = Reader::new(&cluster, &key)?;
+            let (group, pointer) = (reader.group()?, reader.pointer()?);
+            let found = pointer.map(|offset| reader.cursor_at(offset)).transpose()?;
+            Ok((Arc::new(group), pointer, found.unwrap_or_default()))
+        });
+        let (group, pointer, Found { stored, parts }) = read.await?;
+        let limit = self.cursor_limit.clone();
+        let cursors = Writer::new(checkpoint_key.clone(), term.max(stored.term), parts, limit);
+        let mut claim = KafkaClaim { epoch, checkpoint_key, group, cursors, pointer };
+        if stored.term < term {
+            claim.commit_with(&[], stored.position.as_deref()).await?;
+        }
         Ok((Box::new(claim), stored))
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        Producer::new(&self.0, Linger::Never, &[])?.check().await
+        Producer::new(&self.cluster, Linger::Never, &[])?.check().await
     }
 }
 
 impl KafkaClaim {
-    /// Adds `messages`, and the cursor at `position`, to the transaction.
+    /// Replaces the producer, and fails if the key has been claimed since this claim's last commit.
+    async fn renew(&mut self) -> Result<(), Failure> {
+        let (cluster, key) = (self.epoch.producer.cluster.clone(), self.checkpoint_key.clone());
+        let epoch = Epoch::start(&cluster, &key).await?;
+        let pointer = epoch.producer.call(move |_| Reader::new(&cluster, &key)?.pointer()).await?;
+        if pointer != self.pointer {
+            return Err(epoch.producer.failure("another relay has claimed the shard"));
+        }
+        self.epoch = epoch;
+        Ok(())
+    }
+
+    /// Adds `messages` and `cursor` to the transaction.
     async fn produce(
         &mut self,
         messages: &[Message],
-        position: Option<&str>,
+        cursor: Option<&Encoded>,
     ) -> Result<Produced, Failure> {
-        let producer = &self.producer;
-        let addresses = route(producer, messages).await?;
+        let has_staged = self.epoch.is_in_transaction();
+        if self.epoch.is_spent() {
+            self.renew().await?;
+        }
+        let addresses = route(&self.epoch.producer, messages).await?;
         // Reject before producing anything. Aborted records still take space in the log, and
         // `read_uncommitted` consumers see them.
         let unrouted = addresses.iter().map(|to| to.as_ref().err().cloned()).enumerate();
-        let mut rejected: Vec<_> =
-            unrouted.filter_map(|(index, why)| Some((index, why?))).collect();
+        let rejected: Vec<_> = unrouted.filter_map(|(index, why)| Some((index, why?))).collect();
         if !rejected.is_empty() {
             return Ok(Produced::Nothing(rejected));
         }
         let order = by_partition(messages, &addresses);
         let addresses: Vec<_> = addresses.into_iter().flatten().collect();
-        let has_staged = std::mem::replace(&mut self.in_transaction, true);
         if !has_staged {
-            if producer.batch_size < producer.cluster.batch_size() {
-                return Err(producer.failure("reconnecting to try larger batches again"));
-            }
-            producer.call(|inner| inner.begin_transaction()).await?;
+            self.epoch.begin().await?;
         }
+        let outcome = self.send(messages, &addresses, order, cursor).await?;
+        let cursor_error = outcome.cursor.and_then(Result::err);
+        let has_shrunk = Option::zip(cursor, cursor_error)
+            .is_some_and(|(cursor, code)| self.cursors.shrink_after(cursor, code));
+        let producer = &self.epoch.producer;
+        let aborted = match (outcome.rejected.first(), outcome.error, cursor_error) {
+            (None, None, None) => return Ok(Produced::All(outcome.cursor.and_then(Result::ok))),
+            (Some((_, rejection)), ..) if has_staged => {
+                return Err(producer.failure(&rejection.reason));
+            }
+            (Some(_), ..) => Produced::Nothing(outcome.rejected),
+            _ if has_shrunk && !has_staged => Produced::CursorTooLarge,
+            (None, None | Some(Code::PurgeQueue), Some(code)) => {
+                let topic = &producer.cluster.settings.cursor_topic;
+                let problem = format!("cannot write to the cursor topic {topic:?}: {code}");
+                return Err(producer.failure(problem));
+            }
+            (None, Some(code), _) => return Err(producer.failure(code)),
+        };
+        // A refusal can leave the producer unable to abort. Failing for that would hide the rejection.
+        if !self.epoch.abort().await {
+            self.renew().await?;
+        }
+        Ok(aborted)
+    }
+
+    /// Sends the messages in `order` and the cursor, and waits for the broker's answers.
+    async fn send(
+        &self,
+        messages: &[Message],
+        addresses: &[Address],
+        order: Vec<usize>,
+        cursor: Option<&Encoded>,
+    ) -> Result<Outcome, Failure> {
+        let producer = &self.epoch.producer;
         let mut pending = PendingReports::with_capacity(messages.len() + 1);
-        let (mut sizes, mut error) = (vec![0; messages.len()], None);
+        let (mut sizes, mut outcome) = (vec![0; messages.len()], Outcome::default());
         for index in order {
             match producer.enqueue(&addresses[index], &messages[index], index, &mut pending) {
                 Ok(Ok(size)) => sizes[index] = size,
-                Ok(Err(code)) => error = Some(code),
-                Err(rejection) => rejected.push((index, rejection)),
+                Ok(Err(code)) => outcome.error = Some(code),
+                Err(rejection) => outcome.rejected.push((index, rejection)),
             }
         }
-        let cursor = position.map(|position| format!("{} {position}", self.term));
-        let queued = cursor.map(|cursor| {
-            producer.enqueue_cursor(&self.checkpoint_key, &cursor, messages.len(), &mut pending)
-        });
-        let mut cursor_offset = None;
+        if let Some(cursor) = cursor {
+            let queued =
+                self.cursors.enqueue_if_single(producer, cursor, messages.len(), &mut pending);
+            outcome.cursor = queued.err().map(Err);
+        }
         for (index, result) in producer.collect(pending).await? {
             match (addresses.get(index), result) {
-                (None, Ok(offset)) => cursor_offset = Some(offset),
+                (None, written) => outcome.cursor = Some(written),
                 (Some(_), Ok(_)) => {}
-                (to, Err(code)) => {
-                    match to.and_then(|to| producer.classify_error(to, sizes[index], code)) {
-                        Some(rejection) => rejected.push((index, rejection)),
-                        // One failed record makes librdkafka purge its queue, and the purged
-                        // records are reported first. Prefer the error that caused the purge.
-                        None if error.is_none_or(|first| first == Code::PurgeQueue) => {
-                            error = Some(code)
-                        }
-                        None => {}
+                (Some(to), Err(code)) => match producer.classify_error(to, sizes[index], code) {
+                    Some(rejection) => outcome.rejected.push((index, rejection)),
+                    // One failed record makes librdkafka purge its queue, and the purged records
+                    // are reported first. Prefer the error that caused the purge.
+                    None if outcome.error.is_none_or(|first| first == Code::PurgeQueue) => {
+                        outcome.error = Some(code)
                     }
-                }
+                    None => {}
+                },
             }
         }
-        match (rejected.first(), error) {
-            (Some((_, rejection)), _) if has_staged => {
-                Err(self.producer.failure(&rejection.reason))
-            }
-            (Some(_), _) => {
-                self.producer.call(|inner| inner.abort_transaction(TIMEOUT)).await?;
-                self.in_transaction = false;
-                Ok(Produced::Nothing(rejected))
-            }
-            // A refused record leaves a gap in the producer's sequence numbers, which can remain
-            // after the abort. Only a new producer is sure to work.
-            (None, Some(Code::PurgeQueue)) => queued.transpose().and(Err(self
-                .producer
-                .failure("reconnecting because the broker refused an earlier record"))),
-            (None, Some(code)) => queued.transpose().and(Err(self.producer.failure(code))),
-            (None, None) => queued.transpose().and(Ok(Produced::All(cursor_offset))),
+        if let (Some(cursor), None, None) = (cursor, outcome.cursor, outcome.error)
+            && outcome.rejected.is_empty()
+        {
+            outcome.cursor = Some(self.cursors.write(producer, cursor).await?);
         }
+        Ok(outcome)
     }
 
-    async fn finish(&self, cursor_offset: i64) -> Result<(), Failure> {
-        let (group, cluster) = (self.group.clone(), self.producer.cluster.clone());
-        self.producer
-            .call(move |inner| {
-                let mut list = TopicPartitionList::new();
-                list.add_partition_offset(
-                    &cluster.settings.cursor_topic,
-                    0,
-                    Offset::Offset(cursor_offset),
-                )?;
-                inner.send_offsets_to_transaction(&list, &group, TIMEOUT)?;
-                // librdkafka counts the last delivery report as outstanding for a moment after its
-                // callback has run. A commit that starts in that moment sleeps for 100 ms, so wait
-                // for the count to reach zero.
-                let since = std::time::Instant::now();
-                while inner.in_flight_count() > 0 && since.elapsed().as_millis() < 20 {
-                    std::thread::yield_now();
+    async fn commit_with(
+        &mut self,
+        messages: &[Message],
+        position: Option<&str>,
+    ) -> Result<Commit, Failure> {
+        loop {
+            let cursor = self.cursors.encode(position);
+            match self.produce(messages, Some(&cursor)).await? {
+                Produced::CursorTooLarge => {}
+                Produced::Nothing(rejected) => return Ok(Commit::Rejected(rejected)),
+                Produced::All(offset) => {
+                    let offset = offset.ok_or_else(|| self.epoch.producer.failure(Code::Fail))?;
+                    self.epoch.commit(self.group.clone(), offset).await?;
+                    self.cursors.committed(&cursor);
+                    self.pointer = Some(offset);
+                    return Ok(Commit::Stored);
                 }
-                inner.commit_transaction(TIMEOUT)
-            })
-            .await
-    }
-}
-
-/// Aborts the open transaction. The next claim would abort it too, but claiming needs the database,
-/// which may be down, and `read_committed` consumers are blocked until then.
-impl Drop for KafkaClaim {
-    fn drop(&mut self) {
-        if self.in_transaction {
-            self.producer.abandon_transaction();
+            }
         }
     }
 }
@@ -201,17 +244,11 @@ impl Claim for KafkaClaim {
         Ok(match self.produce(messages, None).await? {
             Produced::All(_) => Stage::Staged,
             Produced::Nothing(rejected) => Stage::Rejected(rejected),
+            Produced::CursorTooLarge => Stage::Declined,
         })
     }
 
     async fn commit(&mut self, messages: &[Message], position: &str) -> Result<Commit, Failure> {
-        match self.produce(messages, Some(position)).await? {
-            Produced::Nothing(rejected) => Ok(Commit::Rejected(rejected)),
-            Produced::All(offset) => {
-                self.finish(offset.ok_or_else(|| self.producer.failure(Code::Fail))?).await?;
-                self.in_transaction = false;
-                Ok(Commit::Stored)
-            }
-        }
+        self.commit_with(messages, Some(position)).await
     }
 }
