@@ -146,14 +146,8 @@ async fn a_claim_outlasts_a_rejection_but_not_a_later_claim() {
     let sink = TransactionalKafka::new(settings(&broker)).unwrap();
     let key = CheckpointKey::new(Uuid::nil(), &broker.prefix, 0);
     let (mut old, _) = sink.claim(&key, 1).await.unwrap();
-    for _ in 0..4 {
-        //TMP
-        let t = std::time::Instant::now(); //TMP
-        is_rejected(&mut *old, "0").await;
-        eprintln!("reject {:?}", t.elapsed()); //TMP
-        stores(&mut *old, &[message(1)], "1").await;
-        eprintln!("store {:?}", t.elapsed()); //TMP
-    } //TMP
+    is_rejected(&mut *old, "0").await;
+    stores(&mut *old, &[message(1)], "1").await;
     is_rejected(&mut *old, "2").await;
     let _new = sink.claim(&key, 2).await.unwrap();
     let failure = old.commit(&[message(1)], "3").await.unwrap_err().to_string();

@@ -7,7 +7,20 @@ use nix::sys::signal::Signal;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Db, Kind, Process, assert_in_order, eventually, free_port, tls_file};
+use crate::support::{
+    Broker, Db, Kind, Process, assert_in_order, eventually, free_port, on_nats_versions, tls_file,
+};
+
+on_nats_versions!(
+    tls_with_a_client_certificate_and_a_password,
+    doctor_notices_a_server_without_jetstream,
+    a_token_in_the_url_or_by_itself,
+    a_credentials_file,
+    a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost,
+    more_channels_than_the_client_can_have_in_flight,
+    a_jetstream_cluster_that_loses_its_leader_stores_each_once,
+    jetstream_drops_the_relays_repeats_and_nothing_else,
+);
 
 struct Nats {
     port: u16,
@@ -16,12 +29,12 @@ struct Nats {
 }
 
 impl Nats {
-    async fn start(db: &Db, settings: &str) -> Self {
+    async fn start(program: &str, db: &Db, settings: &str) -> Self {
         let port = free_port();
         let file = db.file(format!("listen: 127.0.0.1:{port}\n{settings}\n"));
         Self {
             port,
-            process: Process::serve(Command::new("nats-server").args(["-c", &file]), port).await,
+            process: Process::serve(Command::new(program).args(["-c", &file]), port).await,
             file,
         }
     }
@@ -53,17 +66,19 @@ fn jetstream(db: &Db, name: &str) -> String {
     format!("server_name: {name}\njetstream {{ store_dir: {:?} }}", db.directory.path().join(name))
 }
 
-#[tokio::test]
-async fn tls_with_a_client_certificate_and_a_password() {
+async fn tls_with_a_client_certificate_and_a_password(program: &str) {
     let db = Db::new().await;
     let [ca, cert, key, client_cert, client_key] =
         ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"].map(tls_file);
     let tls = format!(
         "tls {{ cert_file: {cert:?}, key_file: {key:?}, ca_file: {ca:?}, verify: true, timeout: 20 }}"
     );
-    let nats =
-        Nats::start(&db, &format!("{tls}\nauthorization {{ user: relay, password: \"SECRET@\" }}"))
-            .await;
+    let nats = Nats::start(
+        program,
+        &db,
+        &format!("{tls}\nauthorization {{ user: relay, password: \"SECRET@\" }}"),
+    )
+    .await;
     let keys = format!("ca_file = '{ca}'\ncert_file = '{client_cert}'\nkey_file = '{client_key}'");
     let options =
         async_nats::ConnectOptions::with_user_and_password("relay".into(), "SECRET@".into());
@@ -73,20 +88,18 @@ async fn tls_with_a_client_certificate_and_a_password() {
     nats.carries(&db, "relay:SECRET%40@", &keys, options).await;
 }
 
-#[tokio::test]
-async fn doctor_notices_a_server_without_jetstream() {
+async fn doctor_notices_a_server_without_jetstream(program: &str) {
     let db = Db::new().await;
-    let nats = Nats::start(&db, "").await;
+    let nats = Nats::start(program, &db, "").await;
     let sink =
         format!("sinks.s = {{ type = 'jetstream', url = 'nats://127.0.0.1:{}' }}", nats.port);
     let doctor = db.command(&["doctor", "--config", &db.file(sink)]).ends_with(1).await;
     assert!(doctor.output().contains("JetStream"), "{}", doctor.output());
 }
 
-#[tokio::test]
-async fn a_token_in_the_url_or_by_itself() {
+async fn a_token_in_the_url_or_by_itself(program: &str) {
     let db = Db::new().await;
-    let nats = Nats::start(&db, "authorization { token: SECRET }").await;
+    let nats = Nats::start(program, &db, "authorization { token: SECRET }").await;
     for (login, keys) in [("SECRET@", ""), ("", "token = 'SECRET'")] {
         nats.carries(&db, login, keys, async_nats::ConnectOptions::with_token("SECRET".into()))
             .await;
@@ -102,8 +115,7 @@ fn jwt(issuer: &KeyPair, subject: &KeyPair, nats: Value) -> String {
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
 }
 
-#[tokio::test]
-async fn a_credentials_file() {
+async fn a_credentials_file(program: &str) {
     let db = Db::new().await;
     let (operator, account, user) =
         (KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_user());
@@ -124,18 +136,18 @@ async fn a_credentials_file() {
         account.public_key()
     );
     let options = async_nats::ConnectOptions::with_credentials_file(&credentials).await.unwrap();
-    Nats::start(&db, &trust)
+    Nats::start(program, &db, &trust)
         .await
         .carries(&db, "", &format!("credentials_file = '{credentials}'"), options)
         .await;
 }
 
-#[tokio::test]
-async fn a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost() {
+async fn a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost(program: &str) {
     for kind in [Kind::Nats, Kind::JetStream] {
         let db = Db::new().await;
         let users = "users: [{ user: test, password: test }, { user: relay, password: other, permissions: { publish: { deny: \"*.denied\" } } }]";
         let nats = Nats::start(
+            program,
             &db,
             &format!("{}\nno_auth_user: test\nauthorization {{ {users} }}", jetstream(&db, "n")),
         )
@@ -169,10 +181,10 @@ async fn a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost() {
     }
 }
 
-#[tokio::test]
-async fn more_channels_than_the_client_can_have_in_flight() {
+async fn more_channels_than_the_client_can_have_in_flight(program: &str) {
     let db = Db::new().await;
-    let broker = Broker::on(Kind::JetStream, &db, crate::support::port_of("NATS"));
+    let nats = Nats::start(program, &db, &jetstream(&db, "n")).await;
+    let broker = Broker::on(Kind::JetStream, &db, nats.port);
     db.publish_many(12_000, 12_000).await;
     let config = format!(
         "{}create_stream = {{ name = '{1}', subjects = '{1}.>' }}",
@@ -189,8 +201,7 @@ async fn more_channels_than_the_client_can_have_in_flight() {
     assert_eq!(stream.cached_info().state.messages, 12_000);
 }
 
-#[tokio::test]
-async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once() {
+async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once(program: &str) {
     let db = Db::new().await;
     let routes = [(); 3].map(|()| free_port());
     let list = routes.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
@@ -198,7 +209,8 @@ async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once() {
     for (n, route) in routes.iter().enumerate() {
         let cluster = format!("cluster {{ name: c, listen: 127.0.0.1:{route}, routes: [{list}] }}");
         nodes.push(
-            Nats::start(&db, &format!("{}\n{cluster}", jetstream(&db, &format!("n{n}")))).await,
+            Nats::start(program, &db, &format!("{}\n{cluster}", jetstream(&db, &format!("n{n}"))))
+                .await,
         );
     }
     let urls: Vec<_> = nodes.iter().map(|node| format!("nats://127.0.0.1:{}", node.port)).collect();
@@ -228,10 +240,11 @@ async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once() {
     assert!(!relay.log().contains("parked"));
 }
 
-#[tokio::test]
-async fn jetstream_drops_the_relays_repeats_and_nothing_else() {
+async fn jetstream_drops_the_relays_repeats_and_nothing_else(program: &str) {
     let db = Db::new().await;
-    let broker = Broker::new(Kind::JetStream, &db).await;
+    let nats = Nats::start(program, &db, &jetstream(&db, "n")).await;
+    let broker = Broker::on(Kind::JetStream, &db, nats.port);
+    broker.create_topic(None).await;
     let headers = json!({"X-Nats-Msg-Id": "Nats-Msg-Id"});
     let id = uuid::Uuid::nil();
     db.exec(&format!("SELECT courier.publish('c' || n, '1', id => '{id}', headers => '{headers}') FROM generate_series(1, 40) n")).await;

@@ -72,3 +72,19 @@ macro_rules! on_sinks {
     };
 }
 pub(crate) use on_sinks;
+
+/// Makes a test of each `async fn name(program: &str)` for each version of `nats-server`.
+macro_rules! on_nats_versions {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::support::on_nats_versions!(@ $test: system = 0, v2_10_29 = 1, v2_15 = 2);
+        }
+    )+};
+    (@ $test:ident: $($name:ident = $index:literal),+) => {$(
+        #[tokio::test]
+        async fn $name() {
+            super::$test(&pgcourier_lab::nats::programs().unwrap()[$index]).await;
+        }
+    )+};
+}
+pub(crate) use on_nats_versions;
