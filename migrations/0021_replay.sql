@@ -1,5 +1,6 @@
 -- What a replay has yet to pass, and which messages must not be sent again. See
 -- definitions/replay.sql and definitions/discards.sql.
+-- Definitions: bef78c2864ce16db3dac2c98037fd30457e1ceaa97e84e98779c6a2147fcf4bd
 
 ALTER TABLE @schema@.replays ADD COLUMN remaining int8multirange NOT NULL DEFAULT '{}';
 
