@@ -188,7 +188,7 @@ async fn keys_columns_and_partitions_may_change(via: &str) {
     db.run("capture remove t").await;
     db.exec("INSERT INTO t VALUES ('d', 4)").await;
     let left = "SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication)
-                     + (SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal) + (SELECT count(*) FROM courier.captures)";
+                     + (SELECT count(*) FROM pg_trigger WHERE tgfoid = 'courier.capture_change'::regproc) + (SELECT count(*) FROM courier.captures)";
     assert_eq!((db.value::<i64>(left).await, db.captured().await.len()), (0, 8));
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 
 use crate::support::{
-    Broker, Cluster, Db, Dump, Kind, Mode, Seen, eventually, on_sinks, pg_command, setting, unique,
+    Broker, Cluster, Db, Dump, Kind, Mode, Seen, eventually, on_sinks, pg_command, unique,
 };
 
 on_sinks!(a_copy_from_a_template_is_its_own_installation: redis_streams, jetstream, kafka_once);
@@ -117,6 +117,8 @@ async fn a_database_that_may_be_a_copy_delivers_nothing_until_it_is_told() {
     let original = Db::alone_with_one_shard().await;
     let broker = Broker::new(Kind::RedisStreams, &original).await;
     deliver(&original, &broker, 10).await;
+    // All the tests' clusters are copies of one template, and so have one identifier.
+    original.exec("UPDATE courier.home SET system_identifier = 1").await;
     let dump = Dump::of(&original).await;
     for (answer, delivered) in [("new", 10), ("keep", 20)] {
         let db = Db::empty().await;
@@ -215,7 +217,9 @@ async fn a_failover_and_pg_upgrade_keep_the_id() {
     let (old_port, new_port) = (db.port.to_string(), new.port.to_string());
     let mut upgrade = pg_command("pg_upgrade");
     upgrade.args(["-U", "admin", "-N", "-p", &old_port, "-P", &new_port, "-D", "data"]);
-    new.run(upgrade.arg("-d").arg(db.cluster().data()).arg("-b").arg(setting("PG_BIN")));
+    new.run(
+        upgrade.arg("-d").arg(db.cluster().data()).arg("-b").arg(std::env::var("PG_BIN").unwrap()),
+    );
     new.ctl(&["start"]);
     let db = Db::open(new.port, &db.name, Some(new)).await;
     deliver(&db, &broker, 10).await;

@@ -95,7 +95,7 @@ async fn tables_that_are_emptied_and_loaded_again_are_noticed(mode: Mode) {
                               FROM pg_tables WHERE schemaname = 'courier'); END $$",
     )
     .await;
-    dump.restore(&db, &["--data-only"]).await;
+    dump.restore(&db, &["--data-only", "--disable-triggers"]).await;
     db.publish_many(150, 1).await;
     assert_stream_arrived(&db, &db.sees(250).await).await;
     db.led_in(mode, &relay).await;

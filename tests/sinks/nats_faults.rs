@@ -73,6 +73,12 @@ impl Setup {
         assert_eq!(seen.len(), count);
     }
 
+    async fn parks_for(&self, reason: &str) {
+        self.db.status_says("is blocked by rejected messages on 1 channel").await;
+        let list = self.db.run("dead-letters list").await;
+        assert!(list.contains(reason), "{list}");
+    }
+
     async fn deliver(&self, count: usize) {
         self.db.publish_many(count, 2).await;
         self.db.drained().await;
@@ -128,7 +134,7 @@ async fn a_full_subject_delays_only_its_channel(program: &str) {
     setup.db.drained().await;
     setup.db.publish("c:later", 1).await;
     setup.has_each_once(26).await;
-    setup.db.status_says("maximum messages per subject exceeded").await;
+    setup.parks_for("maximum messages per subject exceeded").await;
     setup.configure("UPDATE", limits(100)).await;
     setup.has_each_once(29).await;
 }
@@ -148,7 +154,7 @@ async fn a_reply_that_is_not_from_a_stream_is_no_acknowledgement(program: &str) 
     }
     setup.db.publish_many(10, 2).await;
     setup.has_each_once(10).await;
-    setup.db.status_says("no stream listens").await;
+    setup.parks_for("no stream listens").await;
 }
 
 /// The channel takes over 20 seconds, and the stream remembers an id for 10.

@@ -135,7 +135,11 @@ async fn streams_leave_a_former_master_that_still_takes_writes() {
 async fn pubsub_loses_nothing_during_a_sentinel_failover_and_outlives_the_sentinels() {
     let Pair { db, old, new, broker, .. } =
         Pair::start("redis-server", Kind::RedisPubSub, "").await;
-    let monitor = format!("sentinel monitor main 127.0.0.1 {} 2", old.port);
+    // Sentinel disconnects the subscribers of a server that it promotes, unless CLIENT is renamed.
+    let monitor = format!(
+        "sentinel monitor main 127.0.0.1 {} 2\nsentinel rename-command main CLIENT EXISTS",
+        old.port
+    );
     let mut sentinels = Vec::new();
     for _ in 0..2 {
         sentinels.push(Redis::run("redis-server", &["--sentinel"], &monitor).await);

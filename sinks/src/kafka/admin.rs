@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
 use rdkafka::metadata::Metadata;
 
 use super::cluster::describe;
@@ -62,19 +62,21 @@ impl Admin {
         }
     }
 
-    /// The value of the setting `name`, if the user may read it and the broker answers in time.
-    pub(super) async fn setting<T: std::str::FromStr>(
+    /// The settings of a topic or a broker, if the user may read them and the broker answers in time.
+    pub(super) async fn settings(
         &self,
         of: ResourceSpecifier<'_>,
-        name: &str,
         timeout: Duration,
-    ) -> Option<T> {
+    ) -> Option<ConfigResource> {
         let options = AdminOptions::new().request_timeout(Some(timeout));
         let request = self.0.as_ref()?.describe_configs([&of], &options);
         let mut results = tokio::time::timeout(timeout, request).await.ok()?.ok()?;
-        let resource = results.pop()?.ok()?;
-        resource.get(name)?.value.as_ref()?.parse().ok()
+        results.pop()?.ok()
     }
+}
+
+pub(super) fn setting<T: std::str::FromStr>(of: &ConfigResource, name: &str) -> Option<T> {
+    of.get(name)?.value.as_ref()?.parse().ok()
 }
 
 /// Destroying a client blocks until its threads have ended, which must not happen on a thread of the

@@ -16,6 +16,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::codes;
 use super::layout::{Answer, Layout, Partition};
+use super::topic_settings::TopicSettings;
 use crate::Rejection;
 
 /// A topic in use is looked up again this often. It is less often if there are many, to keep to
@@ -48,6 +49,8 @@ pub(super) struct Directory {
     propagation: Duration,
     /// Whether asking about a topic creates it, if that is known.
     pub(super) auto_creates: Option<bool>,
+    /// Whether the sink writes in transactions.
+    pub(super) is_transactional: bool,
     /// When a missing topic last appeared.
     appeared: Option<Instant>,
 }
@@ -63,8 +66,8 @@ struct Entry {
     spread_over: usize,
     /// For how long the answers have been `Missing` or `Shrunk`.
     unsettled: Duration,
-    /// The topic's `min.insync.replicas`, and when that was read.
-    min_in_sync: Option<(Instant, Option<usize>)>,
+    /// The topic's settings, and when they were read.
+    settings: Option<(Instant, TopicSettings)>,
 }
 
 enum State {
@@ -87,16 +90,19 @@ impl Entry {
         matches!(self.state, State::Found(_)) || self.is_younger_than(REFUSAL_LASTS, now)
     }
 
-    fn needs_min_in_sync(&self, answer: &Answer, now: Instant) -> bool {
-        answer.as_ref().is_ok_and(|partitions| partitions.iter().any(Partition::lacks_replicas))
-            && self.min_in_sync.is_none_or(|(read, _)| now - read >= SETTING_LASTS)
+    fn needs_settings(&self, answer: &Answer, is_transactional: bool, now: Instant) -> bool {
+        let Ok(partitions) = answer else { return false };
+        let are_due = self.settings.is_none_or(|(read, settings)| {
+            now - read >= SETTING_LASTS || settings.may_refuse_markers
+        });
+        are_due && (is_transactional || partitions.iter().any(Partition::lacks_replicas))
     }
 }
 
 impl Directory {
     pub(super) fn new(propagation: Duration, auto_creates: Option<bool>) -> Self {
         let (entries, queue) = Default::default();
-        Self { entries, queue, propagation, auto_creates, appeared: None }
+        Self { entries, queue, propagation, auto_creates, is_transactional: false, appeared: None }
     }
 
     /// For how long a topic must be absent to count as missing.
@@ -130,7 +136,7 @@ impl Directory {
                 is_pending: false,
                 spread_over: 0,
                 unsettled: Duration::ZERO,
-                min_in_sync: None,
+                settings: None,
             };
             self.entries.insert(name.into(), entry);
             return self.doubt(name, now);
@@ -176,8 +182,14 @@ impl Directory {
         let Some(entry) = entry else { return Err(unavailable("is being looked up")) };
         Err(match &entry.state {
             State::Found(partitions) => {
-                let min_in_sync = entry.min_in_sync.and_then(|(_, value)| value);
-                return Ok(Layout { partitions: partitions.clone(), min_in_sync });
+                let settings = entry.settings.map(|(_, settings)| settings).unwrap_or_default();
+                match settings.transaction_problem(name).filter(|_| self.is_transactional) {
+                    Some(problem) => Rejection::transient(problem),
+                    None => {
+                        let min_in_sync = settings.min_in_sync;
+                        return Ok(Layout { partitions: partitions.clone(), min_in_sync });
+                    }
+                }
             }
             State::Missing if entry.unsettled >= self.grace(now) => {
                 Rejection::transient(format!("topic {name:?} does not exist"))
@@ -249,7 +261,9 @@ impl Directory {
         for name in std::mem::take(&mut self.queue) {
             let Some(entry) = self.entries.get_mut(&name) else { continue };
             match (all.get(&name), &entry.state) {
-                (Some(answer), _) if !entry.needs_min_in_sync(answer, asked) => {
+                (Some(answer), _)
+                    if !entry.needs_settings(answer, self.is_transactional, asked) =>
+                {
                     self.answered(&name, asked, answer.clone());
                 }
                 (None, State::Missing) => {
@@ -264,14 +278,16 @@ impl Directory {
         }
     }
 
-    /// Whether it takes the topic's `min.insync.replicas` to tell what `answer` means.
-    pub(super) fn needs_min_in_sync(&self, name: &str, answer: &Answer, now: Instant) -> bool {
-        self.entries.get(name).is_some_and(|entry| entry.needs_min_in_sync(answer, now))
+    /// Whether it takes the topic's settings to tell what `answer` means.
+    pub(super) fn needs_settings(&self, name: &str, answer: &Answer, now: Instant) -> bool {
+        self.entries
+            .get(name)
+            .is_some_and(|entry| entry.needs_settings(answer, self.is_transactional, now))
     }
 
-    pub(super) fn set_min_in_sync(&mut self, name: &str, value: Option<usize>, now: Instant) {
+    pub(super) fn set_settings(&mut self, name: &str, settings: TopicSettings, now: Instant) {
         if let Some(entry) = self.entries.get_mut(name) {
-            entry.min_in_sync = Some((now, value));
+            entry.settings = Some((now, settings));
         }
     }
 
@@ -280,11 +296,12 @@ impl Directory {
     pub(super) fn timed_out(&mut self, name: &str, partition: usize, now: Instant) {
         if let Some(entry) = self.entries.get_mut(name)
             && entry.is_younger_than(REFUSAL_LASTS, now)
-            && matches!(entry.min_in_sync, Some((_, None)))
+            && let Some((read, settings @ TopicSettings { min_in_sync: None, .. })) =
+                &mut entry.settings
             && let State::Found(partitions) = &entry.state
             && let Some(partition) = partitions.get(partition).filter(|it| it.lacks_replicas())
         {
-            entry.min_in_sync = Some((now, Some(partition.in_sync + 1)));
+            (*read, settings.min_in_sync) = (now, Some(partition.in_sync + 1));
         }
     }
 }
@@ -352,7 +369,7 @@ mod tests {
     fn a_timeout_stands_in_for_a_minimum_of_replicas_that_cannot_be_read() {
         let (mut directory, at) = directory(None);
         directory.record("t", at(0), found(1, 1));
-        directory.set_min_in_sync("t", None, at(0));
+        directory.set_settings("t", TopicSettings::default(), at(0));
         assert!(directory.outage("t", 0, at(0)).is_none());
         directory.timed_out("t", 0, at(1));
         assert!(directory.outage("t", 0, at(1)).is_some());

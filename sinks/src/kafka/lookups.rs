@@ -22,10 +22,11 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 
-use super::admin::Admin;
+use super::admin::{Admin, setting};
 use super::directory::{Directory, Lookup};
 use super::layout::Answer;
 use super::producer::METADATA_TIMEOUT;
+use super::topic_settings::TopicSettings;
 use crate::Rejection;
 
 /// How long a send waits for lookups, once it knows that the brokers are there.
@@ -39,7 +40,7 @@ const MIN_LIST_PAUSE: Duration = Duration::from_millis(250);
 const FAILED_LIST_PAUSE: Duration = Duration::from_secs(60);
 /// While topics are missing, how often to read whether brokers create them.
 const AUTO_CREATION_REFRESH: Duration = Duration::from_secs(30);
-/// The lookup of a topic that lacks replicas waits this long for its settings.
+/// How long a lookup waits for the topic's settings, if it needs them.
 const TOPIC_SETTING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The client is replaced after it has been told this often that a topic is missing.
 const MAX_MISSING: usize = 1000;
@@ -255,8 +256,8 @@ impl Worker {
             self.next_auto_creation = Instant::now() + AUTO_CREATION_REFRESH;
             let (admin, broker) = (self.admin()?, ResourceSpecifier::Broker(broker));
             let request = async move {
-                let name = "auto.create.topics.enable";
-                Reply::AutoCreation(admin.setting(broker, name, METADATA_TIMEOUT).await)
+                let all = admin.settings(broker, METADATA_TIMEOUT).await;
+                Reply::AutoCreation(all.and_then(|all| setting(&all, "auto.create.topics.enable")))
             };
             self.requests.push(request.boxed());
         }
@@ -267,13 +268,14 @@ impl Worker {
 async fn look_up(admin: Arc<Admin>, shared: Arc<Shared>, name: String) -> Reply {
     let asked = Instant::now();
     let result = admin.topic(&name).await;
-    let needs_minimum = result
+    let needs_settings = result
         .as_ref()
-        .is_ok_and(|(answer, _)| shared.directory.lock().needs_min_in_sync(&name, answer, asked));
-    if needs_minimum {
+        .is_ok_and(|(answer, _)| shared.directory.lock().needs_settings(&name, answer, asked));
+    if needs_settings {
         let topic = ResourceSpecifier::Topic(&name);
-        let minimum = admin.setting(topic, "min.insync.replicas", TOPIC_SETTING_TIMEOUT).await;
-        shared.directory.lock().set_min_in_sync(&name, minimum, asked);
+        let settings = admin.settings(topic, TOPIC_SETTING_TIMEOUT).await;
+        let settings = settings.as_ref().map(TopicSettings::read).unwrap_or_default();
+        shared.directory.lock().set_settings(&name, settings, asked);
     }
     Reply::Topic { name, asked, result }
 }

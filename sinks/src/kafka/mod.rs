@@ -14,6 +14,7 @@ mod reports;
 mod routing;
 mod settings;
 mod stall;
+mod topic_settings;
 mod topics;
 mod transactional;
 

@@ -73,6 +73,7 @@ impl TransactionalKafka {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
         let cluster = Arc::new(Cluster::new(settings)?);
+        cluster.lookups.directory().is_transactional = true;
         Ok(Self { cluster, cursor_limit: LoweredLimit::default() })
     }
 }
