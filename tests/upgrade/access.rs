@@ -39,7 +39,7 @@ async fn may_execute(db: &Db, prefix: &str, function: &str) -> Vec<String> {
 async fn upgrade_to_the_next_version(db: &Db) {
     let script = release::upgrade_script(db).await;
     let begin = &script[..script.find("\n-- 00").unwrap()];
-    let is_file_name = |line: &&str| line.starts_with("-- definitions/") && line.ends_with(".sql");
+    let is_file_name = |line: &&str| line.starts_with("-- definitions/") && !line.contains(".sql");
     let first_definitions = format!("\n{}\n", script.lines().find(is_file_name).unwrap());
     let rest = &script[script.find(&first_definitions).unwrap()..];
     let migration = r#"DROP FUNCTION courier.put, courier.clear;
