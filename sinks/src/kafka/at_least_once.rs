@@ -266,6 +266,8 @@ mod tests {
     #[tokio::test]
     async fn a_partition_that_loses_its_leader_is_unavailable_until_it_has_one() {
         let kafka = MockCluster::new(1).unwrap();
+        // From version 10 the reply names the new leader, and the mock crashes if there is none.
+        kafka.apiversion(RDKafkaApiKey::Produce, Some(0), Some(9)).unwrap();
         let sink = Kafka::new(Settings::new(kafka.bootstrap_servers())).unwrap();
         for topic in ["lost", "kept"] {
             kafka.create_topic(topic, 1, 1).unwrap();

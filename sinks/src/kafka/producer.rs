@@ -328,6 +328,7 @@ mod tests {
         let kafka = MockCluster::new(1).unwrap();
         kafka.create_topic("t", 1, 1).unwrap();
         let producer = producer(kafka.bootstrap_servers(), polling::poll);
+        assert!(producer.cluster.lookups.resolve(&["t"]).await.unwrap()[0].is_ok());
         assert_eq!(producer.collect(queue_one(&producer)).await.unwrap(), [(0, Ok(0))]);
         let mut pending = queue_one(&producer);
         pending.queued += 1;
