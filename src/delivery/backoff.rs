@@ -1,6 +1,7 @@
 //! Reporting a shard's failures, and pausing before the next attempt.
 
 use anyhow::{Result, ensure};
+use pgcourier_sinks::Blame;
 
 use super::context::ShardContext;
 use super::refusals::Refusal;
@@ -40,6 +41,7 @@ impl<'a> Backoff<'a> {
         self.refused.failed(&rejection.reason);
         let cause =
             format!("{} (message {id} on channel {channel:?} is waiting)", rejection.reason);
-        self.shard.store.report(Some(Trouble { cause: &cause, is_sink_outage: false }));
+        let is_sink_outage = rejection.blame == Blame::Unknown && self.shard.store.is_unproven();
+        self.shard.store.report(Some(Trouble { cause: &cause, is_sink_outage }));
     }
 }

@@ -69,6 +69,9 @@ pub(crate) trait ShardStore: Send + Sync {
     /// Adds to the count that `status` shows.
     fn count_delivered(&self, messages: usize);
 
+    /// Whether this relay has delivered nothing to the sink yet, and another relay could lead instead.
+    fn is_unproven(&self) -> bool;
+
     /// Sets or clears the error that `status` shows.
     fn report(&self, trouble: Option<Trouble<'_>>);
 

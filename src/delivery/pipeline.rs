@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use anyhow::Result;
-use pgcourier_sinks::{Blame, Message, Rejection};
+use pgcourier_sinks::{Message, Rejection};
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
@@ -15,7 +15,7 @@ use super::filter::Filter;
 use super::large::{Ended, LargeCalls};
 use super::progress::Progress;
 use super::redelivery::Redelivery;
-use super::refusals::{Evidence, Refusals};
+use super::refusals::{Evidence, Refusals, blame_for};
 use super::steps;
 use super::turn::{TURN, Turn};
 use super::writer::{self, Origin, Request, SendResult, Writer};
@@ -312,12 +312,8 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     /// Takes out of the rejected messages, and defers, those that are not known to be at fault.
     fn defer_refused(&mut self, result: &mut SendResult, stored_before: u64) {
         let on_reject = self.shard.sink.config.on_reject;
-        if on_reject == OnReject::Stop {
-            // Stopping parks nothing, so it needs no evidence.
-            let rejections = result.rejected.iter_mut().map(|(_, rejection)| rejection);
-            rejections
-                .filter(|it| it.blame == Blame::Unknown)
-                .for_each(|it| it.blame = Blame::Message);
+        for (_, rejection) in &mut result.rejected {
+            rejection.blame = blame_for(rejection, on_reject, self.shard.store.is_unproven());
         }
         let evidence = Evidence {
             stored_before,

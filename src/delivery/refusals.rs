@@ -20,6 +20,7 @@ use pgcourier_sinks::{Blame, Message, Rejection};
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use crate::config::OnReject;
 use crate::cursor::Seq;
 
 /// How many times a message must be refused before it can be blamed.
@@ -59,6 +60,19 @@ pub(super) struct Evidence {
     /// Whether only what is stored after the second refusal counts. A success at about the time of the
     /// first may be the last one before an outage.
     pub(super) is_strict: bool,
+}
+
+/// Whose fault to take a `rejection` for, which is not always what the sink says.
+pub(super) fn blame_for(rejection: &Rejection, on_reject: OnReject, is_unproven: bool) -> Blame {
+    match (rejection.blame, on_reject) {
+        // Stopping parks nothing, so it needs no evidence.
+        (Blame::Unknown | Blame::Message, OnReject::Stop) => Blame::Message,
+        // Say that a second relay has a user who may log in but not write. It would park every message
+        // of its shards as denied. So it must deliver one first, or else it stands by, and the other
+        // relay tries them.
+        (Blame::Message, _) if is_unproven && rejection.is_transient() => Blame::Unknown,
+        (blame, _) => blame,
+    }
 }
 
 impl Default for Refusals {

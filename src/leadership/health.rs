@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::Destination;
 use crate::cursor::Shard;
+use crate::store::locks::Peers;
 use crate::tasks::catch_panic;
 
 /// How long an outage still counts when no shard is retrying, so that nothing can confirm it.
@@ -63,6 +64,7 @@ struct Evidence {
     /// By the latest check or delivery.
     checked: Fitness,
     delivered_at: Option<Instant>,
+    has_able_peer: bool,
     outage: Option<Outage>,
     /// The shards whose latest attempt met an outage.
     failing: BTreeSet<Shard>,
@@ -118,7 +120,15 @@ impl Health {
         self.evidence.lock().failing.remove(&shard);
     }
 
-    pub(super) fn set_has_peers(&self, has_peers: bool) {
+    /// Whether this relay has delivered nothing yet, while another one is leading without a failure.
+    pub(super) fn is_unproven(&self) -> bool {
+        let evidence = self.evidence.lock();
+        evidence.delivered_at.is_none() && evidence.has_able_peer
+    }
+
+    pub(super) fn set_peers(&self, peers: Peers) {
+        self.evidence.lock().has_able_peer = peers.able > 0;
+        let has_peers = peers.running > 0;
         self.has_peers.send_if_modified(|known| std::mem::replace(known, has_peers) != has_peers);
     }
 

@@ -200,6 +200,10 @@ impl Lock {
         }
     }
 
+    pub(crate) fn is_unproven(&self) -> bool {
+        self.health.is_unproven()
+    }
+
     /// Sets or clears the shard's `last_error`.
     pub(crate) fn report(&self, trouble: Option<Trouble<'_>>) {
         match trouble.filter(|trouble| trouble.is_sink_outage) {

@@ -80,7 +80,7 @@ impl<'a> Membership<'a> {
         if !found.is_listed {
             self.write_row().await?;
         }
-        self.health.set_has_peers(found.peers.running > 0);
+        self.health.set_peers(found.peers);
         let changed = self.standing.reconsider(&self.fitness, found.peers, Instant::now());
         if changed {
             statements::set_member(client, sink, self.is_member()).await?;

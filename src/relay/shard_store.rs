@@ -88,6 +88,10 @@ impl ShardStore for PostgresShard {
         self.lock.count_delivered(messages);
     }
 
+    fn is_unproven(&self) -> bool {
+        self.lock.is_unproven()
+    }
+
     fn report(&self, trouble: Option<Trouble<'_>>) {
         self.lock.report(trouble);
     }

@@ -127,7 +127,7 @@ async fn a_database_that_may_be_a_copy_delivers_nothing_until_it_is_told() {
         let command = format!("pgcourier identity {answer}");
         relay.logs(&command).await;
         db.publish_many(10, 1).await;
-        db.status_says(&command).await;
+        assert!(!db.status_says(&command).await.contains("sinks remove"));
         assert_eq!(broker.seen().await.len(), delivered);
         assert!(db.run(&format!("identity {answer}")).await.contains(&id(&db).await));
         assert_stored_once(&broker, delivered + 10).await;

@@ -148,6 +148,38 @@ async fn a_relay_whose_check_passes_but_whose_writes_are_refused_hands_over_and_
 }
 
 #[tokio::test]
+async fn a_relay_that_may_log_in_but_not_write_skips_nothing_that_another_can_send() {
+    for kind in [Kind::RedisPubSub, Kind::RedisStreams] {
+        let db = Db::new().await;
+        let redis = Redis::start(kind, &db).await;
+        redis.call("ACL SETUSER b resetkeys resetchannels ~pgcourier.*");
+        let config = |login| redis.sink(login) + "on_reject = 'skip'";
+        let (healthy, denied) = (db.relay(&config("a:right")), db.relay(&config("b:right")));
+        leads(&db, &healthy, "s", 4).await;
+        leads(&db, &denied, "s", 4).await;
+        db.publish_many(80, 40).await;
+        assert!(stands_by(&db, &denied).await.contains("may not"));
+        assert_in_order(&redis.broker.sees(80).await);
+        assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.dead_letters").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_no_relay_may_send_is_parked_in_the_end() {
+    let db = Db::new().await;
+    let redis = Redis::start(Kind::RedisPubSub, &db).await;
+    for user in ["a", "b"] {
+        redis.call(&format!("ACL SETUSER {user} resetchannels"));
+    }
+    let relays = redis.two_relays(&db).await;
+    db.publish("denied", 1).await;
+    db.until("SELECT count(*) = 1 FROM courier.dead_letters").await;
+    for relay in &relays {
+        leads(&db, relay, "s", 4).await;
+    }
+}
+
+#[tokio::test]
 async fn when_every_relay_is_failing_the_shards_are_still_led() {
     let db = Db::new().await;
     let redis = Redis::start(Kind::RedisStreams, &db).await;

@@ -4,6 +4,7 @@ use super::kafka_topics::sees_promptly;
 use crate::support::{Broker, Db, Fault, Kind, assert_in_order, on_sinks};
 
 on_sinks!(a_topic_that_refuses_every_timestamp_delays_no_other: kafka, kafka_once);
+on_sinks!(oversized_records_are_not_found_one_by_one: kafka, kafka_once);
 
 async fn a_topic_that_refuses_every_timestamp_delays_no_other(kind: Kind) {
     let db = Db::with_one_shard().await;
@@ -30,6 +31,28 @@ async fn a_topic_that_refuses_every_timestamp_delays_no_other(kind: Kind) {
          FROM courier.dead_letters",
     )
     .await;
+}
+
+async fn oversized_records_are_not_found_one_by_one(kind: Kind) {
+    let db = Db::with_one_shard().await;
+    let mut healthy = Broker::new(kind, &db).await;
+    let small = Broker::on(kind, &db, healthy.port);
+    small.create_topic(Some(2000)).await;
+    small.listen().await;
+    let (proxy, _turn) = healthy.behind_proxy().await;
+    db.exec(&format!(
+        "SELECT courier.publish('{}:' || n, to_jsonb(repeat('x', n % 2 * (2000 + n)))),
+                courier.publish('{}:' || n % 10, '1')
+         FROM generate_series(1, 800) AS n",
+        small.prefix, healthy.prefix
+    ))
+    .await;
+    let _relay = db.relay(&healthy.sink_by_namespace("s"));
+    assert_in_order(&healthy.sees(800).await);
+    assert_eq!(small.sees(400).await.len(), 400);
+    db.until("SELECT count(*) = 400 FROM courier.dead_letters WHERE error LIKE 'too large%'").await;
+    // The messages are about 1.3 MB.
+    assert!(proxy.request_bytes() < 3_000_000, "{} bytes were sent", proxy.request_bytes());
 }
 
 /// The batch takes 26 seconds, and the relay gives up after 20 without progress.

@@ -8,6 +8,7 @@ use rdkafka::error::KafkaError;
 
 use super::lookups::Lookups;
 use super::settings::Settings;
+use super::size_limits::SizeLimits;
 use super::topics;
 use crate::{Failure, InvalidSetting};
 
@@ -62,6 +63,7 @@ pub(super) enum Linger {
 pub(super) struct Cluster {
     pub(super) settings: Settings,
     pub(super) lookups: Lookups,
+    pub(super) size_limits: SizeLimits,
     /// librdkafka's `batch.size`.
     batch_size: usize,
     /// When the batch size was last reduced, and to what. A broker refuses an oversized record
@@ -92,6 +94,7 @@ impl Cluster {
         let cluster = Self {
             batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE),
             shrunk: Mutex::default(),
+            size_limits: SizeLimits::default(),
             lookups: Lookups::new(client_config(&settings)),
             settings,
         };
@@ -158,8 +161,19 @@ impl Cluster {
     /// Reduces the batch size after the broker refused a batch of at most `refused` bytes as too
     /// large.
     pub(super) fn shrink_batches(&self, refused: usize) {
-        let size = (refused / 8).clamp(1, self.batch_size());
-        *self.shrunk.lock() = Some((Instant::now(), size));
+        self.limit_batches((refused / 8).min(self.batch_size()));
+    }
+
+    /// Reduces the batch size to `bytes` for a while, unless it is smaller already.
+    pub(super) fn limit_batches(&self, bytes: usize) {
+        if bytes <= self.batch_size() {
+            *self.shrunk.lock() = Some((Instant::now(), bytes.max(1)));
+        }
+    }
+
+    pub(super) fn compresses(&self) -> bool {
+        let codec = |name| self.settings.properties.get(name);
+        codec("compression.type").or(codec("compression.codec")).is_some_and(|it| it != "none")
     }
 
     pub(super) fn failure(&self, cause: impl std::fmt::Display) -> Failure {

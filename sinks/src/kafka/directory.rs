@@ -93,7 +93,8 @@ impl Entry {
     fn needs_settings(&self, answer: &Answer, is_transactional: bool, now: Instant) -> bool {
         let Ok(partitions) = answer else { return false };
         let are_due = self.settings.is_none_or(|(read, settings)| {
-            now - read >= SETTING_LASTS || settings.may_refuse_markers
+            // A transaction needs them up to date, but a broker logs each request that it denies.
+            now - read >= SETTING_LASTS || (is_transactional && settings.were_read)
         });
         are_due && (is_transactional || partitions.iter().any(Partition::lacks_replicas))
     }

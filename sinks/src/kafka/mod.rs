@@ -13,6 +13,7 @@ mod producer;
 mod reports;
 mod routing;
 mod settings;
+mod size_limits;
 mod stall;
 mod topic_settings;
 mod topics;

@@ -211,17 +211,11 @@ impl Producer {
     ) -> Result<Result<usize, Code>, Rejection> {
         let (settings, Address { topic, partition, key }) = (&self.cluster.settings, to);
         let body = settings.format.body(message);
-        let (mut size, mut list) =
-            (key.len() + body.len(), Some(OwnedHeaders::new_with_capacity(8)));
-        headers::for_each(
-            settings.format,
-            message,
-            |name| headers::escape_reserved(name, false),
-            |key, value| {
-                size += key.len() + value.len();
-                list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
-            },
-        );
+        let mut list = Some(OwnedHeaders::new_with_capacity(8));
+        let header_bytes = for_each_header(settings.format, message, |key, value| {
+            list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
+        });
+        let size = key.len() + body.len() + header_bytes;
         let mut record = BaseRecord::with_opaque_to(&topic.name, pending.opaque(index))
             .key(key)
             .partition(*partition as i32);
@@ -258,7 +252,9 @@ impl Producer {
     ) -> Option<Rejection> {
         let lookups = &self.cluster.lookups;
         match code {
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {}
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+                self.cluster.size_limits.refused(&to.topic.name)
+            }
             Code::MessageTimedOut | Code::PurgeQueue | Code::PurgeInflight => {
                 let (mut directory, now) = (lookups.directory(), Instant::now());
                 if code == Code::MessageTimedOut {
@@ -271,7 +267,7 @@ impl Producer {
         // A record that fills a whole batch was sent alone, so it is the one that is too large. A
         // smaller one may only have shared a batch that was too large: retry with smaller batches.
         if size >= self.batch_size {
-            return Some(too_large(size, "the broker's or the topic's limit"));
+            return Some(too_large(size, TOPIC_LIMIT));
         }
         self.cluster.shrink_batches(self.batch_size);
         None
@@ -287,7 +283,29 @@ impl Producer {
     }
 }
 
-fn too_large(size: usize, limit: &str) -> Rejection {
+/// Calls `visit` with each header of the message's record, and returns their total size.
+fn for_each_header(format: Format, message: &Message, mut visit: impl FnMut(&str, &str)) -> usize {
+    let mut size = 0;
+    headers::for_each(
+        format,
+        message,
+        |name| headers::escape_reserved(name, false),
+        |key, value| {
+            size += key.len() + value.len();
+            visit(key, value);
+        },
+    );
+    size
+}
+
+/// The size that [`Producer::enqueue`] would return.
+pub(super) fn record_size(format: Format, to: &Address, message: &Message) -> usize {
+    to.key.len() + format.body(message).len() + for_each_header(format, message, |_, _| {})
+}
+
+pub(super) const TOPIC_LIMIT: &str = "the broker's or the topic's limit";
+
+pub(super) fn too_large(size: usize, limit: &str) -> Rejection {
     Rejection::permanent(format!("too large: {size} bytes with key and headers is over {limit}"))
 }
 

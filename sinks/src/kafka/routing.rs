@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt};
 
+use super::cluster::Cluster;
 use super::layout::Layout;
-use super::producer::Producer;
+use super::producer::{Producer, TOPIC_LIMIT, record_size, too_large};
 use super::topics::{self, Address, Topic};
 use crate::{Failure, Message, Rejection};
 
@@ -56,7 +57,35 @@ pub(super) async fn route(
             None => Ok(Address { topic: topic.clone(), partition, key }),
         }
     };
-    Ok(messages.iter().zip(&names).map(|(message, name)| address(message.borrow(), name)).collect())
+    let mut addresses =
+        Vec::from_iter(messages.iter().zip(&names).map(|(it, name)| address(it.borrow(), name)));
+    for topic in producer.cluster.size_limits.suspects() {
+        if routes.contains_key(&*topic) {
+            reject_oversized(&producer.cluster, &topic, messages, &mut addresses).await;
+        }
+    }
+    Ok(addresses)
+}
+
+/// Takes away the address of each message that is too large for `topic`.
+async fn reject_oversized(
+    cluster: &Cluster,
+    topic: &str,
+    messages: &[impl Borrow<Message> + Sync],
+    addresses: &mut [Result<Address, Rejection>],
+) {
+    let sizes = Vec::from_iter(messages.iter().zip(&*addresses).map(|(message, to)| match to {
+        Ok(to) if to.topic.name == topic => {
+            record_size(cluster.settings.format, to, message.borrow())
+        }
+        _ => 0,
+    }));
+    let largest = sizes.iter().copied().max().unwrap_or(0);
+    if let Some(limit) = cluster.size_limits.check(cluster, topic, largest).await {
+        for (address, size) in addresses.iter_mut().zip(sizes).filter(|(_, size)| *size > limit) {
+            *address = Err(too_large(size, TOPIC_LIMIT));
+        }
+    }
 }
 
 async fn routes<'a>(

@@ -176,6 +176,10 @@ impl ShardStore for Arc<Session> {
 
     fn count_delivered(&self, _: usize) {}
 
+    fn is_unproven(&self) -> bool {
+        false
+    }
+
     fn report(&self, trouble: Option<Trouble<'_>>) {
         let error = trouble.map(|trouble| trouble.cause);
         if let Some(error) = error.filter(|error| error.contains("panicked")) {

@@ -13,12 +13,20 @@ const LATE_SECONDS: f64 = 30.0;
 
 impl Status {
     pub(super) fn find_problems(&self) -> Vec<Problem> {
-        let sinks = self.sinks.iter().flat_map(|sink| sink.problems(self.time));
+        let identity = self.installation.problem();
+        // Relays that wait for an answer join no sink, so every sink would seem to have none.
+        let sinks = self.sinks.iter().filter(|_| identity.is_none());
+        let sinks = Vec::from_iter(sinks.flat_map(|sink| sink.problems(self.time)));
         let captures = self.captures.iter().filter_map(Capture::problem);
         let transactions = self.open_transactions.iter().map(OpenTransaction::problem);
         let losses = self.broker_losses.iter().map(BrokerLoss::problem);
-        let identity = self.installation.problem().into_iter();
-        identity.chain(sinks).chain(losses).chain(captures).chain(transactions).collect()
+        identity
+            .into_iter()
+            .chain(sinks)
+            .chain(losses)
+            .chain(captures)
+            .chain(transactions)
+            .collect()
     }
 }
 

@@ -39,6 +39,10 @@ const REPORT_WAIT: Duration = Duration::from_millis(20);
 /// How long to wait for the polling thread to read a commit's log lines.
 const LOG_WAIT: Duration = Duration::from_secs(1);
 
+const UNFINISHED: &str = "the brokers have not finished ending the shard's last transaction; bring \
+    back any partition that is offline or lacks replicas; if there is none, look in the brokers' logs \
+    for an error \"while sending txn marker\", remove its cause, and restart the broker that logged it";
+
 pub(super) struct Epoch {
     pub(super) producer: Producer,
     state: State,
@@ -66,7 +70,12 @@ impl Epoch {
         let producer = Producer::new(cluster, Linger::Briefly, &extra)?;
         producer.check().await?;
         let closing_admin = cursors::ensure_topic(&producer).await?;
-        producer.call(|inner| inner.init_transactions(TIMEOUT)).await?;
+        let started = producer.call(|inner| Ok(inner.init_transactions(TIMEOUT))).await?;
+        started.map_err(|error| match error.to_string() {
+            // librdkafka retries this answer, and then gives only the code for a timeout.
+            text if text.contains("another concurrent operation") => producer.failure(UNFINISHED),
+            text => producer.failure(text),
+        })?;
         producer.join(closing_admin).await?;
         Ok(Self { producer, state: State::Ready, commit_requests: 0 })
     }
