@@ -9,11 +9,19 @@ use async_nats::{Client, ConnectOptions, ServerAddr};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::process::{Process, free_port, retry, setting};
+use crate::process::{Process, free_port, output, retry, setting};
 
 /// The `nats-server` programs to test, oldest first: the system's, 2.10.29 and 2.15.
 pub fn programs() -> Result<Vec<String>> {
     Ok(setting("PGCOURIER_TEST_NATS_SERVERS")?.split(':').map(Into::into).collect())
+}
+
+/// Such as `2.10.29`.
+pub async fn version(program: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    command.arg("--version");
+    let said = output(command).await.with_context(|| format!("cannot run {program}"))?;
+    Ok(said.trim().trim_start_matches("nats-server: v").into())
 }
 
 /// The servers are killed when this is dropped.
@@ -40,10 +48,15 @@ impl Nats {
     pub async fn cluster(program: &str, directory: &Path) -> Result<Self> {
         let ports = [(); 3].map(|()| free_port());
         let routes = ports.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
+        // From 2.10, servers keep a pool of connections to each other. Two that dial at the same moment
+        // can each close one as a duplicate, and the cluster then never forms.
+        let no_pool =
+            if version(program).await?.starts_with("2.9.") { "" } else { ", pool_size: -1" };
         let nodes = ports.iter().map(|port| {
             // Without `no_advertise`, a client behind a proxy would learn the servers' own ports.
-            let cluster =
-                format!("listen: 127.0.0.1:{port}, routes: [{routes}], no_advertise: true");
+            let cluster = format!(
+                "listen: 127.0.0.1:{port}, routes: [{routes}], no_advertise: true{no_pool}"
+            );
             Node::spawn(program, directory, &format!("cluster {{ name: lab, {cluster} }}"))
         });
         Self::ready(nodes.collect::<Result<_>>()?).await

@@ -149,7 +149,10 @@ impl Lingering {
                 world.set_links(self.broker, Fault::None)
             }
             Lasting::BusyChannels => world.set_links(NATS, Fault::None),
-            Lasting::JetstreamFull => limit_main_stream(world, |_| json!({})).await?,
+            Lasting::JetstreamFull => {
+                limit_main_stream(world, |_| json!({})).await?;
+                world.jetstream.lock().await.forget_refused_ids().await?;
+            }
             Lasting::RedisFull => set_redis_full(world, false).await?,
             Lasting::TopicRefusing => {
                 world.jetstream.lock().await.limit(REFUSED, json!({})).await?;

@@ -1,14 +1,12 @@
 //! The stages of a run. Each has servers of its own, so that few of them run at once.
 
 use std::fmt;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use super::kinds::name;
 use crate::nats;
-use crate::process::output;
 
 /// Which broker, if any, is a cluster of three nodes.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -26,7 +24,7 @@ pub struct Stage {
 #[derive(Clone)]
 pub struct NatsServer {
     pub program: String,
-    version: String,
+    pub version: String,
 }
 
 /// The stages that a run may have.
@@ -47,11 +45,7 @@ impl Selection {
     pub async fn stages(&self) -> Result<Vec<Stage>> {
         let mut servers = Vec::new();
         for program in nats::programs()? {
-            let mut command = Command::new(&program);
-            command.arg("--version");
-            let said = output(command).await.with_context(|| format!("cannot run {program}"))?;
-            let version = said.trim().trim_start_matches("nats-server: v").into();
-            servers.push(NatsServer { program, version });
+            servers.push(NatsServer { version: nats::version(&program).await?, program });
         }
         let wanted = self.nats.as_deref().unwrap_or_default();
         servers.retain(|server| server.version.starts_with(wanted));

@@ -83,7 +83,14 @@ impl Kafka {
             _ => (&self.bulk, Linger::Briefly, "true"),
         };
         let extra = [("enable.gapless.guarantee", is_gapless)];
-        Ok((shared, shared.get(async { Producer::new(&self.cluster, linger, &extra) }).await?))
+        let get = || shared.get(async { Producer::new(&self.cluster, linger, &extra) });
+        let mut producer = get().await?;
+        // A producer's batch size is fixed.
+        if producer.batch_size != self.cluster.batch_size() {
+            shared.discard(&producer);
+            producer = get().await?;
+        }
+        Ok((shared, producer))
     }
 
     /// Splits a batch into the usual part and the careful one. No channel is in both, and what is in
@@ -154,7 +161,7 @@ impl Kafka {
             }
             window.close(message);
         }
-        let mut is_spent = !errors.is_empty() || producer.batch_size != self.cluster.batch_size();
+        let mut is_spent = !errors.is_empty();
         for (index, result) in
             producer.collect(pending).await.inspect_err(|_| shared.discard(&producer))?
         {

@@ -171,6 +171,10 @@ impl Cluster {
         }
     }
 
+    pub(super) fn restore_batches(&self) {
+        *self.shrunk.lock() = None;
+    }
+
     pub(super) fn compresses(&self) -> bool {
         let codec = |name| self.settings.properties.get(name);
         codec("compression.type").or(codec("compression.codec")).is_some_and(|it| it != "none")

@@ -18,38 +18,42 @@ use super::cluster::Cluster;
 /// What a batch of one record takes at least, besides the record's key, value and headers.
 const BATCH_OVERHEAD: usize = 68;
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// A topic is forgotten this long after it last refused a batch, or had a record over its limit.
+/// A topic is forgotten this long after its limit was last asked for.
 const REMEMBERED: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct SizeLimits {
-    topics: Mutex<HashMap<String, (Instant, Limit)>>,
+    topics: Mutex<HashMap<String, Suspect>>,
     admin: Mutex<Option<Arc<Admin>>>,
 }
 
-#[derive(Clone, Copy)]
+struct Suspect {
+    since: Instant,
+    /// Whether it has refused a batch since its limit was read.
+    has_refused: bool,
+    limit: Limit,
+}
+
+#[derive(Clone, Copy, PartialEq)]
 enum Limit {
     Unread,
     /// The user may not read it, or the broker did not answer.
     Unreadable,
-    /// The size of the largest record that may fit.
     Bytes(usize),
 }
 
 impl SizeLimits {
     /// Notes that `topic` has refused a batch for its size.
     pub(super) fn refused(&self, topic: &str) {
-        let mut topics = self.topics.lock();
-        if !matches!(topics.get(topic), Some((_, Limit::Unreadable))) {
-            topics.insert(topic.into(), (Instant::now(), Limit::Unread));
-        }
+        let new = Suspect { since: Instant::now(), has_refused: true, limit: Limit::Unread };
+        self.topics.lock().entry(topic.into()).or_insert(new).has_refused = true;
     }
 
     /// The topics whose records are worth measuring.
     pub(super) fn suspects(&self) -> Vec<String> {
         let mut topics = self.topics.lock();
-        topics.retain(|_, (since, _)| since.elapsed() < REMEMBERED);
-        let readable = topics.iter().filter(|(_, (_, limit))| !matches!(limit, Limit::Unreadable));
+        topics.retain(|_, suspect| suspect.since.elapsed() < REMEMBERED);
+        let readable = topics.iter().filter(|(_, suspect)| suspect.limit != Limit::Unreadable);
         readable.map(|(name, _)| name.clone()).collect()
     }
 
@@ -61,17 +65,26 @@ impl SizeLimits {
         topic: &str,
         largest: usize,
     ) -> Option<usize> {
-        if matches!(self.topics.lock().get(topic), Some((_, Limit::Bytes(fits))) if largest <= *fits)
+        let Suspect { has_refused, limit: before, .. } = *self.topics.lock().get(topic)?;
+        if !has_refused
+            && matches!(before, Limit::Bytes(bytes) if largest + BATCH_OVERHEAD <= bytes)
         {
             return None;
         }
-        let batch_limit = self.read(cluster, topic).await;
-        batch_limit.inspect(|bytes| cluster.limit_batches(*bytes));
-        let limit = batch_limit.map(|bytes| bytes.saturating_sub(BATCH_OVERHEAD));
-        let known = limit.map_or(Limit::Unreadable, Limit::Bytes);
-        self.topics.lock().insert(topic.into(), (Instant::now(), known));
+        let bytes = self.read(cluster, topic).await;
+        let limit = bytes.map_or(Limit::Unreadable, Limit::Bytes);
+        let suspect = Suspect { since: Instant::now(), has_refused: false, limit };
+        self.topics.lock().insert(topic.into(), suspect);
+        let bytes = bytes?;
+        // Small batches slow every topic down, so they end as soon as their cause has.
+        if matches!(before, Limit::Bytes(before) if before < bytes) {
+            cluster.restore_batches();
+        }
+        if has_refused {
+            cluster.limit_batches(bytes);
+        }
         // The limit is on the compressed size, which only the broker gets to see.
-        limit.filter(|_| !cluster.compresses())
+        (!cluster.compresses()).then(|| bytes.saturating_sub(BATCH_OVERHEAD))
     }
 
     async fn read(&self, cluster: &Cluster, topic: &str) -> Option<usize> {

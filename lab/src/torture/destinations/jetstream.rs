@@ -15,23 +15,32 @@ pub const MAIN: &str = "main";
 /// The stream of the namespace `refused`. It is on one node.
 pub const REFUSED: &str = "refused";
 
-pub struct JetStream(Nats);
+pub struct JetStream {
+    nats: Nats,
+    /// Whether a full stream takes the retry of a message that it refused for a duplicate.
+    remembers_refused_ids: bool,
+}
 
 impl JetStream {
     pub async fn start(directory: &Path, stage: &Stage) -> Result<Self> {
-        let jetstream = Self(match stage.topology {
+        let nats = match stage.topology {
             Topology::NatsCluster => Nats::cluster(&stage.nats.program, directory).await?,
             _ => Nats::single(&stage.nats.program, directory, "").await?,
-        });
+        };
+        let is_affected = ["2.10.", "2.11."].iter().any(|it| stage.nats.version.starts_with(it));
+        let jetstream = Self { remembers_refused_ids: is_affected && nats.nodes.len() > 1, nats };
         for stream in [MAIN, REFUSED] {
-            jetstream.0.api(&format!("STREAM.CREATE.{stream}"), jetstream.config(stream)).await?;
+            jetstream
+                .nats
+                .api(&format!("STREAM.CREATE.{stream}"), jetstream.config(stream))
+                .await?;
         }
         Ok(jetstream)
     }
 
     fn config(&self, stream: &str) -> Value {
         let (subjects, replicas) = match stream {
-            MAIN => (json!(["jetstream.app", "jetstream.public.*"]), self.0.nodes.len()),
+            MAIN => (json!(["jetstream.app", "jetstream.public.*"]), self.nats.nodes.len()),
             _ => (json!(["jetstream.refused"]), 1),
         };
         json!({
@@ -45,15 +54,15 @@ impl JetStream {
     }
 
     pub fn ports(&self) -> Vec<u16> {
-        self.0.nodes.iter().map(|node| node.port).collect()
+        self.nats.nodes.iter().map(|node| node.port).collect()
     }
 
     pub fn is_cluster(&self) -> bool {
-        self.0.nodes.len() > 1
+        self.nats.nodes.len() > 1
     }
 
     pub fn process(&self, pick: usize) -> &Process {
-        &self.0.nodes[pick % self.0.nodes.len()].process
+        &self.nats.nodes[pick % self.nats.nodes.len()].process
     }
 
     pub async fn count(&self, stream: &str) -> Result<u64> {
@@ -69,19 +78,25 @@ impl JetStream {
         for (key, value) in limits.as_object().into_iter().flatten() {
             config[key] = value.clone();
         }
-        self.0.api(&format!("STREAM.UPDATE.{stream}"), config).await.map(drop)
+        self.nats.api(&format!("STREAM.UPDATE.{stream}"), config).await.map(drop)
+    }
+
+    /// Does what docs/nats.md advises when a full stream has room again. Otherwise its channels would
+    /// wait out the duplicate window.
+    pub async fn forget_refused_ids(&self) -> Result<()> {
+        if self.remembers_refused_ids { self.change_leader().await } else { Ok(()) }
     }
 
     pub async fn change_leader(&self) -> Result<()> {
-        self.0.step_down(MAIN).await?;
+        self.nats.step_down(MAIN).await?;
         self.wait_for_replicas().await
     }
 
     /// Stops the leader cleanly, since NATS does not promise to keep what it acknowledged through
     /// a kill, and starts it again.
     pub async fn restart(&mut self) -> Result<()> {
-        let leader = self.0.leader(MAIN).await?;
-        self.0.nodes[leader].restart(Signal::SIGINT).await?;
+        let leader = self.nats.leader(MAIN).await?;
+        self.nats.nodes[leader].restart(Signal::SIGINT).await?;
         self.wait_for_replicas().await
     }
 
@@ -90,13 +105,13 @@ impl JetStream {
             let cluster = &self.info(MAIN).await?["cluster"];
             let replicas = cluster["replicas"].as_array().into_iter().flatten();
             let current = replicas.filter(|replica| replica["current"] == true).count();
-            ensure!(current + 1 == self.0.nodes.len(), "some are behind: {cluster}");
+            ensure!(current + 1 == self.nats.nodes.len(), "some are behind: {cluster}");
             Ok(())
         })
         .await
     }
 
     async fn info(&self, stream: &str) -> Result<Value> {
-        self.0.api(&format!("STREAM.INFO.{stream}"), Value::Null).await
+        self.nats.api(&format!("STREAM.INFO.{stream}"), Value::Null).await
     }
 }
