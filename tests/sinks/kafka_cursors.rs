@@ -92,13 +92,15 @@ async fn relays_with_different_cursor_topics_are_reported() {
 fn settings(broker: &Broker) -> Settings {
     let mut settings = Settings::new(format!("127.0.0.1:{}", broker.port));
     settings.topic = broker.prefix.parse().unwrap();
+    // Only the broker can then tell that a record is too large, so each rejection is an abort.
+    settings.properties.insert("compression.type".into(), "lz4".into());
     settings
 }
 
 fn message(bytes: usize) -> Message {
     let mut message = Message::default();
     (message.id, message.channel) = (Uuid::from_u128(fastrand::u128(..)), "c".into());
-    message.payload = Some(Payload::Binary(vec![0; bytes].into()));
+    message.payload = Some(Payload::Binary((0..bytes).map(|_| fastrand::u8(..)).collect()));
     message
 }
 

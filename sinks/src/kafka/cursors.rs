@@ -13,14 +13,17 @@ mod packing;
 mod reader;
 mod writer;
 
+use std::time::{Duration, Instant};
+
 pub(super) use format::Encoded;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::error::RDKafkaErrorCode as Code;
 pub(super) use reader::{Found, Reader};
 use tokio::task::JoinHandle;
 pub(super) use writer::{LoweredLimit, Writer};
 
 use super::cluster::describe;
-use super::producer::{CALL_TIMEOUT, Producer, TIMEOUT};
+use super::producer::{CALL_TIMEOUT, METADATA_TIMEOUT, Producer, TIMEOUT};
 use super::reports::Context;
 use crate::Failure;
 
@@ -45,12 +48,18 @@ pub(super) async fn ensure_topic(producer: &Producer) -> Result<JoinHandle<()>, 
     let closing_admin = tokio::task::spawn_blocking(move || drop(admin));
     // What matters is that the topic now exists. Creating it fails if it already did, or if the
     // user may not create topics.
-    match producer.partitions(name).await? {
-        Ok(_) => Ok(closing_admin),
-        Err(code) => {
-            let refusal = created.ok().and_then(|results| results.ok()?.pop()?.err());
-            let code = refusal.map_or(code, |(_, code)| code);
-            Err(cluster.failure(format_args!("cannot use the cursor topic {name:?}: {code}")))
+    let refusal = created.ok().and_then(|results| results.ok()?.pop()?.err()).map(|(_, code)| code);
+    let refusal = refusal.filter(|code| *code != Code::TopicAlreadyExists);
+    let since = Instant::now();
+    while let Err(code) = producer.partitions(name).await? {
+        // A broker hears of a new topic a moment after the controller has created it.
+        if refusal.is_some() || since.elapsed() > METADATA_TIMEOUT {
+            let code = refusal.unwrap_or(code);
+            return Err(
+                cluster.failure(format_args!("cannot use the cursor topic {name:?}: {code}"))
+            );
         }
+        tokio::time::sleep(Duration::from_millis(50)).await;
     }
+    Ok(closing_admin)
 }
