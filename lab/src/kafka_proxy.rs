@@ -46,6 +46,8 @@ struct Traffic {
     waiting: Vec<(Api, oneshot::Sender<Intercepted>)>,
     /// How many requests have been seen, by API key.
     counts: HashMap<i16, usize>,
+    /// The topic whose next Produce request is to be refused.
+    to_refuse: Option<String>,
 }
 
 /// A request that waits in the proxy, and so do the later ones of its connection. Dropping it lets
@@ -97,6 +99,12 @@ impl KafkaProxy {
         delayed.deliver().await
     }
 
+    /// Has the broker answer the next Produce request for `topic` as if it had not heard of the topic
+    /// yet, by changing a letter of the name.
+    pub fn refuse_next(&self, topic: &str) {
+        self.traffic.lock().expect("not poisoned").to_refuse = Some(topic.into());
+    }
+
     /// How many requests of this kind clients have sent.
     pub fn count(&self, api: Api) -> usize {
         let traffic = self.traffic.lock().expect("not poisoned");
@@ -106,8 +114,13 @@ impl KafkaProxy {
 
 impl Traffic {
     /// Counts `request`, and returns whoever waits for it.
-    fn record(&mut self, request: &Frame) -> Option<oneshot::Sender<Intercepted>> {
+    fn record(&mut self, request: &mut Frame) -> Option<oneshot::Sender<Intercepted>> {
         let key = request.api_key();
+        if let Some(topic) = self.to_refuse.as_ref().filter(|_| key == Api::Produce as i16)
+            && let Some(at) = request.0.windows(topic.len()).position(|it| it == topic.as_bytes())
+        {
+            (request.0[at], self.to_refuse) = (b'-', None);
+        }
         *self.counts.entry(key).or_default() += 1;
         self.waiting.retain(|(_, waiter)| !waiter.is_closed());
         let index = self.waiting.iter().position(|(api, _)| *api as i16 == key)?;
@@ -212,8 +225,8 @@ async fn forward_requests(
     traffic: &Mutex<Traffic>,
 ) -> io::Result<(Frame, oneshot::Sender<Delayed>)> {
     loop {
-        let request = Frame::read(&mut from_client).await?;
-        let waiter = traffic.lock().expect("not poisoned").record(&request);
+        let mut request = Frame::read(&mut from_client).await?;
+        let waiter = traffic.lock().expect("not poisoned").record(&mut request);
         if let Some(waiter) = waiter {
             let (disconnect, decision) = oneshot::channel();
             drop(waiter.send(Intercepted { disconnect }));

@@ -5,6 +5,22 @@ use crate::support::{Broker, Db, Fault, Kind, assert_in_order, on_sinks};
 
 on_sinks!(a_topic_that_refuses_every_timestamp_delays_no_other: kafka, kafka_once);
 on_sinks!(oversized_records_are_not_found_one_by_one: kafka, kafka_once);
+on_sinks!(a_refused_first_batch_is_not_lost_when_the_second_is_stored: kafka, kafka_once);
+
+/// A partition that has nothing from a producer takes any sequence number for its first.
+async fn a_refused_first_batch_is_not_lost_when_the_second_is_stored(kind: Kind) {
+    let db = Db::with_one_shard().await;
+    let mut broker = Broker::new(kind, &db).await;
+    let (proxy, _turn) = broker.behind_kafka_proxy().await;
+    proxy.refuse_next(&broker.prefix);
+    db.publish_many(30, 10).await;
+    let settings = "record_key = 'one'\nproperties = { 'batch.num.messages' = '2' }";
+    let _relay = db.relay(&(broker.sink("s") + settings));
+    db.drained().await;
+    let seen = broker.sees(30).await;
+    assert_in_order(&seen);
+    assert!(seen.len() == 30 || !kind.stores_once(), "{} are stored", seen.len());
+}
 
 async fn a_topic_that_refuses_every_timestamp_delays_no_other(kind: Kind) {
     let db = Db::with_one_shard().await;

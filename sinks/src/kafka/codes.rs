@@ -2,6 +2,7 @@
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
+use super::reports::UNCONFIRMED;
 use crate::Rejection;
 
 /// The rejection for a record to topic `name`, unless `code` is about the producer or the connection.
@@ -75,5 +76,6 @@ pub(super) fn is_caused_by_another(code: Code) -> bool {
             | Code::PurgeInflight
             | Code::GaplessGuarantee
             | Code::Fatal
+            | UNCONFIRMED
     )
 }

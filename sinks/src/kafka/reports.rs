@@ -14,6 +14,15 @@ use tokio::sync::oneshot;
 
 use super::stall::Sent;
 
+/// The error for a record that librdkafka takes for stored only because a later batch was.
+///
+/// Say that a partition is so new that it refuses a producer's first batch, and stores the second. It
+/// knows no sequence number of that producer yet, so it sees no gap. librdkafka concludes that the
+/// first batch must have been stored too, and reports success for it, without an offset.
+pub(super) const UNCONFIRMED: Code = Code::Inconsistent;
+/// librdkafka's `RD_KAFKA_OFFSET_INVALID`.
+const NO_OFFSET: i64 = -1001;
+
 /// A record's index in its batch, and its offset or error.
 pub(super) type DeliveryReport = (usize, Result<i64, Code>);
 
@@ -106,8 +115,9 @@ impl ProducerContext for Context {
     type DeliveryOpaque = Box<(Arc<ReportCollector>, usize)>;
 
     fn delivery(&self, result: &DeliveryResult<'_>, opaque: Self::DeliveryOpaque) {
-        let result = match result {
-            Ok(record) => Ok(rdkafka::Message::offset(record)),
+        let result = match result.as_ref().map(rdkafka::Message::offset) {
+            Ok(NO_OFFSET) => Err(UNCONFIRMED),
+            Ok(offset) => Ok(offset),
             Err((error, _)) => Err(code_of(error)),
         };
         let (collector, index) = *opaque;

@@ -25,7 +25,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::cluster::{Cluster, Linger};
 use super::cursors::{Encoded, Found, LoweredLimit, Reader, Writer};
 use super::producer::Producer;
-use super::reports::PendingReports;
+use super::reports::{PendingReports, UNCONFIRMED};
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use super::topics::Address;
@@ -161,6 +161,9 @@ impl KafkaClaim {
                 let topic = &producer.cluster.settings.cursor_topic;
                 let problem = format!("cannot write to the cursor topic {topic:?}: {code}");
                 return Err(producer.failure(problem));
+            }
+            (None, Some(UNCONFIRMED), _) => {
+                return Err(producer.failure("the broker has not confirmed every record"));
             }
             (None, Some(code), _) => return Err(producer.failure(code)),
         };
