@@ -16,6 +16,9 @@ pub fn programs() -> Result<Vec<String>> {
     Ok(setting("PGCOURIER_TEST_NATS_SERVERS")?.split(':').map(Into::into).collect())
 }
 
+const CLUSTER_ATTEMPTS: usize = 6;
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(20);
+
 /// Such as `2.10.29`.
 pub async fn version(program: &str) -> Result<String> {
     let mut command = Command::new(program);
@@ -44,19 +47,34 @@ impl Nats {
         Self::ready(vec![Node::spawn(program, directory, settings)?]).await
     }
 
-    /// Starts three servers, and waits until they have elected a leader.
+    /// Starts three servers, and waits until they can hold a stream with three replicas.
+    ///
+    /// A new cluster of 2.10.29 sometimes elects a leader and yet never finds three "suitable peers
+    /// for placement". Such a cluster is replaced.
     pub async fn cluster(program: &str, directory: &Path) -> Result<Self> {
+        for _ in 0..CLUSTER_ATTEMPTS {
+            let formed = async {
+                let nats = Self::start_three(program, directory).await?;
+                let probe = json!({"name": "probe", "subjects": ["probe"], "num_replicas": 3});
+                nats.api("STREAM.CREATE.probe", probe).await?;
+                // A request whose reply was lost may have deleted it already.
+                let _ = nats.try_api("STREAM.DELETE.probe", &Value::Null).await;
+                Ok(nats)
+            };
+            if let Ok(result) = tokio::time::timeout(CLUSTER_TIMEOUT, formed).await {
+                return result;
+            }
+        }
+        anyhow::bail!("no cluster of {program} formed; the logs are in {}", directory.display())
+    }
+
+    async fn start_three(program: &str, directory: &Path) -> Result<Self> {
         let ports = [(); 3].map(|()| free_port());
         let routes = ports.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
-        // From 2.10, servers keep a pool of connections to each other. Two that dial at the same moment
-        // can each close one as a duplicate, and the cluster then never forms.
-        let no_pool =
-            if version(program).await?.starts_with("2.9.") { "" } else { ", pool_size: -1" };
         let nodes = ports.iter().map(|port| {
             // Without `no_advertise`, a client behind a proxy would learn the servers' own ports.
-            let cluster = format!(
-                "listen: 127.0.0.1:{port}, routes: [{routes}], no_advertise: true{no_pool}"
-            );
+            let cluster =
+                format!("listen: 127.0.0.1:{port}, routes: [{routes}], no_advertise: true");
             Node::spawn(program, directory, &format!("cluster {{ name: lab, {cluster} }}"))
         });
         Self::ready(nodes.collect::<Result<_>>()?).await

@@ -203,17 +203,9 @@ async fn more_channels_than_the_client_can_have_in_flight(program: &str) {
 
 async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once(program: &str) {
     let db = Db::new().await;
-    let routes = [(); 3].map(|()| free_port());
-    let list = routes.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
-    let mut nodes = Vec::new();
-    for (n, route) in routes.iter().enumerate() {
-        let cluster = format!("cluster {{ name: c, listen: 127.0.0.1:{route}, routes: [{list}] }}");
-        nodes.push(
-            Nats::start(program, &db, &format!("{}\n{cluster}", jetstream(&db, &format!("n{n}"))))
-                .await,
-        );
-    }
-    let urls: Vec<_> = nodes.iter().map(|node| format!("nats://127.0.0.1:{}", node.port)).collect();
+    let mut cluster =
+        pgcourier_lab::nats::Nats::cluster(program, db.directory.path()).await.unwrap();
+    let urls = cluster.urls();
     let stream = "create_stream = { name = 'S', subjects = ['s.>'], replicas = 3 }";
     let relay = db.relay(&format!(
         "[sinks.s]\ntype = 'jetstream'\nurl = {urls:?}\ntopic = 's.{{channel}}'\n{stream}"
@@ -222,17 +214,16 @@ async fn a_jetstream_cluster_that_loses_its_leader_stores_each_once(program: &st
     db.drained().await;
     let context = async_nats::jetstream::new(async_nats::connect(&urls[0]).await.unwrap());
     let info = async || Some(context.get_stream("S").await.ok()?.cached_info().clone());
-    let leader: usize =
-        info().await.unwrap().cluster.unwrap().leader.unwrap()[1..].parse().unwrap();
+    let leader = cluster.leader("S").await.unwrap();
     db.publish_many(1500, 4).await;
     eventually("it is under way", async || {
         info().await.is_some_and(|info| info.state.messages > 20)
     })
     .await;
-    nodes.remove(leader);
+    cluster.nodes.remove(leader);
     db.publish_many(80, 4).await;
     db.drained().await;
-    let mut broker = Broker::on(Kind::JetStream, &db, nodes[0].port);
+    let mut broker = Broker::on(Kind::JetStream, &db, cluster.nodes[0].port);
     broker.prefix = "S".into();
     let seen = broker.sees(1600).await;
     assert_eq!(seen.len(), 1600);
