@@ -40,8 +40,8 @@ const MIN_LIST_PAUSE: Duration = Duration::from_millis(250);
 const FAILED_LIST_PAUSE: Duration = Duration::from_secs(60);
 /// While topics are missing, how often to read whether brokers create them.
 const AUTO_CREATION_REFRESH: Duration = Duration::from_secs(30);
-/// How long a lookup waits for the topic's settings, if it needs them.
-const TOPIC_SETTING_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long to wait for a topic's settings.
+pub(super) const TOPIC_SETTING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The client is replaced after it has been told this often that a topic is missing.
 const MAX_MISSING: usize = 1000;
 /// The client is closed when it has not been needed for this long.

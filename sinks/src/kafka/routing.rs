@@ -59,7 +59,7 @@ pub(super) async fn route(
     };
     let mut addresses =
         Vec::from_iter(messages.iter().zip(&names).map(|(it, name)| address(it.borrow(), name)));
-    for topic in producer.cluster.size_limits.suspects() {
+    for topic in producer.cluster.size_limits.topics_to_check() {
         if routes.contains_key(&*topic) {
             reject_oversized(&producer.cluster, &topic, messages, &mut addresses).await;
         }

@@ -14,20 +14,20 @@ use rdkafka::admin::ResourceSpecifier;
 
 use super::admin::{Admin, setting};
 use super::cluster::Cluster;
+use super::lookups::TOPIC_SETTING_TIMEOUT;
 
 /// What a batch of one record takes at least, besides the record's key, value and headers.
 const BATCH_OVERHEAD: usize = 68;
-const TIMEOUT: Duration = Duration::from_secs(1);
 /// A topic is forgotten this long after its limit was last asked for.
 const REMEMBERED: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct SizeLimits {
-    topics: Mutex<HashMap<String, Suspect>>,
+    topics: Mutex<HashMap<String, TopicLimit>>,
     admin: Mutex<Option<Arc<Admin>>>,
 }
 
-struct Suspect {
+struct TopicLimit {
     since: Instant,
     /// Whether it has refused a batch since its limit was read.
     has_refused: bool,
@@ -45,15 +45,15 @@ enum Limit {
 impl SizeLimits {
     /// Notes that `topic` has refused a batch for its size.
     pub(super) fn refused(&self, topic: &str) {
-        let new = Suspect { since: Instant::now(), has_refused: true, limit: Limit::Unread };
+        let new = TopicLimit { since: Instant::now(), has_refused: true, limit: Limit::Unread };
         self.topics.lock().entry(topic.into()).or_insert(new).has_refused = true;
     }
 
     /// The topics whose records are worth measuring.
-    pub(super) fn suspects(&self) -> Vec<String> {
+    pub(super) fn topics_to_check(&self) -> Vec<String> {
         let mut topics = self.topics.lock();
-        topics.retain(|_, suspect| suspect.since.elapsed() < REMEMBERED);
-        let readable = topics.iter().filter(|(_, suspect)| suspect.limit != Limit::Unreadable);
+        topics.retain(|_, known| known.since.elapsed() < REMEMBERED);
+        let readable = topics.iter().filter(|(_, known)| known.limit != Limit::Unreadable);
         readable.map(|(name, _)| name.clone()).collect()
     }
 
@@ -65,7 +65,7 @@ impl SizeLimits {
         topic: &str,
         largest: usize,
     ) -> Option<usize> {
-        let Suspect { has_refused, limit: before, .. } = *self.topics.lock().get(topic)?;
+        let TopicLimit { has_refused, limit: before, .. } = *self.topics.lock().get(topic)?;
         if !has_refused
             && matches!(before, Limit::Bytes(bytes) if largest + BATCH_OVERHEAD <= bytes)
         {
@@ -73,8 +73,8 @@ impl SizeLimits {
         }
         let bytes = self.read(cluster, topic).await;
         let limit = bytes.map_or(Limit::Unreadable, Limit::Bytes);
-        let suspect = Suspect { since: Instant::now(), has_refused: false, limit };
-        self.topics.lock().insert(topic.into(), suspect);
+        let known = TopicLimit { since: Instant::now(), has_refused: false, limit };
+        self.topics.lock().insert(topic.into(), known);
         let bytes = bytes?;
         // Small batches slow every topic down, so they end as soon as their cause has.
         if matches!(before, Limit::Bytes(before) if before < bytes) {
@@ -93,7 +93,7 @@ impl SizeLimits {
             none => none.insert(Admin::new(&cluster.config()).ok()?).clone(),
         };
         setting(
-            &admin.settings(ResourceSpecifier::Topic(topic), TIMEOUT).await?,
+            &admin.settings(ResourceSpecifier::Topic(topic), TOPIC_SETTING_TIMEOUT).await?,
             "max.message.bytes",
         )
     }
