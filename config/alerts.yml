@@ -55,11 +55,36 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "Partitions and retention have not been maintained for an hour" }
+      - alert: PgcourierPartitionsNotMaintained
+        expr: max by (job) (pgcourier_problems{kind="partitions"}) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations: { summary: "Tomorrow has no partition, or old ones are not being dropped; run pgcourier status" }
+      - alert: PgcourierRetentionOverdue
+        expr: max by (job) (pgcourier_problems{kind="retention"}) > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations: { summary: "Retention is not freeing space, so the disk is filling; run pgcourier status" }
+      - alert: PgcourierSinkStuck
+        expr: max by (job) (pgcourier_problems{kind="stuck"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "A sink's backlog or replay is making no progress; run pgcourier status" }
+      - alert: PgcourierIdentityUnknown
+        expr: max by (job) (pgcourier_problems{kind="identity"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "Nothing is delivered until you say whether this database is a copy; run pgcourier status" }
+      - alert: PgcourierPublicationAtRisk
+        expr: max by (job) (pgcourier_problems{kind="publication"}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "The next daily partition can stop a subscriber of this database; run pgcourier status" }
       - alert: PgcourierTimersLate
         expr: pgcourier_expiry_lag_seconds > 30 or pgcourier_schedule_lag_seconds > 30
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "Key expiry or scheduled messages are running late" }
+        annotations: { summary: "Key expiry or scheduled messages are running late; run pgcourier status" }
       - alert: PgcourierCaptureFailing
         expr: max by (job) (pgcourier_captures_failing) > 0 or max by (job) (pgcourier_capture_retained_bytes) > 4e9
         for: 2m

@@ -1,6 +1,25 @@
 -- The database that the installation's id belongs to, so that a copy can tell that it is one. See
 -- definitions/identity.sql. An existing installation keeps its id, and is at home where it is now.
 
+-- A dump can be restored on a hosted server that refuses to name WAL files. timeline() must then
+-- return null, as it would if it had been installed there, and not fail every publish.
+DO $do$
+BEGIN
+    IF pg_get_functiondef('@schema@.timeline'::regproc) LIKE '%pg_walfile_name%' THEN
+        CREATE OR REPLACE FUNCTION @schema@.timeline() RETURNS text LANGUAGE plpgsql AS $$
+        BEGIN
+            IF pg_is_in_recovery() THEN
+                RETURN @schema@.recorded_timeline();
+            END IF;
+            BEGIN
+                RETURN left(pg_walfile_name(pg_current_wal_lsn()), 8);
+            EXCEPTION WHEN OTHERS THEN
+                RETURN NULL;
+            END;
+        END $$;
+    END IF;
+END $do$;
+
 CREATE TABLE @schema@.home (
     system_identifier bigint,
     database_oid      oid NOT NULL,

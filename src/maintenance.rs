@@ -1,18 +1,19 @@
 //! Creating partitions ahead of time, and applying retention. Only the relay that holds the
 //! maintenance lock does this.
 //!
-//! The steps are SQL functions, which `migrations/definitions/maintenance.sql` explains.
+//! The steps are SQL functions, which `partitions.sql`, `sealing.sql` and `maintenance.sql` in
+//! `migrations/definitions/` explain.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use crate::config::Retention;
 use crate::metrics::Metrics;
 use crate::postgres::{Pool, explain};
 use crate::retry::Alarm;
-use crate::store::maintenance::{self as steps, Losses};
+use crate::store::maintenance::{self as steps, Freed, Losses};
 use crate::tasks::catch_panic;
 
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -20,22 +21,43 @@ const INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// A pause between steps, in which others can use the pool and the database.
 const STEP_PAUSE: Duration = Duration::from_millis(10);
+/// A longer one, after a step that has kept writers waiting for a lock that it did not get.
+const BUSY_PAUSE: Duration = Duration::from_millis(200);
+const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How many pages of channels one round examines. The next round continues from there.
 const CHANNEL_PAGES: usize = 100;
 
 /// Runs for ever.
 pub(crate) async fn run(pool: &Pool, metrics: &Metrics) {
+    tokio::join!(rounds(pool, metrics), check_captures(pool));
+}
+
+async fn check_captures(pool: &Pool) {
+    let mut retry = Alarm::new("checking the captures").retry();
+    loop {
+        tokio::time::sleep(CAPTURE_CHECK_INTERVAL).await;
+        match catch_panic(steps::check_captures(pool)).await {
+            Ok(()) => retry.worked(),
+            Err(error) => _ = retry.failed(&explain(&error)),
+        }
+    }
+}
+
+async fn rounds(pool: &Pool, metrics: &Metrics) {
     let (mut retry, mut channel) = (Alarm::new("maintenance").retry(), None);
     loop {
-        let pause = match catch_panic(round(pool, metrics, &mut channel)).await {
+        let result = catch_panic(round(pool, metrics, &mut channel)).await;
+        let result = result.map_err(|error| explain(&error));
+        let recorded = steps::record_error(pool, result.as_ref().err().map(String::as_str)).await;
+        let pause = match result.and_then(|it| recorded.map(|()| it).map_err(|e| explain(&e))) {
             Ok(interval) => {
                 retry.worked();
                 metrics.maintenance_done.set(Timestamp::now().as_second());
                 interval
             }
-            Err(error) => {
+            Err(cause) => {
                 metrics.maintenance_failures.inc();
-                retry.failed(&explain(&error)).max(RETRY_INTERVAL)
+                retry.failed(&cause).max(RETRY_INTERVAL)
             }
         };
         tokio::time::sleep(pause).await;
@@ -49,8 +71,9 @@ async fn round(pool: &Pool, metrics: &Metrics, channel: &mut Option<String>) -> 
     // Every job runs, even if an earlier one failed.
     let results = [
         forget_sinks(pool, keep).await,
-        repeat(|| steps::extend_partitions(pool)).await,
-        drop_partitions(pool, metrics, retention).await,
+        repeat(|| steps::extend_partitions(pool)).await.context("cannot create a partition"),
+        repeat(|| steps::seal_partitions(pool)).await,
+        drop_partitions(pool, metrics, retention).await.context("cannot drop a partition"),
         trim_default(pool, metrics, retention).await,
         repeat(|| steps::prune_idempotency_keys(pool, idempotency)).await,
         repeat(|| steps::prune_skipped_dead_letters(pool, dead_letters)).await,
@@ -77,10 +100,16 @@ async fn forget_sinks(pool: &Pool, keep: Duration) -> Result<()> {
 }
 
 async fn drop_partitions(pool: &Pool, metrics: &Metrics, retention: Retention) -> Result<()> {
-    while let Some((partition, losses)) = steps::drop_partition(pool, retention).await? {
-        tracing::info!(partition, "dropped a partition");
+    while let Some(freed) = steps::drop_partition(pool, retention).await? {
+        let Freed { partition, is_dropped, losses } = freed;
+        match is_dropped {
+            true => tracing::info!(partition, "dropped a partition"),
+            false => {
+                tracing::info!(partition, "emptied a partition; it is dropped when writers allow")
+            }
+        }
         report_losses(metrics, &partition, losses);
-        tokio::time::sleep(STEP_PAUSE).await;
+        tokio::time::sleep(if is_dropped { STEP_PAUSE } else { BUSY_PAUSE }).await;
     }
     Ok(())
 }

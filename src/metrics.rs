@@ -25,8 +25,6 @@ pub(crate) struct Metrics {
     delay: Family<Labels, Histogram, fn() -> Histogram>,
     led: Family<Labels, Gauge>,
     pub(crate) connected: Gauge,
-    pub(crate) expiry_lag: Measure,
-    pub(crate) schedule_lag: Measure,
     pub(crate) maintenance_done: Gauge,
     pub(crate) maintenance_failures: Counter,
     pub(crate) retention_losses: Counter,
@@ -85,16 +83,6 @@ impl Metrics {
             parked: add(all, "parked", "Messages parked as dead letters"),
             led: add(all, "shards_led", "Shards that this relay leads, by their feed"),
             connected: add(all, "connected", "Whether this relay has a session with the database"),
-            expiry_lag: add(
-                all,
-                "expiry_lag_seconds",
-                "How long the oldest expired key has waited",
-            ),
-            schedule_lag: add(
-                all,
-                "schedule_lag_seconds",
-                "How overdue the oldest scheduled message is",
-            ),
             maintenance_done: add(
                 all,
                 "maintenance_timestamp_seconds",

@@ -3,6 +3,7 @@
 mod support;
 
 mod capture;
+mod database;
 mod delivery;
 mod library;
 mod manual;

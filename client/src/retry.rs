@@ -9,7 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 /// Jitter can double it.
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
-/// A failure is logged again if its cause changes, but at most this often.
+/// A failure is logged again when its cause changes. That is done at once for this many different
+/// causes. For further ones, or one that comes back, it is done at most every `LOG_INTERVAL`.
+const NEW_CAUSES: usize = 8;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Logs the failures of one thing, such as a broker. All tasks that use that thing share the alarm,
@@ -21,8 +23,28 @@ pub struct Alarm(Arc<(String, Mutex<AlarmState>)>);
 struct AlarmState {
     /// How many tasks failed at their last attempt.
     failing: usize,
-    /// When a failure was last logged, and its cause without digits.
-    logged: Option<(Instant, String)>,
+    logged: Option<Logged>,
+}
+
+/// What the log has said of the current failure. Causes are kept without their digits.
+struct Logged {
+    at: Instant,
+    last: String,
+    earlier: Vec<String>,
+}
+
+impl Logged {
+    /// Returns whether to log a failure with this cause now.
+    fn admits(&mut self, kind: String) -> bool {
+        let is_new = self.earlier.len() < NEW_CAUSES && !self.earlier.contains(&kind);
+        if kind == self.last || !(is_new || self.at.elapsed() > LOG_INTERVAL) {
+            return false;
+        }
+        let previous = std::mem::replace(&mut self.last, kind);
+        self.earlier.extend(is_new.then_some(previous));
+        self.at = Instant::now();
+        true
+    }
 }
 
 /// The backoff of one task.
@@ -56,13 +78,15 @@ impl Retry {
         // Compare causes without their digits. Those are often times or ports, which differ at every
         // attempt although the cause is the same.
         let kind: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
-        if state
-            .logged
-            .as_ref()
-            .is_none_or(|(at, last)| *last != kind && at.elapsed() > LOG_INTERVAL)
-        {
+        let is_news = match &mut state.logged {
+            Some(logged) => logged.admits(kind),
+            none => {
+                *none = Some(Logged { at: Instant::now(), last: kind, earlier: Vec::new() });
+                true
+            }
+        };
+        if is_news {
             tracing::error!(what = self.alarm.0.0, cause, "failing; will keep trying");
-            state.logged = Some((Instant::now(), kind));
         }
         let delays = self.delays.get_or_insert_with(|| {
             let builder =
@@ -97,6 +121,14 @@ impl Drop for Retry {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_cause_is_logged_at_once_and_two_that_alternate_are_not() {
+        let mut logged = Logged { at: Instant::now(), last: "a".into(), earlier: Vec::new() };
+        let admitted = ["a", "b", "b", "a", "b", "c"].map(|kind| logged.admits(kind.into()));
+        assert_eq!(admitted, [false, true, false, false, false, true]);
+        assert!((0..100).filter(|n| logged.admits(n.to_string())).count() < NEW_CAUSES);
+    }
 
     #[test]
     fn delays_grow_to_a_bound_and_begin_again_after_a_success() {

@@ -1,6 +1,6 @@
 -- Who may do what. Nothing is granted to PUBLIC.
 --
--- grant_access gives a role one of three kinds of access, and records that it did. Each upgrade then
+-- grant_access gives a role one of four kinds of access, and records that it did. Each upgrade then
 -- grants the role whatever the new version adds to that kind of access; see ../steps/.
 --
 -- The record is itself a privilege: SELECT on one column of the empty table access_record. So
@@ -26,6 +26,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
         UNION ALL
         SELECT 'EXECUTE', NULL, proname::text, 'FUNCTION ' || oid::regprocedure, proacl
         FROM pg_proc WHERE pronamespace = '@schema@'::regnamespace AND prokind = 'f' AND CASE access
+            WHEN 'append' THEN proname IN ('publish', 'publish_bytes', 'publish_batch', 'schedule')
             WHEN 'publish' THEN proname IN (
                 'publish', 'publish_bytes', 'publish_batch', 'put', 'put_bytes', 'remove', 'clear', 'schedule', 'cancel')
             WHEN 'read' THEN proname IN ('state', 'top', 'history', 'positions')
@@ -50,6 +51,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('idempotency_keys', '{UPDATE,DELETE}', NULL),
                      ('capture_slot', '{UPDATE}', 'last_error'),
                      ('capture_slot', '{UPDATE}', 'unreadable'),
+                     ('installation', '{UPDATE}', 'maintenance_error'),
                      ('installation', '{UPDATE}', 'flushed_at')) AS w (table_name, privileges, column_name)
         JOIN relations r ON relname = w.table_name, unnest(w.privileges::text[]) AS privilege
         WHERE access = 'relay'
@@ -73,15 +75,15 @@ CREATE OR REPLACE VIEW @schema@.grantees AS
     GROUP BY r.rolname, a.attname
     HAVING bool_or(p.granted AND p.name <> 'USAGE ON the schema');
 
--- Gives a role every privilege of 'publish', 'read' or 'relay' access, including any that were revoked.
+-- Gives a role every privilege of one kind of access, including any that were revoked.
 CREATE OR REPLACE FUNCTION @schema@.grant_access(role name, access text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     role_id   oid := (SELECT oid FROM pg_roles WHERE rolname = role);
     privilege text;
 BEGIN
-    IF (access IN ('publish', 'read', 'relay')) IS NOT true THEN
-        PERFORM @schema@.refuse('access must be ''publish'', ''read'' or ''relay''');
+    IF (access IN ('append', 'publish', 'read', 'relay')) IS NOT true THEN
+        PERFORM @schema@.refuse('access must be ''append'', ''publish'', ''read'' or ''relay''');
     ELSIF role_id IS NULL THEN
         PERFORM @schema@.refuse(format('role %L does not exist', role));
     ELSIF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = '@schema@.stream'::regclass), 'USAGE') THEN

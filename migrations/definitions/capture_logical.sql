@@ -140,4 +140,6 @@ BEGIN
     END IF;
     PERFORM @schema@.append_decoded(c, t.value -> 'columns', t.value -> 'changes')
     FROM jsonb_each(tables) AS t JOIN @schema@.captures c ON c.relation = t.key::oid AND c.via = 'logical';
+    UPDATE @schema@.capture_checks SET quiet_since = now(), misses = 0
+    WHERE name IN (SELECT name FROM @schema@.captures WHERE tables ? relation::oid::text);
 END $$;

@@ -253,17 +253,34 @@ BEGIN
     WHERE name = p_name;
 END $$;
 
+-- A table and all its partitions. Unlike pg_partition_tree, it locks none of them.
+CREATE OR REPLACE FUNCTION @schema@.tables_of(relation oid) RETURNS SETOF oid LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE tree (relid) AS (
+        SELECT relation
+        UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = relid JOIN pg_class c ON c.oid = inhrelid
+        WHERE c.relispartition)
+    SELECT relid FROM tree
+$$;
+
 -- Each capture, and what is wrong with it if anything, for `status` and `capture list`.
 CREATE OR REPLACE VIEW @schema@.capture_states AS
     SELECT c.name, CASE WHEN c.spec ? 'outbox' THEN 'outbox' ELSE 'table' END AS kind, c.via,
            CASE WHEN NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation) THEN 'dropped'
-                WHEN c.via = 'trigger' AND NOT EXISTS (
-                    SELECT FROM pg_trigger
-                    WHERE tgrelid = c.relation AND tgname = @schema@.capture_trigger('') AND tgenabled = 'A')
+                WHEN c.via = 'trigger' AND EXISTS (
+                    SELECT FROM @schema@.tables_of(c.relation) AS relid WHERE NOT EXISTS (
+                        SELECT FROM pg_trigger
+                        WHERE tgrelid = relid AND tgname = @schema@.capture_trigger('')
+                          AND (tgenabled = 'A' OR (tgenabled = 'O' AND relid <> c.relation))))
                   OR c.via = 'logical' AND NOT EXISTS (
                     SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-                    WHERE prrelid = c.relation AND pubname = @schema@.capture_publication(c.spec ? 'outbox'))
+                    WHERE prrelid = c.relation AND pubname = @schema@.capture_publication(c.spec ? 'outbox')
+                      AND pubinsert AND (c.spec ? 'outbox' OR (pubupdate AND pubdelete)))
                     THEN 'detached'
+                -- As when a migration builds a new table and swaps the names.
+                WHEN EXISTS (
+                    SELECT FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
+                    WHERE n.nspname = (c.spec ->> 'schema')::name AND t.relname = (c.spec ->> 'table')::name AND t.relkind IN ('r', 'p')
+                      AND t.oid NOT IN (SELECT relation FROM @schema@.captures)) THEN 'replaced'
                 WHEN c.via = 'logical' AND NOT c.spec ? 'outbox' AND NOT @schema@.is_identified(c.relation) THEN 'unidentified'
                 WHEN NOT c.spec ? 'outbox' AND (
                     SELECT count(*) <> jsonb_array_length(c.spec -> 'key') OR NOT bool_and(coalesce(
@@ -274,6 +291,7 @@ CREATE OR REPLACE VIEW @schema@.capture_states AS
                 WHEN c.backfill_until IS NOT NULL THEN 'backfilling'
                 WHEN c.gap THEN 'gap'
                 WHEN c.via = 'logical' AND s.active_pid IS NULL THEN 'unread'
+                WHEN (SELECT misses FROM @schema@.capture_checks WHERE name = c.name) >= 3 THEN 'silent'
                 ELSE 'ok' END AS state,
            c.backfilled, s.name AS slot, s.last_error,
            CASE WHEN s.restart_lsn IS NOT NULL THEN (pg_current_wal_lsn() - s.restart_lsn)::bigint END AS retained_bytes,

@@ -17,11 +17,46 @@ RETURNS TABLE (transaction text, prepared boolean) LANGUAGE sql AS $$
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 $$;
 
+-- The same, with each one's 64-bit transaction id, which is null until it has written a row.
+CREATE OR REPLACE FUNCTION @schema@.writers_with_xids(target regclass)
+RETURNS TABLE (transaction text, prepared boolean, xid bigint) LANGUAGE sql AS $$
+    -- pg_locks has only the low 32 bits. Of a transaction's ids, all but the lowest are subtransactions'.
+    SELECT virtualtransaction, pid IS NULL,
+           min(next + ((transactionid::text::bigint - next + (1::bigint << 31)) & 4294967295) - (1::bigint << 31))
+               FILTER (WHERE mode = 'ExclusiveLock' AND granted)
+    FROM pg_locks, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint OFFSET 0) AS snapshot (next)
+    GROUP BY virtualtransaction, pid
+    HAVING bool_or(locktype = 'relation' AND mode = 'RowExclusiveLock' AND relation = target
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+$$;
+
 -- The advisory locks that are held in this database, with keys as lock_key() returns them.
 CREATE OR REPLACE VIEW @schema@.advisory_locks AS
     SELECT (classid::bigint << 32) | objid::bigint AS key, pid FROM pg_locks
     WHERE locktype = 'advisory' AND objsubid = 1 AND granted
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- The relays' part of the server's lock table, which the application needs too.
+--
+-- `needed` is a lock for each shard of each sink, and two more for each sink and relay. It counts the
+-- sinks that are running or have just started, and those in `names`, which have `shards` shards. With
+-- `stream_shards`, the others that read the stream have that many. Relays may take half of the table, and
+-- `setting` is the max_locks_per_transaction that this would need.
+CREATE OR REPLACE FUNCTION @schema@.lock_table(
+    names text[], shards integer, stream_shards integer, OUT needed bigint, OUT allowed bigint, OUT setting bigint
+) LANGUAGE sql STABLE SET jit = off AS $$
+    WITH held AS MATERIALIZED (SELECT key FROM @schema@.advisory_locks), members AS (
+        SELECT k.*, (SELECT count(*) FROM held WHERE key = @schema@.member_key(name)) AS relays FROM @schema@.sinks k
+    ), demand AS (
+        SELECT cardinality(names) * (shards + 2) + coalesce(sum(2 * relays + CASE
+                   WHEN name = ANY (names) THEN 0
+                   ELSE greatest((SELECT count(*) FROM @schema@.cursors WHERE sink = name), CASE WHEN source IS NULL THEN stream_shards END)
+               END), 0)::bigint AS locks
+        FROM members WHERE relays > 0 OR used_at > now() - interval '2 seconds'
+    )
+    SELECT locks, current_setting('max_locks_per_transaction')::integer * sessions / 2, 2 * locks / sessions + 1
+    FROM demand, (SELECT current_setting('max_connections')::bigint + current_setting('max_prepared_transactions')::bigint) AS s (sessions)
+$$;
 
 -- The first cursor of a new sink that skips what was published before `start`.
 --

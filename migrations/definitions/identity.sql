@@ -40,6 +40,20 @@ END $$;
 CREATE OR REPLACE TRIGGER require_same_tables BEFORE UPDATE ON @schema@.cursors
     FOR EACH STATEMENT EXECUTE FUNCTION @schema@.require_same_tables();
 
+-- A dump of only the schema, as test suites load, leaves every table empty. Publishing needs no row, and
+-- this adds those that a relay needs. The database becomes a new installation. Only configure calls it.
+CREATE OR REPLACE FUNCTION @schema@.insert_missing_rows() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO @schema@.migrations (version, oldest_relay)
+    SELECT generate_series(1, version), oldest_relay FROM @schema@.schema_version()
+    WHERE NOT EXISTS (SELECT FROM @schema@.migrations);
+    INSERT INTO @schema@.installation (timeline) SELECT @schema@.timeline() WHERE NOT EXISTS (SELECT FROM @schema@.installation);
+    INSERT INTO @schema@.home (system_identifier, database_oid, database_name, timeline, server_started_at)
+    SELECT @schema@.cluster_id(), oid, datname, @schema@.timeline(), pg_postmaster_start_time()
+    FROM pg_database WHERE datname = current_database() AND NOT EXISTS (SELECT FROM @schema@.home);
+    SELECT setval('@schema@.epoch_salt', 1) WHERE pg_sequence_last_value('@schema@.epoch_salt') IS NULL;
+$$;
+
 -- Copies.
 --
 -- An exactly-once sink keeps its cursors in the broker under installation.id. A copy of the database

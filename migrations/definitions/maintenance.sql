@@ -1,86 +1,7 @@
--- Partitions and retention.
+-- Retention: deleting what is no longer needed.
 --
--- Each function does a bounded amount of work, and the relay calls it as a single statement. So a
--- relay that freezes cannot be left holding a lock that writers need. Writers also queue behind a
--- lock that is only requested, which is why lock_timeout is short: a step that meets a long
--- transaction fails, and the relay tries it again later.
-
--- The stream's daily partitions.
-CREATE OR REPLACE VIEW @schema@.partitions AS
-    SELECT c.oid::regclass AS partition, day::timestamp AT TIME ZONE 'UTC' AS starts,
-           (day + 1)::timestamp AT TIME ZONE 'UTC' AS ends
-    FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhrelid,
-         to_date(substring(c.relname FROM '^stream_(\d{8})$'), 'YYYYMMDD') AS day
-    WHERE i.inhparent = '@schema@.stream'::regclass AND day IS NOT NULL;
-
--- Blocks writers until the end of the transaction. Its commit is made asynchronous, so that they do
--- not also wait for the disk or a standby.
-CREATE OR REPLACE FUNCTION @schema@.pause_writers() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    SET LOCAL synchronous_commit = off;
-    SET LOCAL lock_timeout = '20ms';
-    LOCK TABLE ONLY @schema@.stream IN ACCESS EXCLUSIVE MODE;
-    SET LOCAL lock_timeout = '5ms';
-END $$;
-
--- Adds a constraint named `fence` that keeps rows from the time `fence` onward out of the DEFAULT
--- partition. With null, removes the constraint.
---
--- To create a partition, PostgreSQL scans DEFAULT for rows that belong in it, while writers are
--- paused. That takes too long once a relay outage has filled DEFAULT. PostgreSQL skips the scan if
--- a validated constraint rules such rows out, and validating a constraint does not block writers.
---
--- If the relay died now and the clock passed `fence`, every publish would violate the constraint.
--- So while it exists, stream_time() gives new rows a created_at just before `fence` at the latest.
-CREATE OR REPLACE FUNCTION @schema@.fence_default(fence timestamptz) RETURNS void
-LANGUAGE plpgsql SET DateStyle = 'ISO' AS $$
-BEGIN
-    PERFORM @schema@.pause_writers();
-    UPDATE @schema@.installation SET backdated_at = now() WHERE @schema@.stream_time() < now();
-    ALTER TABLE @schema@.stream_default DROP CONSTRAINT IF EXISTS fence;
-    IF fence IS NOT NULL THEN
-        EXECUTE format('ALTER TABLE @schema@.stream_default
-                        ADD CONSTRAINT fence CHECK (created_at < %L) NOT VALID', fence);
-    END IF;
-    EXECUTE format(
-        'CREATE OR REPLACE FUNCTION @schema@.stream_time() RETURNS timestamptz LANGUAGE sql AS %L',
-        CASE WHEN fence IS NULL THEN 'SELECT clock_timestamp()'
-             ELSE format('SELECT least(clock_timestamp(), %L)', fence - interval '1 microsecond') END);
-END $$;
-
--- Takes one step towards having partitions for today and the next three days. Returns false if
--- there was nothing to do.
-CREATE OR REPLACE FUNCTION @schema@.extend_partitions() RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO'
-SET client_min_messages = warning AS $$
-DECLARE
-    today     timestamptz := date_trunc('day', now());
-    large     boolean := pg_relation_size('@schema@.stream_default') > 4 * 1024 * 1024;
-    day       timestamptz;
-    validated boolean;
-BEGIN
-    SELECT convalidated INTO validated FROM pg_constraint
-    WHERE conrelid = '@schema@.stream_default'::regclass AND conname = 'fence';
-    SELECT min(d) INTO day FROM generate_series(today, today + interval '3 days', '1 day') AS d
-    WHERE d NOT IN (SELECT starts FROM @schema@.partitions) AND NOT (large AND d = today)
-      AND NOT EXISTS (SELECT FROM @schema@.stream_default
-                      WHERE created_at >= d AND created_at < d + interval '1 day');
-    IF day IS NULL AND validated IS NULL THEN
-        RETURN false;
-    ELSIF day IS NULL THEN
-        PERFORM @schema@.fence_default(NULL);
-    ELSIF large AND validated IS NULL THEN
-        PERFORM @schema@.fence_default(day);
-    ELSIF large AND NOT validated THEN
-        ALTER TABLE @schema@.stream_default VALIDATE CONSTRAINT fence;
-    ELSE
-        PERFORM @schema@.pause_writers();
-        EXECUTE format('CREATE TABLE @schema@.%I PARTITION OF @schema@.stream FOR VALUES FROM (%L) TO (%L)',
-                       'stream_' || to_char(day, 'YYYYMMDD'), day, day + interval '1 day');
-    END IF;
-    RETURN true;
-END $$;
+-- Each function does an amount of work that is bounded in rows and in bytes. partitions.sql explains
+-- the locks.
 
 -- Whether retention.max can trust created_at. If a fence was left in place past its time, rows were
 -- backdated (see fence_default), and look older than they are until `max` has passed.
@@ -107,53 +28,83 @@ BEGIN
 END $$;
 
 -- Drops one partition that is either older than `keep` and fully delivered, or older than `max`.
--- Returns its name (null if none was dropped) and, in `owing`, the sinks that had undelivered rows
--- in it.
+-- Returns its name (null if there was nothing to do) and, in `owing`, the sinks that had undelivered
+-- rows in it.
+--
+-- If writers cannot be paused, it only empties the partition. That frees the space, and a later call
+-- drops it. Fails with lock_not_available if there is a partition to empty, but it is in use.
 CREATE OR REPLACE FUNCTION @schema@.drop_partition(keep interval, max interval, OUT dropped text, OUT owing text[])
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    old record;
+    old       record;
+    may_pause boolean := true;
+    in_use    text[] := '{}';
 BEGIN
     FOR old IN
         SELECT partition, coalesce(ends <= now() - max, false) AND @schema@.stamps_are_true(max) AS forced
         FROM @schema@.partitions WHERE ends <= now() - keep ORDER BY ends
     LOOP
+        CONTINUE WHEN NOT may_pause AND pg_relation_size(old.partition) = 0;
         CONTINUE WHEN NOT old.forced AND @schema@.sinks_owing(old.partition) IS NOT NULL;
-        PERFORM @schema@.pause_writers();
-        EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', old.partition);
+        IF may_pause THEN
+            BEGIN
+                PERFORM @schema@.pause_writers();
+                EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', old.partition);
+            EXCEPTION WHEN lock_not_available THEN
+                may_pause := false;
+            END;
+        END IF;
+        IF NOT may_pause THEN
+            CONTINUE WHEN pg_relation_size(old.partition) = 0;
+            BEGIN
+                PERFORM @schema@.lock_partition(old.partition);
+            EXCEPTION WHEN lock_not_available THEN
+                in_use := in_use || old.partition::text;
+                EXIT WHEN cardinality(in_use) = 3;
+                CONTINUE;
+            END;
+        END IF;
         -- Check again: a writer may have committed a row into it while we waited for the lock.
         owing := @schema@.sinks_owing(old.partition);
         IF old.forced OR owing IS NULL THEN
             dropped := old.partition::text;
-            EXECUTE format('DROP TABLE %s', old.partition);
+            UPDATE @schema@.sinks SET lost_at = now() WHERE name = ANY (owing);
+            EXECUTE format(CASE WHEN may_pause THEN 'DROP TABLE %s' ELSE 'TRUNCATE %s' END, old.partition);
         END IF;
         RETURN;
     END LOOP;
+    IF in_use <> '{}' THEN
+        RAISE lock_not_available USING MESSAGE = format('other transactions are using %s', in_use[1]);
+    END IF;
 END $$;
 
 -- Applies the same rules to the DEFAULT partition, with DELETE. Looks at up to 5,000 rows from the
--- time `after` on. Returns the time to continue from (null at the end) and the sinks that lost
--- undelivered rows.
+-- time `after` on, and deletes up to 16 MiB of them. Returns the time to continue from (null at the
+-- end) and the sinks that lost undelivered rows.
 CREATE OR REPLACE FUNCTION @schema@.trim_default(
     keep interval, max interval, after timestamptz, OUT next timestamptz, OUT owing text[]
 ) LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH old AS MATERIALIZED (
-        SELECT ctid, created_at, ARRAY(
+        SELECT ctid, created_at, size, ARRAY(
             SELECT sink FROM @schema@.stream_cursors c
             WHERE c.shard = s.shard AND (s.seq > c.highest OR s.seq <@ c.holes)) AS sinks
         FROM @schema@.stream_default s
         WHERE created_at >= coalesce(after, '-infinity') AND created_at < now() - keep
         ORDER BY created_at LIMIT 5000
     ), expired AS (
-        SELECT * FROM old
+        SELECT *, sum(size) OVER (ORDER BY created_at ROWS UNBOUNDED PRECEDING) - size < 16 << 20 AS fits FROM old
         WHERE sinks = '{}' OR (created_at < now() - max AND (SELECT @schema@.stamps_are_true(max)))
     ), deleted AS (
-        DELETE FROM @schema@.stream_default WHERE ctid = ANY (ARRAY(SELECT ctid FROM expired))
+        DELETE FROM @schema@.stream_default WHERE ctid = ANY (ARRAY(SELECT ctid FROM expired WHERE fits))
+    ), losers AS (
+        UPDATE @schema@.sinks SET lost_at = now()
+        WHERE name = ANY (ARRAY(SELECT DISTINCT unnest(sinks) FROM expired WHERE fits)) RETURNING name
     )
-    SELECT (SELECT CASE WHEN count(*) = 5000
-                         AND (max(created_at) IS DISTINCT FROM after OR EXISTS (SELECT FROM expired))
-                        THEN max(created_at) END FROM old),
-           (SELECT array_agg(DISTINCT sink) FROM expired, unnest(sinks) AS sink)
+    SELECT coalesce((SELECT min(created_at) FROM expired WHERE NOT fits),
+                    (SELECT CASE WHEN count(*) = 5000
+                                  AND (max(created_at) IS DISTINCT FROM after OR EXISTS (SELECT FROM expired))
+                                 THEN max(created_at) END FROM old)),
+           (SELECT array_agg(name ORDER BY name) FROM losers)
 $$;
 
 -- Deletes a batch of old idempotency keys, and returns whether there may be more.
@@ -169,14 +120,15 @@ $$;
 
 -- Deletes a batch of old dead letters that hold no channel, and returns whether there may be more.
 CREATE OR REPLACE FUNCTION @schema@.prune_skipped_letters(keep interval) RETURNS boolean LANGUAGE sql AS $$
-    WITH deleted AS (
-        DELETE FROM @schema@.dead_letters WHERE letter = ANY (ARRAY(
-            SELECT letter FROM @schema@.dead_letters
+    WITH old AS MATERIALIZED (
+        SELECT letter, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size < 16 << 20 AS fits FROM (
+            SELECT letter, size FROM @schema@.dead_letters
             WHERE NOT holds AND attempted_at < now() - keep AND retry_at IS NULL
-            ORDER BY attempted_at LIMIT 500 FOR UPDATE SKIP LOCKED))
-        RETURNING 1
+            ORDER BY attempted_at LIMIT 500 FOR UPDATE SKIP LOCKED) AS oldest
+    ), deleted AS (
+        DELETE FROM @schema@.dead_letters WHERE letter = ANY (ARRAY(SELECT letter FROM old WHERE fits))
     )
-    SELECT count(*) = 500 FROM deleted
+    SELECT count(*) = 500 OR count(*) FILTER (WHERE NOT fits) > 0 FROM old
 $$;
 
 -- Deletes the idle channels among the 500 that follow `after`. Returns the name to continue from,

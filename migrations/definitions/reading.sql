@@ -88,11 +88,66 @@ BEGIN
     USING name, key, place[1], place[2], at.top_offset, at.epoch, size;
 END $$;
 
+-- History.
+--
+-- A query of the stream locks every partition and its indexes until its transaction ends. With a year
+-- of partitions, a few dozen readers would fill the server's lock table. So history searches the last
+-- week first, and only then the other days, eight partitions at a time. Each search runs in a block
+-- that ends by raising CR000, because rolling a block back releases its locks. The rows that it has
+-- returned are kept.
+
+-- The start of the last week. It is declared IMMUTABLE so that the planner leaves older partitions
+-- out. An old plan only searches a few more days than it has to.
+CREATE OR REPLACE FUNCTION @schema@.last_week() RETURNS timestamptz LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN date_trunc('day', now(), 'UTC') - interval '144 hours';
+END $$;
+
+-- Times that divide the stream into spans of eight partitions, from -infinity to infinity.
+CREATE OR REPLACE FUNCTION @schema@.search_spans() RETURNS timestamptz[] LANGUAGE sql STABLE AS $$
+    SELECT '-infinity'::timestamptz || ARRAY(
+        SELECT starts FROM (SELECT starts, row_number() OVER (ORDER BY starts) AS place FROM @schema@.partitions
+                            WHERE starts < @schema@.last_week()) AS older
+        WHERE place % 8 = 0 ORDER BY starts) || ARRAY[@schema@.last_week(), 'infinity']
+$$;
+
+-- The channel's lowest stored offset up to `high`, or null. If that is below `enough`, any offset up to
+-- `enough` may be returned instead.
+CREATE OR REPLACE FUNCTION @schema@.oldest_offset(name text, high bigint, enough bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    recent bigint;
+    older  bigint;
+    spans  timestamptz[];
+BEGIN
+    BEGIN
+        SELECT min(channel_offset) INTO recent FROM @schema@.stream
+        WHERE channel = name AND channel_offset <= high AND created_at >= @schema@.last_week();
+        RAISE SQLSTATE 'CR000';
+    EXCEPTION WHEN SQLSTATE 'CR000' THEN
+    END;
+    IF least(recent, high + 1) <= enough THEN
+        RETURN recent;
+    END IF;
+    spans := @schema@.search_spans();
+    FOR span IN 1 .. cardinality(spans) - 2 LOOP
+        BEGIN
+            EXECUTE 'SELECT min(channel_offset) FROM @schema@.stream
+                     WHERE channel = $1 AND channel_offset <= $2 AND created_at >= $3 AND created_at < $4'
+            INTO older USING name, high, spans[span], spans[span + 1];
+            RAISE SQLSTATE 'CR000';
+        EXCEPTION WHEN SQLSTATE 'CR000' THEN
+        END;
+        EXIT WHEN older IS NOT NULL;
+    END LOOP;
+    RETURN least(recent, older);
+END $$;
+
 -- A page of a channel's messages.
 --
--- Offsets have no gaps, so the page's range of offsets is known before reading. If fewer rows come
--- back than the range has, retention has removed some, and the call fails. Only a call without
--- after_offset may start later than offset 1, at the oldest row that is left.
+-- Offsets have no gaps, so the page's range of offsets is known before reading. If one of them is in no
+-- partition, retention has removed it, and the call fails. Only a call without after_offset may start
+-- later than offset 1, at the oldest row that is left.
 CREATE OR REPLACE FUNCTION @schema@.history(
     channel text, after_offset bigint DEFAULT NULL, before_offset bigint DEFAULT NULL,
     epoch text DEFAULT NULL, max_rows integer DEFAULT NULL, newest_first boolean DEFAULT false
@@ -102,10 +157,17 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
 DECLARE
     name     text COLLATE "C" := @schema@.checked_channel(channel);
     size     integer := @schema@.checked_rows(max_rows);
+    step     integer := CASE WHEN newest_first THEN -1 ELSE 1 END;
     top      bigint;
+    -- The offsets that are still to be returned.
     low      bigint;
     high     bigint;
     returned bigint;
+    spans    timestamptz[];
+    -- The span to search, counted from 0, and whether the next one is newer (1) or older (-1).
+    span     integer;
+    heading  integer := -1;
+    misses   integer := 0;
 BEGIN
     IF after_offset < 0 THEN
         PERFORM @schema@.refuse('after_offset must not be negative');
@@ -117,22 +179,60 @@ BEGIN
         PERFORM @schema@.cannot_resume('after_offset is beyond the channel''s top');
     END IF;
     high := least(before_offset - 1, top);
-    low := coalesce(after_offset + 1, (
-        SELECT min(s.channel_offset) FROM @schema@.stream s
-        WHERE s.channel = name AND s.channel_offset <= high
-    ), CASE WHEN before_offset IS NULL THEN high + 1 ELSE 1 END);
+    low := coalesce(
+        after_offset + 1,
+        @schema@.oldest_offset(name, high, CASE WHEN newest_first THEN greatest(high - size + 1, 1) ELSE 1 END),
+        CASE WHEN before_offset IS NULL THEN high + 1 ELSE 1 END);
     IF newest_first THEN
         low := greatest(low, high - size + 1);
     ELSE
         high := least(high, low + size - 1);
     END IF;
-    RETURN QUERY
-        SELECT s.shard, s.seq, s.id, s.channel, s.channel_offset, s.epoch, s.key, s.type, s.headers,
-               s.payload, s.payload_bytes, s.removed, s.created_at, s.previous, s.previous_bytes, s.size
-        FROM @schema@.stream s WHERE s.channel = name AND s.channel_offset BETWEEN low AND high
-        ORDER BY CASE WHEN newest_first THEN -s.channel_offset ELSE s.channel_offset END;
-    GET DIAGNOSTICS returned = ROW_COUNT;
-    IF returned <= high - low THEN
-        PERFORM @schema@.cannot_resume('rows in that range are past retention');
-    END IF;
+    -- Each search returns the unbroken run of offsets that begins with the next one, if it has that one.
+    WHILE low <= high LOOP
+        BEGIN
+            IF spans IS NULL THEN
+                RETURN QUERY
+                    SELECT s.shard, s.seq, s.id, s.channel, s.channel_offset, s.epoch, s.key, s.type, s.headers,
+                           s.payload, s.payload_bytes, s.removed, s.created_at, s.previous, s.previous_bytes, s.size
+                    FROM (SELECT *, row_number() OVER (ORDER BY step * r.channel_offset) - 1 AS place FROM @schema@.stream r
+                          WHERE r.channel = name AND r.channel_offset BETWEEN low AND high
+                            AND r.created_at >= @schema@.last_week()) AS s
+                    WHERE s.channel_offset = CASE step WHEN 1 THEN low + place ELSE high - place END;
+            ELSE
+                RETURN QUERY EXECUTE
+                   'SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers,
+                           payload, payload_bytes, removed, created_at, previous, previous_bytes, size
+                    FROM (SELECT *, row_number() OVER (ORDER BY $4 * channel_offset) - 1 AS place FROM @schema@.stream
+                          WHERE channel = $1 AND channel_offset BETWEEN $2 AND $3 AND created_at >= $5 AND created_at < $6) AS s
+                    WHERE channel_offset = CASE $4 WHEN 1 THEN $2 + place ELSE $3 - place END'
+                USING name, low, high, step, spans[span + 1], spans[span + 2];
+            END IF;
+            GET DIAGNOSTICS returned = ROW_COUNT;
+            RAISE SQLSTATE 'CR000';
+        EXCEPTION WHEN SQLSTATE 'CR000' THEN
+        END;
+        IF newest_first THEN
+            high := high - returned;
+        ELSE
+            low := low + returned;
+        END IF;
+        EXIT WHEN low > high;
+        IF spans IS NULL THEN
+            spans := @schema@.search_spans();
+            span := cardinality(spans) - 2;
+        END IF;
+        IF returned > 0 THEN
+            misses := 0;
+            heading := step;
+        ELSIF after_offset IS NULL AND step = 1 THEN
+            -- The page begins at the channel's oldest row, so go round to the oldest span.
+            heading := 1;
+        END IF;
+        misses := misses + 1;
+        IF misses >= cardinality(spans) - 1 THEN
+            PERFORM @schema@.cannot_resume('rows in that range are past retention');
+        END IF;
+        span := (span + heading + cardinality(spans) - 1) % (cardinality(spans) - 1);
+    END LOOP;
 END $$;

@@ -32,12 +32,20 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     era    integer;
     reader text;
+    locks  record;
 BEGIN
     IF count NOT BETWEEN 1 AND 256 THEN
         PERFORM @schema@.refuse('count must be 1 to 256');
     END IF;
     -- Blocks another reshard, and the adding of sinks.
     LOCK TABLE @schema@.sinks IN SHARE ROW EXCLUSIVE MODE;
+    locks := @schema@.lock_table('{}', 0, count);
+    IF locks.needed > locks.allowed AND count > @schema@.shards_ever() THEN
+        PERFORM @schema@.refuse(format(
+            E'with %s shards the relays would need %s locks, and they may take only %s, which is half of the server''s lock table\n'
+            'hint: choose fewer shards, or set max_locks_per_transaction = %s and restart PostgreSQL',
+            count, locks.needed, locks.allowed, locks.setting));
+    END IF;
     era := @schema@.era() + 1;
     FOR shard IN @schema@.shards_ever() .. count - 1 LOOP
         EXECUTE format('CREATE SEQUENCE @schema@.stream_seq_%s CACHE 1', shard);

@@ -5,8 +5,16 @@
 -- counted, but estimated from its first and last row.
 CREATE OR REPLACE FUNCTION @schema@.rows_in(source text, shards smallint[], spans int8multirange[])
 RETURNS TABLE (place bigint, rows bigint, oldest timestamptz)
-LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET DateStyle = 'ISO' AS $$
+DECLARE
+    relation text := @schema@.source_rows(source);
 BEGIN
+    IF source IS NULL AND NOT EXISTS (
+        SELECT FROM unnest(shards, spans) AS u (shard, span), @schema@.sealed_seqs s WHERE s.shard = u.shard AND s.seq >= lower(span)
+    ) THEN
+        relation := format('(SELECT shard, seq, created_at FROM @schema@.stream WHERE @schema@.is_outside(created_at, %L))',
+                           @schema@.sealed_days());
+    END IF;
     RETURN QUERY EXECUTE format($query$
         SELECT u.place, sum(CASE
                    WHEN last.seq - first.seq >= 2000 THEN (last.seq - first.seq + 1) / $3
@@ -18,7 +26,7 @@ BEGIN
                       AND s.seq < upper(part) ORDER BY seq LIMIT 1) AS first,
              LATERAL (SELECT seq FROM %1$s s WHERE s.shard = u.shard AND s.seq >= first.seq
                       AND s.seq < upper(part) ORDER BY seq DESC LIMIT 1) AS last
-        GROUP BY u.place$query$, @schema@.source_rows(source))
+        GROUP BY u.place$query$, relation)
     -- Centrifugo's shards share one sequence, so each has only its share of a range.
     USING shards, spans, CASE WHEN source IS NULL THEN 1 ELSE cardinality(shards) END;
 END $$;
@@ -78,7 +86,7 @@ CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE S
     ), shards AS (
         SELECT c.sink, c.shard, CASE WHEN led THEN c.leader END AS leader, CASE WHEN led THEN c.feed END AS feed,
                coalesce(b.rows, 0) AS backlog, round(greatest(extract(epoch FROM now() - b.oldest), 0), 3) AS oldest_seconds,
-               (SELECT count(*) FROM unnest(c.holes)) AS holes, c.last_error, c.delivered, c.overtaken_at,
+               (SELECT count(*) FROM unnest(c.holes)) AS holes, c.last_error, c.delivered, c.overtaken_at, c.updated_at,
                coalesce(l.held, 0) AS held_channels, coalesce(l.letters, 0) AS dead_letters
         FROM @schema@.cursors c JOIN @schema@.sinks k ON k.name = c.sink
         CROSS JOIN LATERAL (SELECT @schema@.lead_key(c.sink, c.shard) IN (SELECT key FROM held)) AS lock (led)
@@ -87,25 +95,29 @@ CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE S
             ON (l.sink, l.shard) = (c.sink, c.shard)
         WHERE k.source IS NOT NULL OR c.shard < @schema@.shard_count() OR b.rows > 0 OR l.letters > 0
     ), sinks AS (
-        SELECT k.name, k.source, k.paused, sum(backlog) AS backlog, max(oldest_seconds) AS oldest_seconds,
+        SELECT k.name, k.source, k.paused, k.ephemeral, sum(backlog) AS backlog, max(oldest_seconds) AS oldest_seconds,
                -- Summed over all cursors, so that it does not fall when a shard goes out of use.
                (SELECT sum(delivered) FROM @schema@.cursors WHERE sink = k.name) AS delivered,
                sum(held_channels) AS held_channels, sum(dead_letters) AS dead_letters,
                ARRAY(SELECT channel FROM letters WHERE sink = k.name AND holds ORDER BY channel LIMIT 10) AS first_held,
                k.source IS NULL AND max(oldest_seconds) > (SELECT coalesce((retention->'keep')::float8, 604800) FROM @schema@.installation)
                    AS pins_retention,
-               max(overtaken_at) AS overtaken_at, @schema@.replay_left(k.name) AS replay_left,
+               greatest(max(overtaken_at), k.lost_at) AS overtaken_at, max(updated_at) AS checkpointed_at,
+               @schema@.replay_left(k.name) AS replay_left,
                ARRAY(SELECT identity FROM live WHERE sink = k.name ORDER BY 1) AS relays,
                ARRAY(SELECT jsonb_build_object('relay', identity, 'reason', failure) FROM live
                      WHERE sink = k.name AND NOT is_member AND failure IS NOT NULL ORDER BY identity) AS standing_by,
                ARRAY(SELECT key FROM live, jsonb_each(settings) WHERE sink = k.name GROUP BY key
                      HAVING count(DISTINCT value) > 1 ORDER BY 1) AS differing_settings,
-               jsonb_agg(to_jsonb(s) - '{sink,overtaken_at,delivered}'::text[] ORDER BY shard) AS shards
+               jsonb_agg(to_jsonb(s) - '{sink,overtaken_at,updated_at,delivered}'::text[] ORDER BY shard) AS shards
         FROM @schema@.sinks k JOIN shards s ON s.sink = k.name GROUP BY k.name
     )
     SELECT jsonb_build_object(
         'time', now(), 'shards', @schema@.shard_count(),
-        'installation', @schema@.identity_status(), 'broker_losses', @schema@.broker_losses_status(),
+        'installation', @schema@.identity_status(),
+        'broker_losses', @schema@.broker_losses_status(),
+        'maintenance', @schema@.maintenance_status((
+            SELECT min(oldest) FROM backlog WHERE sink IN (SELECT name FROM @schema@.sinks WHERE source IS NULL))),
         'sinks', ARRAY(SELECT to_jsonb(s) FROM sinks s ORDER BY name),
         'open_transactions', ARRAY(SELECT to_jsonb(t) FROM @schema@.open_transactions t ORDER BY seconds DESC LIMIT 20),
         'captures', ARRAY(SELECT to_jsonb(c) FROM @schema@.capture_states c ORDER BY name))

@@ -66,12 +66,13 @@ BEGIN
     RETURN (SELECT timeline FROM @schema@.installation);
 END $$;
 
--- The epoch of the channel with this seed, on the given timeline.
+-- The epoch of the channel with this seed, on the given timeline. The salt is null in a database that
+-- was made from a dump of only the schema.
 CREATE OR REPLACE FUNCTION @schema@.epoch_on(timeline text, seed bigint) RETURNS text LANGUAGE sql AS $$
     SELECT right(to_hex((1::bigint << 32) | hashtextextended(
         CASE WHEN @schema@.follows_failover()
              THEN '@schema@.stream'::regclass::oid::text || ' ' || coalesce(timeline, '') ELSE '' END COLLATE "C",
-        seed # pg_sequence_last_value('@schema@.epoch_salt'))), 8)
+        seed # coalesce(pg_sequence_last_value('@schema@.epoch_salt'), 1))), 8)
 $$;
 
 -- The current epoch of the channel with this seed. Works on a standby too.
@@ -133,13 +134,14 @@ BEGIN
 END $$;
 
 -- Stores the settings that belong to the installation, not to one relay. Null leaves a setting as
--- it is.
+-- it is. `migrate` calls this, and so does a relay whenever it connects.
 CREATE OR REPLACE FUNCTION @schema@.configure(
     max_payload integer, follows_failover boolean, p_retention jsonb
 ) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(@schema@.lock_key('configure'));
+    PERFORM @schema@.insert_missing_rows();
     UPDATE @schema@.installation SET retention = p_retention
     WHERE p_retention IS NOT NULL AND retention IS DISTINCT FROM p_retention;
     IF max_payload <> @schema@.max_payload() THEN

@@ -48,53 +48,153 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT count(*) > 0 FROM cancelled
 $$;
 
--- Expires up to 400 keys and fires up to 100 timers. `more` says that a limit was reached.
---
--- Locked rows are left for a later call, so this function never waits, and a slow transaction
--- delays only its own channel. Each lag is the number of seconds by which the oldest key or timer
--- that is left is overdue.
+-- Each step below holds channels' locks, which writers may need. So it is bounded in bytes as well as
+-- in rows. None of them waits for a lock, except wait_for_timers.
+
+-- Removes up to 400 expired keys, or about 4 MiB of them, from one channel or from all. Returns whether
+-- it reached a limit.
+CREATE OR REPLACE FUNCTION @schema@.expire_keys(only_channel text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    due   CURSOR FOR
+        SELECT channel, key, pg_column_size(headers) AS headers,
+               coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS payload
+        FROM @schema@.keys k
+        WHERE expires_at <= now() AND channel = coalesce(only_channel, channel) AND (channel_offset IS NULL OR EXISTS (
+            SELECT FROM @schema@.channels c WHERE c.channel = k.channel FOR UPDATE SKIP LOCKED))
+        ORDER BY expires_at FOR UPDATE SKIP LOCKED;
+    names text[] := '{}';
+    keys  text[] := '{}';
+    bytes bigint := 0;
+    more  boolean := false;
+BEGIN
+    -- Unlike a loop over a query, a loop over a cursor does not fetch ahead, and so lock ahead.
+    FOR entry IN due LOOP
+        names := names || entry.channel;
+        keys := keys || entry.key;
+        bytes := bytes + coalesce(entry.payload, 0) + coalesce(entry.headers, 0);
+        more := cardinality(names) = 400 OR bytes >= 4 << 20;
+        EXIT WHEN more;
+    END LOOP;
+    IF names <> '{}' THEN
+        PERFORM @schema@.remove_entries(names, keys);
+    END IF;
+    RETURN more;
+END $$;
+
+-- Fires up to 100 timers, or about 1 MiB of them, on one channel or on all. A large one is fired alone.
+-- Returns whether it reached a limit.
+CREATE OR REPLACE FUNCTION @schema@.fire_timers(only_channel text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    large   CONSTANT integer := 64 << 10;
+    -- The channels on which an open transaction has cancelled a timer. It may still roll back, so the
+    -- later timers must wait for it.
+    blocked text[] := '{}';
+    lockable CURSOR FOR
+        SELECT channel, pg_column_size(payload) AS stored FROM @schema@.scheduled s
+        WHERE deliver_at <= now() AND channel = coalesce(only_channel, channel) AND channel <> ALL (blocked)
+          AND EXISTS (SELECT FROM @schema@.channels c WHERE c.channel = s.channel FOR UPDATE SKIP LOCKED)
+        ORDER BY deliver_at, place LIMIT 100;
+    names   text[];
+    due     record;
+    timer   @schema@.scheduled;
+    top     record;
+    size    integer;
+    fired   integer := 0;
+    bytes   bigint := 0;
+BEGIN
+    LOOP
+        -- Lock the channels first, and only then choose timers. In a single scan, a channel could be
+        -- locked when its first timer is reached and free at its second, which would then fire first.
+        names := '{}';
+        FOR candidate IN lockable LOOP
+            names := names || candidate.channel;
+            EXIT WHEN candidate.stored > large;
+        END LOOP;
+        FOR due IN
+            SELECT id, channel, pg_column_size(payload) AS stored FROM @schema@.scheduled
+            WHERE deliver_at <= now() AND channel = ANY (names) AND names <> '{}' ORDER BY deliver_at, place LIMIT 100
+        LOOP
+            CONTINUE WHEN due.channel = ANY (blocked);
+            IF fired = 100 OR bytes >= 1 << 20 OR (fired > 0 AND due.stored > large) THEN
+                RETURN true;
+            END IF;
+            SELECT * INTO timer FROM @schema@.scheduled WHERE id = due.id FOR UPDATE SKIP LOCKED;
+            IF NOT FOUND THEN
+                blocked := blocked || due.channel;
+                CONTINUE;
+            END IF;
+            size := octet_length(timer.payload::text);
+            top := @schema@.advance(timer.channel, 1);
+            PERFORM @schema@.append(ROW(timer.id, top.top_offset, top.epoch, NULL), timer.channel, timer.payload, NULL,
+                                    size, timer.key, timer.type, timer.headers);
+            DELETE FROM @schema@.scheduled WHERE id = timer.id;
+            fired := fired + 1;
+            bytes := bytes + @schema@.size_of(timer.channel, size, timer.key, timer.type, timer.headers);
+            IF due.stored > large THEN
+                RETURN true;
+            END IF;
+        END LOOP;
+        -- The timers of a blocked channel may have kept other channels off the list.
+        EXIT WHEN NOT names && blocked;
+    END LOOP;
+    RETURN fired = 100;
+END $$;
+
+-- By how many seconds the oldest expired key and the oldest due timer are late.
+CREATE OR REPLACE VIEW @schema@.timer_lags AS
+    SELECT greatest(0, extract(epoch FROM now() - (SELECT min(expires_at) FROM @schema@.keys)))::float8 AS expiry_lag,
+           greatest(0, extract(epoch FROM now() - (SELECT min(deliver_at) FROM @schema@.scheduled)))::float8 AS schedule_lag;
+
+-- One step of expiries and timers. `more` says that a limit was reached. What is locked is left for a
+-- later call, or for wait_for_timers.
 CREATE OR REPLACE FUNCTION @schema@.run_timers(
     OUT more boolean, OUT expiry_lag double precision, OUT schedule_lag double precision
 ) LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
-DECLARE
-    names   text[];
-    expired text[];
-    timer   @schema@.scheduled;
-    top     record;
-    fired   integer := 0;
 BEGIN
     -- The relay's session commits locally, but these messages must be as durable as the application's.
     SET LOCAL synchronous_commit TO DEFAULT;
-    SELECT array_agg(channel), array_agg(key) INTO names, expired FROM (
-        SELECT channel, key FROM @schema@.keys k
-        WHERE expires_at <= now() AND (channel_offset IS NULL OR EXISTS (
-            SELECT FROM @schema@.channels c WHERE c.channel = k.channel FOR UPDATE SKIP LOCKED))
-        ORDER BY expires_at LIMIT 400 FOR UPDATE SKIP LOCKED
-    ) AS due;
-    IF names IS NOT NULL THEN
-        PERFORM @schema@.remove_entries(names, expired);
+    more := @schema@.expire_keys(NULL);
+    more := @schema@.fire_timers(NULL) OR more;
+    SELECT l.expiry_lag, l.schedule_lag INTO expiry_lag, schedule_lag FROM @schema@.timer_lags l;
+END $$;
+
+-- The locked rows that keep something overdue from happening: a channel's, or with `key` that of an
+-- unsequenced key. `holder` changes whenever another transaction takes the lock. Those that were
+-- locked last come first, so that long transactions cannot crowd busy channels off the list.
+CREATE OR REPLACE FUNCTION @schema@.timer_locks() RETURNS TABLE (channel text, key text, holder text)
+LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
+    WITH keys AS MATERIALIZED (
+        SELECT channel, key, channel_offset, xmax AS holder FROM @schema@.keys WHERE expires_at < now() - interval '0.1 s'
+    )
+    SELECT channel, key, holder::text FROM (
+        SELECT channel, NULL AS key, xmax AS holder FROM @schema@.channels WHERE channel = ANY (ARRAY(
+            SELECT channel FROM @schema@.scheduled WHERE deliver_at < now() - interval '0.1 s'
+            UNION SELECT channel FROM keys WHERE channel_offset IS NOT NULL))
+        UNION ALL SELECT channel, key, holder FROM keys WHERE channel_offset IS NULL
+    ) AS overdue WHERE holder::text <> '0' ORDER BY age(holder) LIMIT 1000
+$$;
+
+-- Queues for one of timer_locks(), for up to `timeout` milliseconds, and then does one step on that
+-- channel. Returns whether that step reached a limit, or null if the lock did not come.
+--
+-- If two writers take turns on a channel, it is locked whenever run_timers looks. We hold nothing while
+-- we wait, so no other channel is delayed, and we can be part of no deadlock.
+CREATE OR REPLACE FUNCTION @schema@.wait_for_timers(p_channel text, p_key text, timeout integer) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
+DECLARE
+    more boolean;
+BEGIN
+    SET LOCAL synchronous_commit TO DEFAULT;
+    PERFORM set_config('lock_timeout', timeout::text, true);
+    IF p_key IS NULL THEN
+        PERFORM FROM @schema@.channels WHERE channel = p_channel FOR UPDATE;
+    ELSE
+        PERFORM FROM @schema@.keys WHERE channel = p_channel AND key = p_key AND channel_offset IS NULL FOR UPDATE;
     END IF;
-    more := coalesce(cardinality(names), 0) = 400;
-    -- Lock the channels first, and only then choose timers. In a single scan, a channel could be
-    -- locked when its first timer is reached and free at its second, which would then fire first.
-    names := ARRAY(
-        SELECT channel FROM @schema@.scheduled s
-        WHERE deliver_at <= now() AND EXISTS (
-            SELECT FROM @schema@.channels c WHERE c.channel = s.channel FOR UPDATE SKIP LOCKED)
-        ORDER BY deliver_at, place LIMIT 100);
-    FOREACH timer IN ARRAY ARRAY(
-        SELECT s FROM @schema@.scheduled s WHERE deliver_at <= now() AND channel = ANY (names) AND names <> '{}'
-        ORDER BY deliver_at, place LIMIT 100 FOR UPDATE SKIP LOCKED)
-    LOOP
-        DELETE FROM @schema@.scheduled WHERE id = timer.id;
-        top := @schema@.advance(timer.channel, 1);
-        PERFORM @schema@.append(
-            ROW(timer.id, top.top_offset, top.epoch, NULL), timer.channel, timer.payload, NULL,
-            octet_length(timer.payload::text), timer.key, timer.type, timer.headers);
-        fired := fired + 1;
-    END LOOP;
-    more := more OR fired = 100;
-    expiry_lag := greatest(0, extract(epoch FROM now() - (SELECT min(expires_at) FROM @schema@.keys)));
-    schedule_lag := greatest(0, extract(epoch FROM now() - (SELECT min(deliver_at) FROM @schema@.scheduled)));
+    more := @schema@.expire_keys(p_channel);
+    RETURN @schema@.fire_timers(p_channel) OR more;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN NULL;
 END $$;

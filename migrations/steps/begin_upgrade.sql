@@ -19,6 +19,12 @@ BEGIN
         PERFORM set_config('role', owner, false);
     END IF;
 
+    -- A dump of only the schema has lost the rows that migrations build on.
+    INSERT INTO @schema@.installation (id) SELECT gen_random_uuid() WHERE NOT EXISTS (SELECT FROM @schema@.installation);
+    INSERT INTO @schema@.migrations (version, oldest_relay)
+    SELECT generate_series(1, @after@), 1 WHERE NOT EXISTS (SELECT FROM @schema@.migrations);
+    PERFORM setval('@schema@.epoch_salt', 1) WHERE pg_sequence_last_value('@schema@.epoch_salt') IS NULL;
+
     -- The functions that an administrator has opened to PUBLIC.
     PERFORM set_config('pgcourier.public_functions', ARRAY(
         SELECT oid FROM pg_proc

@@ -65,6 +65,18 @@ need_postgres() {
     [ -x "$PG_BIN/initdb" ] || die "there is no initdb in PG_BIN ($PG_BIN)"
 }
 
+# Exports PGCOURIER_TEST_CURRENT_PG_BIN, for the tests of what only PostgreSQL 17 and later have.
+need_current_postgres() {
+    if [ -z "${PGCOURIER_TEST_CURRENT_PG_BIN:-}" ] && [ "$("$PG_BIN/postgres" --version | grep -oE '[0-9]+' | head -n 1)" -lt 17 ]; then
+        # The server runs as another user, who may not be able to enter the home directory.
+        local directory
+        directory=/var/tmp/pgcourier-$(id -u)
+        cache=$directory conda_install postgresql-18 postgresql=18
+        PGCOURIER_TEST_CURRENT_PG_BIN=$directory/postgresql-18/bin
+    fi
+    export PGCOURIER_TEST_CURRENT_PG_BIN=${PGCOURIER_TEST_CURRENT_PG_BIN:-$PG_BIN}
+}
+
 # jars NAME: prints the directory with the jars that scripts/NAME/pom.xml asks for.
 jars() {
     local pom=$root/scripts/$1/pom.xml directory

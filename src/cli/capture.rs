@@ -156,7 +156,7 @@ async fn check_existing(
     let broken = captures.iter().find(|found| {
         found.name == name && ["detached", "rekeyed", "unidentified"].contains(&&*found.state)
     });
-    if let Some(status::Problem { problem, fix }) = broken.and_then(Capture::problem) {
+    if let Some(status::Problem { problem, fix, .. }) = broken.and_then(Capture::problem) {
         bail!(Fatal::new(problem, fix));
     }
     if via == "logical" {

@@ -8,8 +8,9 @@ use serde::Serialize;
 use super::output::{Form, plain, print, print_json};
 use crate::postgres::{Client, Connector, Fatal, explain, migrate, obstacle_to_replication};
 use crate::registry::BuiltSink;
-use crate::store::admin::doctor::{self as queries, Partitions, WalSettings};
-use crate::store::{centrifugo, status};
+use crate::store::admin::doctor::{self as queries, WalSettings};
+use crate::store::status::{self, Kind, Problem, publications};
+use crate::store::{centrifugo, lock_table};
 use crate::{Config, Loader};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -50,13 +51,20 @@ impl Findings {
         result == "ok"
     }
 
-    fn warn(&mut self, check: &str, status::Problem { problem, fix }: status::Problem) {
-        self.0.push(Finding {
-            check: check.into(),
-            result: "warn",
-            detail: problem,
-            fix: Some(fix),
-        });
+    fn warn(&mut self, check: &str, detail: impl Into<String>, fix: impl Into<String>) {
+        let (check, detail, fix) = (check.into(), detail.into(), Some(fix.into()));
+        self.0.push(Finding { check, result: "warn", detail, fix });
+    }
+
+    fn warn_of(&mut self, Problem { kind, problem, fix }: Problem) {
+        let check = match kind {
+            Kind::Partitions => "partitions",
+            Kind::Retention => "retention",
+            Kind::Timers => "timers",
+            Kind::Publication => "publication",
+            _ => "delivery",
+        };
+        self.warn(check, problem, fix);
     }
 }
 
@@ -130,13 +138,10 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
     }
     if config.database.migrate && matches!(migrate::installed(&client).await, Ok(0)) {
         found.add("privileges", may_install(&client).await, "");
-        found.warn(
-            "schema",
-            status::Problem::new(
-                "not installed yet",
-                "pgcourier run or pgcourier migrate installs it",
-            ),
-        );
+        found.warn("schema", "not installed yet", "pgcourier run or pgcourier migrate installs it");
+        for name in publications::of_all_tables(&client).await? {
+            found.warn_of(publications::problem(client.schema.name(), &name));
+        }
         return Ok(());
     }
     let grant =
@@ -147,22 +152,38 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         &grant,
     ) && found.add("privileges", may_relay(&client).await, &grant)
     {
-        partitions(&client, found).await?;
-        let status = status::load(&client).await?;
-        for capture in &status.captures {
-            let (check, problem) = (format!("capture {}", capture.name), capture.problem());
-            match problem {
-                Some(problem) if capture.state == "backfilling" => found.warn(&check, problem),
-                Some(problem) => {
-                    _ = found.add(&check, Err(anyhow::anyhow!(problem.problem)), &problem.fix)
-                }
-                None => _ = found.add(&check, Ok(format!("via {}", capture.via)), ""),
-            }
-        }
-        let others =
-            status.problems.into_iter().filter(|problem| !problem.problem.starts_with("capture "));
-        others.for_each(|problem| found.warn("delivery", problem));
+        let fix = "run pgcourier migrate; if that does not help, restore the schema";
+        found.add("publishing", queries::describe_epochs(&client).await, fix);
+        health(config, &client, found).await?;
     }
+    Ok(())
+}
+
+/// What `status` knows, and whether this configuration's sinks fit in the lock table.
+async fn health(config: &Config, client: &Client, found: &mut Findings) -> Result<()> {
+    let status = status::load(client).await?;
+    let names = Vec::from_iter(config.sinks.iter().map(|sink| sink.name.clone()));
+    found.add(
+        "lock table",
+        lock_table::require_room(client, &names, status.shards.into()).await,
+        "",
+    );
+    if let Some(until) =
+        status.maintenance.partitions_until.filter(|_| status.maintenance.has_tomorrow)
+    {
+        let detail = format!("{}, until {}", status.maintenance.partitions, until.strftime("%F"));
+        found.add("partitions", Ok(detail), "");
+    }
+    for capture in &status.captures {
+        let check = format!("capture {}", capture.name);
+        match capture.problem() {
+            Some(it) if capture.state == "backfilling" => found.warn(&check, it.problem, it.fix),
+            Some(it) => _ = found.add(&check, Err(anyhow::anyhow!(it.problem)), &it.fix),
+            None => _ = found.add(&check, Ok(format!("via {}", capture.via)), ""),
+        }
+    }
+    let others = status.problems.into_iter().filter(|problem| problem.kind != Kind::Capture);
+    others.for_each(|problem| found.warn_of(problem));
     Ok(())
 }
 
@@ -193,16 +214,4 @@ async fn may_install(client: &Client) -> Result<String> {
 async fn may_relay(client: &Client) -> Result<String> {
     ensure!(queries::may_relay(client).await?, "this role lacks the privileges to run a relay");
     Ok("may run a relay".into())
-}
-
-async fn partitions(client: &Client, found: &mut Findings) -> Result<()> {
-    let Partitions { cover_tomorrow, count, until } = queries::partitions(client).await?;
-    if cover_tomorrow {
-        found.add("partitions", Ok(format!("{count}, until {until}")), "");
-    } else {
-        let problem = "there is none for tomorrow, so messages will go to the DEFAULT partition";
-        let fix = "start a relay, which creates them; if one is running, end the long transaction that its log names";
-        found.warn("partitions", status::Problem::new(problem, fix));
-    }
-    Ok(())
 }

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::output::print;
 use crate::Config;
 use crate::postgres::migrate::{self, LATEST};
+use crate::store::status::publications;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -34,6 +35,13 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
             found
         }
     };
+    let mut at_risk = publications::of_partitions(&client).await?;
+    if found < LATEST {
+        // `apply` has warned of these.
+        let warned = publications::of_all_tables(&client).await?;
+        at_risk.retain(|name| !warned.contains(name));
+    }
+    migrate::warn_of_publications(&client, &at_risk);
     client.close().await;
     print(match found {
         0 => format!("installed schema {name:?} at version {LATEST}"),

@@ -7,6 +7,7 @@ mod dead_letters;
 mod demo;
 mod doctor;
 mod identity;
+mod maintain;
 mod migrate;
 mod output;
 mod publish;
@@ -88,9 +89,9 @@ enum Command {
     Doctor(doctor::Options),
     /// Show each sink's backlog and any problems, with how to fix them
     #[command(
-        after_help = "Examples:\n  pgcourier status\n  pgcourier status --json | jq .problems"
+        after_help = "Examples:\n  pgcourier status\n  pgcourier status --check\n  pgcourier status --json | jq .problems"
     )]
-    Status(output::Form),
+    Status(status::Options),
     /// Publish one message
     #[command(
         after_help = "Examples:\n  pgcourier publish orders:42 '{\"status\": \"paid\"}'\n  pgcourier publish images:7 --bytes - < 7.png"
@@ -124,6 +125,9 @@ enum Command {
     /// Change the number of shards, while relays and publishers keep running
     #[command(after_help = "Example:\n  pgcourier reshard 16")]
     Reshard(reshard::Options),
+    /// Create and drop partitions now, pausing writers for longer than a relay may
+    #[command(after_help = "Example:\n  pgcourier maintain --lock-timeout 2s")]
+    Maintain(maintain::Options),
     /// Give every channel a new epoch, as a failover does
     #[command(
         after_help = "Example:\n  pgcourier rotate-epoch --database postgres://localhost/shop"
@@ -253,12 +257,13 @@ async fn dispatch(
         Command::Doctor(options) => doctor::run(loader, options).await,
         Command::Tail(options) => tail::run(&loader.load_only(needs)?, options).await,
         Command::Publish(options) => publish::run(&loader.load_only(needs)?, options).await,
-        Command::Status(form) => status::run(&connect(loader).await?, form).await,
+        Command::Status(options) => status::run(&connect(loader).await?, options).await,
         Command::DeadLetters(options) => dead_letters::run(&connect(loader).await?, options).await,
         Command::Replay(options) => replay::run(&connect(loader).await?, options).await,
         Command::Sinks(action) => sinks::run(&connect(loader).await?, action).await,
         Command::Capture(action) => capture::run(&loader.load_only(needs)?, action).await,
         Command::Reshard(options) => reshard::run(&connect(loader).await?, options).await,
+        Command::Maintain(options) => maintain::run(&connect(loader).await?, options).await,
         Command::RotateEpoch => rotate_epoch::run(&connect(loader).await?).await,
         Command::Identity(action) => identity::run(&connect(loader).await?, action).await,
         Command::Completions { shell } => {

@@ -39,7 +39,7 @@ pub(super) fn print_table<const N: usize>(
 }
 
 pub(super) fn print_problems<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> Result<()> {
-    problems.into_iter().try_for_each(|Problem { problem, fix }| {
+    problems.into_iter().try_for_each(|Problem { problem, fix, .. }| {
         print(format_args!("\n! {}\n  {}", plain(problem), plain(fix)))
     })
 }

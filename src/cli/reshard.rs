@@ -63,7 +63,8 @@ pub(super) async fn run(client: &Client, Options { count, timeout }: Options) ->
 /// not affected by our shards.
 fn undrained(sink: &Sink) -> Option<String> {
     let Sink { name, backlog, .. } = sink;
-    (sink.source.is_none() && sink.oldest_seconds > DRAINED_SECONDS).then(|| {
-        format!("sink {name} has not drained its backlog of {}", counted(*backlog, "message"))
-    })
+    (sink.source.is_none() && !sink.is_finished_trial() && sink.oldest_seconds > DRAINED_SECONDS)
+        .then(|| {
+            format!("sink {name} has not drained its backlog of {}", counted(*backlog, "message"))
+        })
 }

@@ -24,7 +24,7 @@ pub(super) enum Action {
     Resume { name: String },
     /// Delete a sink's cursors and dead letters; refused while a relay is running the sink
     Remove { name: String },
-    /// Stop reporting the messages that a sink's broker has lost, without sending them again
+    /// Stop reporting the messages that a sink's broker or retention.max has lost, without sending them again
     AcceptLoss { name: String },
 }
 
@@ -108,7 +108,8 @@ async fn pause(client: &Client, name: &str) -> Result<()> {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     print(format_args!(
-        "paused sink {name:?}; its messages are kept until you run: pgcourier sinks resume {name}"
+        "paused sink {name:?}; its messages are kept until you run: pgcourier sinks resume {}",
+        status::shell_quote(name)
     ))
 }
 

@@ -1,16 +1,32 @@
 //! `pgcourier status`: prints each shard of each sink, the captures, and what needs attention.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::output::{Form, print, print_json, print_problems, print_table};
 use crate::postgres::Client;
-use crate::store::status::{self, age};
+use crate::store::status::{self, Status, age, counted};
 
-pub(super) async fn run(client: &Client, form: Form) -> Result<()> {
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Exit with status 1 if anything needs attention
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    form: Form,
+}
+
+pub(super) async fn run(client: &Client, Options { check, form }: Options) -> Result<()> {
     let status = status::load(client).await?;
-    if form.json {
-        return print_json(&status);
+    match form.json {
+        true => print_json(&status)?,
+        false => print_text(&status)?,
     }
+    let count = status.problems.len() as u64;
+    ensure!(!check || count == 0, "found {}", counted(count, "problem"));
+    Ok(())
+}
+
+fn print_text(status: &Status) -> Result<()> {
     let rows = status.sinks.iter().flat_map(|sink| {
         sink.shards.iter().map(|shard| {
             [
@@ -24,7 +40,8 @@ pub(super) async fn run(client: &Client, form: Form) -> Result<()> {
                 shard.backlog.to_string(),
                 if shard.backlog > 0 { age(shard.oldest_seconds) } else { String::new() },
                 shard.held_channels.to_string(),
-                shard.last_error.clone().unwrap_or_default(),
+                if shard.last_error.is_some() && sink.reports_errors() { "see below" } else { "" }
+                    .into(),
             ]
         })
     });
@@ -38,6 +55,12 @@ pub(super) async fn run(client: &Client, form: Form) -> Result<()> {
     if !status.captures.is_empty() {
         print("")?;
         super::capture::print_list(&status.captures)?;
+    }
+    for sink in status.sinks.iter().filter(|sink| sink.is_finished_trial()) {
+        print(format_args!(
+            "\nsink {:?} is left from a run with --sink stdout, and is forgotten after retention.keep",
+            sink.name
+        ))?;
     }
     if status.problems.is_empty() && !status.sinks.is_empty() {
         print("\nnothing needs attention")?;

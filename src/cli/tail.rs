@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::Signals;
 use crate::Config;
 use crate::config::Pattern;
-use crate::feed::{Batches, Budget, Feed, Feeds, Settings};
+use crate::feed::{Batches, Budget, Feed, Feeds, LargeRows, Settings};
 use crate::postgres::{Connector, Pool, migrate};
 use crate::source;
 use crate::store::installation::shard_map_version;
@@ -39,7 +39,7 @@ pub(super) async fn run(config: &Config, Options { pattern }: Options) -> Result
     let cursors = source.latest_cursors(&client).await?;
     let settings = Settings { logical: false, ..Settings::from(&config.source) };
     let feeds = Arc::new(Feeds::new(pool, source, settings, cursors.len()));
-    let (budget, mut shards) = (Budget::for_one_of(1), JoinSet::new());
+    let (budget, mut shards) = (Budget::new(&LargeRows::for_sinks(1)), JoinSet::new());
     for (shard, cursor) in (0..).zip(cursors) {
         let feed = Feed::new(feeds.clone(), budget.clone(), None, shard, cursor);
         shards.spawn(show(feed, Pattern::new(&pattern)));

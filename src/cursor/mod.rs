@@ -11,7 +11,7 @@ mod seq_set;
 
 use std::collections::BTreeMap;
 
-pub(crate) use in_flight::{InFlight, Transaction};
+pub(crate) use in_flight::{InFlight, Running, Skip, Transaction, Xid};
 pub(crate) use seq_set::SeqSet;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -104,6 +104,24 @@ impl Cursor {
     /// The half-open ranges still to be read, in order: the gaps, then everything above `highest`.
     pub(crate) fn pending(&self) -> impl Iterator<Item = (Seq, Seq)> {
         self.gaps().chain([(self.highest + 1, Seq::MAX)])
+    }
+
+    /// The parts of [`pending`](Self::pending) that are above `seq`.
+    fn pending_above(&self, seq: Seq) -> impl Iterator<Item = (Seq, Seq)> {
+        let around = self.gap_around(seq).map(|(_, past)| (seq + 1, past));
+        let later = self.gaps.range(seq + 1..).map(|(first, past)| (*first, *past));
+        let rest = (self.highest.max(seq) + 1, Seq::MAX);
+        around.into_iter().filter(|(first, past)| first < past).chain(later).chain([rest])
+    }
+
+    /// This cursor, with nothing pending up to `seq`. It is only for reading by.
+    pub(crate) fn above(&self, seq: Seq) -> Self {
+        let gaps = self.pending_above(seq).filter(|(_, past)| *past < Seq::MAX);
+        Self::new(self.highest.max(seq), None, gaps)
+    }
+
+    pub(crate) fn gap_count(&self) -> usize {
+        self.gaps.len()
     }
 
     /// Whether the row at `seq` has been read.
@@ -226,18 +244,30 @@ mod tests {
                     self.table.extend(ended.into_iter().flat_map(|(_, seqs)| seqs));
                 }
                 Step::Read(limit) => {
-                    let pending =
-                        self.cursor.pending().flat_map(|(start, end)| self.table.range(start..end));
-                    let rows: Vec<_> = pending.take(limit).copied().collect();
+                    let read = |cursor: &Cursor| {
+                        let rows = cursor.pending().flat_map(|(a, b)| self.table.range(a..b));
+                        Vec::from_iter(rows.take(limit).copied())
+                    };
+                    let rows = read(&self.cursor);
+                    let is_running =
+                        |xid: &Xid| self.open.iter().flatten().any(|(_, seqs)| seqs[0] == *xid);
+                    if let Some(Skip { through, xids }) = self.in_flight.skip(&self.cursor)
+                        && xids.iter().all(is_running)
+                    {
+                        assert_eq!(read(&self.cursor.above(through)), rows);
+                    }
                     assert!(rows.iter().all(|seq| self.cursor.accept(*seq, Uuid::nil())));
                     let reached = if rows.len() < limit { Seq::MAX } else { rows[limit - 1] };
                     self.cursor.close_gaps(reached.min(self.in_flight.settled()));
+                    self.in_flight.read_through(reached);
                     self.delivered.extend(rows);
                 }
                 Step::Observe => {
-                    let open =
-                        self.open.iter().flatten().map(|(transaction, _)| transaction.clone());
-                    self.in_flight.observe(self.cursor.highest(), &open.collect());
+                    let open = self.open.iter().flatten();
+                    let open = open.map(|(transaction, seqs)| (transaction.clone(), Some(seqs[0])));
+                    let highest =
+                        if self.drawn % 2 == 0 { self.drawn } else { self.cursor.highest() };
+                    self.in_flight.observe(highest.max(self.in_flight.observed()), open.collect());
                 }
                 Step::Restart => {
                     self.cursor =

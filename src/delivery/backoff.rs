@@ -1,7 +1,7 @@
 //! Reporting a shard's failures, and pausing before the next attempt.
 
-use anyhow::{Result, ensure};
-use pgcourier_sinks::Blame;
+use anyhow::{Result, anyhow, ensure};
+use pgcourier_sinks::{Blame, Failure};
 
 use super::context::ShardContext;
 use super::refusals::Refusal;
@@ -22,11 +22,21 @@ impl<'a> Backoff<'a> {
 
     /// Shows `cause` in the status, the log and the metrics, and then pauses. If the shard is to be
     /// handed over, it returns `cause` as an error instead, since there should be no further attempt.
+    /// It does the same if another sink needs the memory for large rows, which ending the term frees.
     pub(super) async fn failed(&mut self, cause: String, is_sink_outage: bool) -> Result<()> {
         self.shard.store.report(Some(Trouble { cause: &cause, is_sink_outage }));
         self.shard.sink.meters.retries.inc();
+        let large = &self.shard.sink.budget.large;
+        large.set_failing(true);
         let pause = tokio::time::sleep(self.retry.failed(&cause));
         ensure!(self.shard.drain.run_until_cancelled(pause).await.is_some(), cause);
+        if large.is_in_the_way() {
+            return Err(if is_sink_outage {
+                Failure::Unavailable(cause).into()
+            } else {
+                anyhow!(cause)
+            });
+        }
         Ok(())
     }
 
@@ -34,6 +44,7 @@ impl<'a> Backoff<'a> {
     /// refused, that is reported instead.
     pub(super) fn succeeded(&mut self, refusal: Option<&Refusal>) {
         self.retry.worked();
+        self.shard.sink.budget.large.set_failing(false);
         let Some(Refusal { channel, id, rejection, .. }) = refusal else {
             self.refused.worked();
             return self.shard.store.report(None);

@@ -29,6 +29,7 @@ use super::redelivery::acquire_memory;
 use super::refusals::Refusals;
 use super::sink_state::REDELIVERY_PERMITS;
 use crate::cursor::{Cursor, Seq, SeqSet};
+use crate::feed::LargePermit;
 
 /// At any of these bounds, the shard takes nothing more from its feed until it is back under it.
 /// The first two bound memory, and the last one the size of the stored cursor.
@@ -69,6 +70,7 @@ pub(super) struct Page<'a> {
     /// Whether it has fewer rows than were asked for, because of their size.
     pub(super) is_cut_short: bool,
     pub(super) memory: SemaphorePermit<'a>,
+    pub(super) large: Option<LargePermit>,
 }
 
 impl Channel {
@@ -205,11 +207,18 @@ impl<'a> Deferred<'a> {
         let (cursor, count) = (Cursor::only(&wanted), wanted.iter().count());
         let Some(mut memory) = acquire_memory(shard, 1).await else { return Ok(None) };
         let mut rows = shard.store.read(&cursor, count, shard.sink.budget.batch_bytes).await?;
+        let mut large = None;
         if let Some(bytes) = rows.oversized.filter(|_| rows.messages.is_empty()) {
             drop(memory);
             let Some(all) = acquire_memory(shard, REDELIVERY_PERMITS).await else {
                 return Ok(None);
             };
+            if shard.sink.budget.is_large(bytes) {
+                let Some(permit) = shard.sink.budget.large.acquire_soon(bytes).await else {
+                    return Ok(None);
+                };
+                large = Some(permit);
+            }
             (memory, rows) = (all, shard.store.read(&cursor, 1, bytes).await?);
         }
         let messages = rows.messages;
@@ -222,7 +231,13 @@ impl<'a> Deferred<'a> {
             "messages that were waiting have been deleted from the stream"
         );
         let has_refused = messages.iter().any(|message| refusals.contains(message.seq));
-        Ok(Some(Page { is_cut_short: messages.len() < count, messages, has_refused, memory }))
+        Ok(Some(Page {
+            is_cut_short: messages.len() < count,
+            messages,
+            has_refused,
+            memory,
+            large,
+        }))
     }
 
     /// Sizes the next page after one of `read` rows. `done` is how many of them were sent, if there

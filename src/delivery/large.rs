@@ -19,10 +19,11 @@ use super::context::ShardContext;
 use super::turn::TURN;
 use super::writer::{SendResult, send_at_least_once};
 use crate::config::{Destination, OnReject};
+use crate::feed::LargePermit;
 use crate::tasks::joined;
 
-/// How many such calls of one sink may go on at once. Their messages are in memory beside the
-/// sink's budget. Beyond that, a shard waits for its call like for any other.
+/// How many such calls of one sink may go on at once. Beyond that, a shard waits for its call like
+/// for any other.
 pub(super) const MAX_CALLS: usize = 4;
 
 const TASK: &str = "the call that sends a large message";
@@ -41,6 +42,7 @@ pub(super) struct Ended {
     pub(super) result: SendResult,
     /// How many messages the sink had stored when the call began.
     pub(super) stored_before: u64,
+    _memory: Option<LargePermit>,
 }
 
 impl<'a> LargeCalls<'a> {
@@ -62,10 +64,14 @@ impl<'a> LargeCalls<'a> {
     }
 
     /// Sends `message`. Returns `None` if the call goes on, and will come from [`next`](Self::next).
-    pub(super) async fn call(&mut self, message: Message) -> Result<Option<Ended>> {
+    pub(super) async fn call(
+        &mut self,
+        message: Message,
+        memory: Option<LargePermit>,
+    ) -> Result<Option<Ended>> {
         let state = &self.shard.sink;
         let sink = self.sink.expect("`takes` was true").clone();
-        let call = send(sink, message, state.meters.delivered.get());
+        let call = send(sink, message, state.meters.delivered.get(), memory);
         let mut call = AbortOnDropHandle::new(tokio::spawn(call));
         let leave = async {
             tokio::time::sleep(TURN).await;
@@ -89,11 +95,16 @@ impl<'a> LargeCalls<'a> {
     }
 }
 
-async fn send(sink: Arc<dyn Sink>, message: Message, stored_before: u64) -> Result<Ended> {
+async fn send(
+    sink: Arc<dyn Sink>,
+    message: Message,
+    stored_before: u64,
+    _memory: Option<LargePermit>,
+) -> Result<Ended> {
     let mut unsent = vec![message.clone()];
     let mut result = send_at_least_once(&*sink, &mut unsent).await?;
     // Smaller messages may well get through, so the shard should not wait as in an outage.
     let rejection = Rejection::unavailable(result.why_unsent());
     result.rejected.extend(unsent.into_iter().map(|message| (message, rejection.clone())));
-    Ok(Ended { message, result, stored_before })
+    Ok(Ended { message, result, stored_before, _memory })
 }

@@ -21,7 +21,7 @@ use super::turn::{TURN, Turn};
 use super::writer::{self, Origin, Request, SendResult, Writer};
 use crate::config::OnReject;
 use crate::cursor::{Cursor, Seq};
-use crate::feed::Batch;
+use crate::feed::{Batch, LargePermit};
 use crate::store::cursors::{Term, TermStart};
 
 /// The little that a leader carries from one term to the next, so that a message which ended one
@@ -148,13 +148,13 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             && !self.shard.drain.is_cancelled()
             && let Some(page) = self.deferred.next_page(self.refusals).await?
         {
-            let Page { messages, has_refused, is_cut_short, memory: _memory } = page;
+            let Page { messages, has_refused, is_cut_short, large, memory: _memory } = page;
             let read = Vec::from_iter(seqs(&messages, &[]));
             if has_refused {
                 self.refusals.retrying();
                 self.shard.sink.meters.retries.inc();
             }
-            let batch = Batch { messages, mode: self.progress.mode(), ..Batch::default() };
+            let batch = Batch { messages, large, mode: self.progress.mode(), ..Batch::default() };
             self.run_stages(batch, turn).await?;
             if has_refused {
                 self.refusals.pause();
@@ -171,7 +171,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
 
     async fn run_stages(&mut self, batch: Batch, turn: Turn) -> Result<()> {
         self.progress.begin_batch(&batch);
-        let Batch { mut messages, more, memory: _memory, .. } = batch;
+        let Batch { mut messages, more, large, memory: _memory, .. } = batch;
         if messages.is_empty() && self.commit_deadline().is_none() {
             self.checkpoint([], true);
             return Ok(());
@@ -194,7 +194,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         let mut rejected = self.transform_and_encode(&mut messages).await?;
         if rejected.is_empty() {
             return match &messages[..] {
-                [message] if self.large.takes(message) => self.write_large(message).await,
+                [message] if self.large.takes(message) => self.write_large(message, large).await,
                 _ => self.write(messages, &[], more, turn).await,
             };
         }
@@ -289,9 +289,9 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     }
 
     /// Like [`write`](Self::write), but if the call is slow, it is left to go on by itself.
-    async fn write_large(&mut self, message: &Message) -> Result<()> {
+    async fn write_large(&mut self, message: &Message, memory: Option<LargePermit>) -> Result<()> {
         self.shard.require_lease()?;
-        if let Some(ended) = self.large.call(message.clone()).await? {
+        if let Some(ended) = self.large.call(message.clone(), memory).await? {
             return self.settle_large(ended.result, ended.stored_before).await;
         }
         self.defer(vec![message.clone()]);

@@ -14,6 +14,7 @@ use super::progress::Progress;
 use super::sink_state::REDELIVERY_PERMITS;
 use crate::config::{Destination, OnReject};
 use crate::cursor::{Cursor, Seq};
+use crate::feed::LargePermit;
 use crate::store::dead_letters::{DeadLetter, Due};
 
 /// How long a shard waits for a permit, with its new messages waiting too. If it gets none, it tries
@@ -34,6 +35,7 @@ pub(super) struct Redelivery<'a> {
     /// Those that will go on holding their channel if they are rejected again.
     holding: HashSet<Seq>,
     _permit: SemaphorePermit<'a>,
+    _large: Option<LargePermit>,
 }
 
 impl<'a> Redelivery<'a> {
@@ -57,11 +59,17 @@ impl<'a> Redelivery<'a> {
             dead_letters.discard(&discarded).await?;
         }
         let mut due = store.due(rows, bytes, false).await?;
+        let mut _large = None;
         if due.is_empty() && store.any_due().await? {
             drop(permit);
             let Some(all) = acquire_memory(shard, REDELIVERY_PERMITS).await else {
                 return Ok(None);
             };
+            // Its size is not known until it has been read.
+            let Some(large) = shard.sink.budget.large.acquire_soon(usize::MAX).await else {
+                return Ok(None);
+            };
+            _large = Some(large);
             (permit, due) = (all, store.due(rows, bytes, true).await?);
         }
         keep_deliverable(&mut due, cursor);
@@ -85,7 +93,7 @@ impl<'a> Redelivery<'a> {
         }
         let may_hold = shard.sink.config.on_reject != OnReject::Skip;
         let holding = due.iter().filter(|due| due.holds && may_hold).map(|due| due.message.seq);
-        let redelivery = Self { holding: holding.collect(), _permit: permit };
+        let redelivery = Self { holding: holding.collect(), _permit: permit, _large };
         Ok(Some((redelivery, due.into_iter().map(|due| due.message).collect())))
     }
 

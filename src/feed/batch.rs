@@ -5,6 +5,7 @@ use async_trait::async_trait;
 use pgcourier_sinks::Message;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::large_rows::LargePermit;
 use crate::cursor::{FeedMode, Seq};
 
 #[derive(Default)]
@@ -18,12 +19,16 @@ pub(crate) struct Batch {
     pub(crate) more: bool,
     /// The messages' share of the sink's memory budget.
     pub(crate) memory: Option<OwnedSemaphorePermit>,
+    /// Their share of the memory for large rows, if they are too large for that budget.
+    pub(crate) large: Option<LargePermit>,
+    /// Whether the next batch will need such a share.
+    pub(crate) precedes_large_row: bool,
 }
 
 /// One shard's batches, from some cursor on.
 #[async_trait]
 pub(crate) trait Batches: Send {
     /// Waits for the next batch. It has no messages if it only reports that gaps were closed, that
-    /// the mode has changed, or that a backlog has ended.
+    /// the mode has changed, or that a backlog has ended or a large row follows.
     async fn next(&mut self) -> Result<Batch>;
 }

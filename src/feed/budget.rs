@@ -13,6 +13,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::large_rows::{LargeRows, LargeShare};
+
 /// Divided evenly among the sinks, within the two bounds below.
 const ALL_SINKS: usize = 16 << 20;
 const MIN_PER_SINK: usize = 2 << 20;
@@ -31,8 +33,7 @@ pub(crate) struct Budget {
     pub(crate) batch_bytes: usize,
     total: usize,
     polled: Arc<Semaphore>,
-    /// One large row at a time may be in memory beside the budget.
-    large_row: Arc<Semaphore>,
+    pub(crate) large: Arc<LargeShare>,
     /// Rows from the WAL are counted separately. During a handover they wait in a queue for a poll
     /// to finish, and that poll could never start if they had taken its memory.
     streamed: Arc<Semaphore>,
@@ -45,14 +46,14 @@ pub(super) struct Reserve {
 }
 
 impl Budget {
-    pub(crate) fn for_one_of(sinks: usize) -> Self {
-        let total = (ALL_SINKS / sinks).clamp(MIN_PER_SINK, MAX_PER_SINK);
+    pub(crate) fn new(large_rows: &Arc<LargeRows>) -> Self {
+        let total = (ALL_SINKS / large_rows.sinks()).clamp(MIN_PER_SINK, MAX_PER_SINK);
         let semaphore = || Arc::new(Semaphore::new(total));
         Self {
             batch_bytes: total / BATCHES,
             total,
             polled: semaphore(),
-            large_row: Arc::new(Semaphore::new(1)),
+            large: Arc::new(large_rows.share()),
             streamed: semaphore(),
         }
     }
@@ -75,16 +76,15 @@ impl Budget {
         }
     }
 
-    /// Memory for a row of this many `bytes`, which did not fit in the last read.
-    ///
-    /// A row of more than half the budget does not queue for it, because every other read would have
-    /// to wait behind that row.
-    pub(super) async fn for_large_row(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        tokio::select! {
-            biased;
-            shared = self.polled.clone().acquire_many_owned(bytes as u32), if bytes <= self.total / 2 => Ok(shared?),
-            alone = self.large_row.clone().acquire_owned() => Ok(alone?),
-        }
+    /// Whether a row of this many `bytes` needs [`large`](Self::large) memory. If a row of more than
+    /// half the budget queued for the budget, every other read would have to wait behind it.
+    pub(crate) fn is_large(&self, bytes: usize) -> bool {
+        bytes > self.total / 2
+    }
+
+    /// Memory for a row that did not fit in the last read, but is not large.
+    pub(super) async fn for_row(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        Ok(self.polled.clone().acquire_many_owned(bytes as u32).await?)
     }
 
     pub(super) fn try_queue(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
@@ -99,12 +99,9 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_shard_can_read_while_others_hold_the_whole_budget_and_wait_for_large_rows() {
-        let budget = Budget::for_one_of(1);
+    async fn a_shard_can_read_while_others_hold_the_whole_budget() {
+        let budget = Budget::new(&LargeRows::for_sinks(1));
         let (stuck, healthy) = (budget.reserve_for_one_of(8), budget.reserve_for_one_of(8));
-        let _first = budget.for_large_row(12 << 20).await.unwrap();
-        let mut second = std::pin::pin!(budget.for_large_row(12 << 20));
-        assert!(timeout(RESERVE_AFTER, &mut second).await.is_err());
         let mut held = Vec::new();
         for _ in 0..BATCHES {
             held.push(budget.for_batch(&stuck).await.unwrap());

@@ -75,7 +75,7 @@ impl Handover {
                 )
             }
         };
-        joining.earlier.observe(drawn, &feeds.source.in_flight(&feeds.pool, shard).await?);
+        joining.earlier.observe(drawn, feeds.source.in_flight(&feeds.pool, shard).await?);
         Ok(joining.earlier.settled() == 1 && feeds.wal.position() >= joining.flushed)
     }
 

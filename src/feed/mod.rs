@@ -8,6 +8,7 @@ mod batch;
 mod budget;
 mod feeds;
 mod handover;
+mod large_rows;
 mod pace;
 mod polling;
 mod reader;
@@ -27,6 +28,7 @@ use async_trait::async_trait;
 pub(crate) use batch::{Batch, Batches};
 pub(crate) use budget::Budget;
 pub(crate) use feeds::Feeds;
+pub(crate) use large_rows::{LargePermit, LargeRows};
 use polling::Polling;
 use reader::Reader;
 pub(crate) use reshard::ReshardGate;
@@ -88,7 +90,8 @@ impl Batches for Feed {
                 batch.mode = FeedMode::Logical;
             }
             let caught_up = self.promised_more && !batch.more;
-            if closed_gaps || changed_mode || caught_up || !batch.messages.is_empty() {
+            let has_news = closed_gaps || changed_mode || caught_up || batch.precedes_large_row;
+            if has_news || !batch.messages.is_empty() {
                 self.promised_more = batch.more;
                 return Ok(batch);
             }

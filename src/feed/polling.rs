@@ -13,6 +13,9 @@ use crate::cursor::Seq;
 use crate::store::cursors::has_pending_before;
 use crate::store::read::{Limits, Rows};
 
+/// How often a read may find that one more writer has ended, before it searches every gap instead.
+const SKIP_ATTEMPTS: usize = 4;
+
 pub(super) struct Polling {
     poller: Poller,
     handover: Handover,
@@ -21,6 +24,8 @@ pub(super) struct Polling {
     limits: Limits,
     /// What the next row counts for, if it did not fit in the last read.
     oversized: Option<usize>,
+    /// Whether delivery has taken a batch since that row was found.
+    has_yielded: bool,
 }
 
 impl Polling {
@@ -31,6 +36,7 @@ impl Polling {
             caught_up: false,
             limits: usual_limits(reader),
             oversized: None,
+            has_yielded: false,
         }
     }
 
@@ -39,9 +45,17 @@ impl Polling {
         &mut self,
         reader: &mut Reader,
     ) -> Result<(Batch, Option<Subscription>)> {
+        // Memory for large rows is shared with other sinks, so none is read ahead: it could wait for
+        // ever behind a batch that the sink does not take. We are called again only once delivery has
+        // finished that batch, and has taken this empty one.
+        if self.oversized.is_some_and(|bytes| reader.budget.is_large(bytes)) && !self.has_yielded {
+            self.has_yielded = true;
+            return Ok((Batch { more: true, precedes_large_row: true, ..Batch::default() }, None));
+        }
+        self.has_yielded = false;
         if self.caught_up {
             tokio::select! {
-                () = self.poller.changed(reader.cursor.has_gaps()) => {}
+                () = self.poller.changed(reader.has_gaps()) => {}
                 () = self.handover.due(&reader.feeds.wal) => {}
             }
         }
@@ -49,32 +63,48 @@ impl Polling {
             .gate
             .wait(|version| has_pending_before(&reader.feeds.pool, &reader.sink, version))
             .await?;
-        reader.observe_in_flight().await?;
+        reader.observe_in_flight_if_due(self.caught_up).await?;
         let may_hand_over = self.caught_up
             && self.handover.advance(&reader.feeds, &reader.budget, reader.shard).await?;
-        let mut memory = match self.oversized {
-            Some(bytes) => reader.budget.for_large_row(bytes).await?,
-            None => reader.budget.for_batch(&reader.reserve).await?,
+        let budget = &reader.budget;
+        let (mut memory, large) = match self.oversized {
+            Some(bytes) if budget.is_large(bytes) => {
+                (None, Some(budget.large.acquire(bytes).await?))
+            }
+            Some(bytes) => (Some(budget.for_row(bytes).await?), None),
+            None => (Some(budget.for_batch(&reader.reserve).await?), None),
         };
-        self.limits.bytes = self.oversized.unwrap_or(memory.num_permits());
+        let permitted = memory.as_ref().map_or(0, |memory| memory.num_permits());
+        self.limits.bytes = self.oversized.unwrap_or(permitted);
         self.poller.mark_unchanged();
         let (mut rows, began) = self.read(reader, may_hand_over).await?;
-        drop(memory.split(memory.num_permits().saturating_sub(rows.bytes)));
+        drop(memory.as_mut().map(|memory| memory.split(permitted.saturating_sub(rows.bytes))));
         self.limits = usual_limits(reader).after(&rows);
         self.oversized = rows.oversized;
         if let Some(last) = reader.gate.cut(&mut rows.messages) {
             rows.reached = last;
         }
         self.caught_up = rows.reached == Seq::MAX;
-        let settled = rows.reached.min(reader.settled_before(began));
+        let settled = reader.read_through(rows.reached, began);
         let batch =
-            Batch { more: !self.caught_up, ..reader.batch(rows.messages, settled, Some(memory)) };
+            Batch { more: !self.caught_up, large, ..reader.batch(rows.messages, settled, memory) };
         Ok((batch, if may_hand_over && self.caught_up { self.handover.finish() } else { None }))
     }
 
     /// Also returns when the read began. Unless it must be `fresh`, another sink's read may be used.
-    async fn read(&self, reader: &Reader, fresh: bool) -> Result<(Rows, Instant)> {
-        let Reader { feeds, shard, cursor, .. } = reader;
+    async fn read(&self, reader: &mut Reader, fresh: bool) -> Result<(Rows, Instant)> {
+        for _attempt in 0..SKIP_ATTEMPTS {
+            let Some(skip) = reader.skip() else { break };
+            let (Feeds { pool, source, .. }, began) = (&*reader.feeds, Instant::now());
+            match source
+                .read_skipping(pool, reader.shard, &reader.cursor, self.limits, &skip)
+                .await?
+            {
+                Some(rows) => return Ok((rows, began)),
+                None => reader.observe_in_flight().await?,
+            }
+        }
+        let Reader { feeds, shard, cursor, .. } = &*reader;
         let Feeds { pool, source, watcher, shared, .. } = &**feeds;
         let (began, others) = (Instant::now(), watcher.pollers(*shard).saturating_sub(1));
         let read = source.read(pool, *shard, cursor, self.limits);

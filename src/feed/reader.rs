@@ -12,10 +12,12 @@ use super::batch::Batch;
 use super::budget::{Budget, Reserve};
 use super::feeds::Feeds;
 use super::reshard::ReshardGate;
-use crate::cursor::{Cursor, InFlight, Seq, Shard};
+use crate::cursor::{Cursor, InFlight, Seq, Shard, Skip};
 
 /// How often `pg_locks` is asked who could fill the gaps. Most gaps fill sooner, and never need it.
 const IN_FLIGHT_INTERVAL: Duration = Duration::from_millis(250);
+/// It is asked sooner after this many rows, so that those of a bulk insert are searched only once.
+const IN_FLIGHT_ROWS: Seq = 2000;
 
 pub(super) struct Reader {
     pub(super) feeds: Arc<Feeds>,
@@ -57,18 +59,45 @@ impl Reader {
         }
     }
 
+    /// The highest `seq` that is known to have been taken.
+    fn taken(&self) -> Seq {
+        self.cursor.highest().max(self.feeds.watcher.unsearched(self.shard))
+    }
+
+    /// Whether a row may appear without the watcher noticing.
+    pub(super) fn has_gaps(&self) -> bool {
+        self.cursor.has_gaps()
+            || self.taken() > self.cursor.highest().max(self.in_flight.exhausted())
+    }
+
     /// Finds out which transactions could still fill the gaps, unless that was done a moment ago.
-    pub(super) async fn observe_in_flight(&mut self) -> Result<()> {
-        let Feeds { pool, source, .. } = &*self.feeds;
-        if source.has_late_commits()
-            && self.cursor.has_gaps()
-            && self.observed.elapsed() >= IN_FLIGHT_INTERVAL
-        {
-            let running = source.in_flight(pool, self.shard).await?;
-            self.in_flight.observe(self.cursor.highest(), &running);
-            self.observed = Instant::now();
+    pub(super) async fn observe_in_flight_if_due(&mut self, is_caught_up: bool) -> Result<()> {
+        let is_due = self.observed.elapsed() >= IN_FLIGHT_INTERVAL
+            || (is_caught_up && self.taken() - self.in_flight.observed() > IN_FLIGHT_ROWS);
+        if is_due && self.has_gaps() && self.feeds.source.has_late_commits() {
+            self.observe_in_flight().await?;
         }
         Ok(())
+    }
+
+    pub(super) async fn observe_in_flight(&mut self) -> Result<()> {
+        let (Feeds { pool, source, .. }, taken) = (&*self.feeds, self.taken());
+        self.in_flight.observe(taken, source.in_flight(pool, self.shard).await?);
+        self.observed = Instant::now();
+        Ok(())
+    }
+
+    pub(super) fn skip(&self) -> Option<Skip> {
+        self.in_flight.skip(&self.cursor)
+    }
+
+    /// Records that a read which `began` then has found every row up to `reached`. Returns the `seq`
+    /// up to which the gaps will stay empty.
+    pub(super) fn read_through(&mut self, reached: Seq, began: Instant) -> Seq {
+        if began >= self.observed {
+            self.in_flight.read_through(reached);
+        }
+        reached.min(self.settled_before(began))
     }
 
     /// The gaps up to this `seq` had no writer left when a read `began`, so whatever that read did

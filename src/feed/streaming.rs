@@ -60,7 +60,7 @@ impl Streaming {
         {
             return Ok(None);
         }
-        reader.observe_in_flight().await?;
+        reader.observe_in_flight_if_due(false).await?;
         self.head = reader.feeds.watcher.head(reader.shard);
         self.audit_at = Ticks::shared().next(AUDIT_INTERVAL);
         Ok(Some(settled))

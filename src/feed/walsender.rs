@@ -33,7 +33,8 @@ pub(crate) async fn check_logical(pool: &Pool, source: &dyn Source) -> Result<St
         )
     };
     let pooled = pool.borrow().await?;
-    let obstacle = tokio::time::timeout(SILENCE, obstacle_to_replication(&pooled.client)).await??;
+    let obstacle =
+        tokio::time::timeout(SILENCE, obstacle_to_replication(pooled.client())).await??;
     pooled.hand_back();
     if let Some(obstacle) = obstacle {
         bail!(refuse(obstacle));

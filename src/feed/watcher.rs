@@ -36,6 +36,7 @@ pub(super) struct Watcher {
 
 struct WatchedShard {
     head: AtomicI64,
+    unsearched: AtomicI64,
     changed: watch::Sender<()>,
 }
 
@@ -75,7 +76,11 @@ impl Poller {
 
 impl Watcher {
     pub(super) fn new(shards: usize) -> Self {
-        let shard = |_| WatchedShard { head: AtomicI64::new(0), changed: watch::Sender::new(()) };
+        let shard = |_| WatchedShard {
+            head: AtomicI64::new(0),
+            unsearched: AtomicI64::new(0),
+            changed: watch::Sender::new(()),
+        };
         Self {
             shards: (0..shards).map(shard).collect(),
             probes: watch::Sender::new(()),
@@ -109,6 +114,12 @@ impl Watcher {
     /// A `seq` that the table is known to have reached.
     pub(super) fn head(&self, shard: Shard) -> Seq {
         self.shards[shard as usize].head.load(Ordering::Relaxed)
+    }
+
+    /// A `seq` that has been taken, and up to which rows may appear without moving the head. A feed
+    /// has to treat what it has not read of that range like a gap.
+    pub(super) fn unsearched(&self, shard: Shard) -> Seq {
+        self.shards[shard as usize].unsearched.load(Ordering::Relaxed)
     }
 
     /// Runs for ever. While it is failing, every feed reads at each retry.
@@ -227,6 +238,13 @@ impl Watch<'_> {
                 shard.head.store(*head, Ordering::Relaxed);
                 shard.changed.send_replace(());
                 moved += 1;
+            }
+        }
+        for (unsearched, shard) in probe.unsearched.iter().zip(&watcher.shards) {
+            if unsearched
+                .is_some_and(|seq| shard.unsearched.fetch_max(seq, Ordering::Relaxed) < seq)
+            {
+                shard.changed.send_replace(());
             }
         }
         Ok((probe, moved))

@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 use super::api::Api;
 use super::error::{ApiError, json};
 use crate::metrics::{self, Labels, Measure, label};
-use crate::store::status::{self, Sink, Status};
+use crate::store::status::{self, Kind, Sink, Status};
 
 /// The status is loaded from the database at most this often, however many clients ask for it.
 const CACHE_TTL: Duration = Duration::from_millis(500);
@@ -58,9 +58,10 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>) -> Response {
 
 /// These metrics describe the whole installation, so every relay reports the same values.
 fn add_status_metrics(status: &Status, registry: &mut Registry) {
+    let sinks = Vec::from_iter(status.sinks.iter().filter(|sink| !sink.is_finished_trial()));
     let mut per_sink = |name, help, value: fn(&Sink) -> f64| {
         let family: Family<Labels, Measure> = metrics::add(registry, name, help);
-        for sink in &status.sinks {
+        for sink in &sinks {
             family.get_or_create(&vec![label("sink", &sink.name)]).set(value(sink));
         }
     };
@@ -91,12 +92,12 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
     );
     per_sink(
         "overtaken_timestamp_seconds",
-        "When Centrifugo's retention last deleted rows that the sink may not have delivered",
+        "When retention last deleted rows that the sink may not have delivered",
         |sink| sink.overtaken_at.map_or(0.0, |at| at.as_second() as f64),
     );
     let help = "Topics in which the broker has lost messages that it had acknowledged";
     let losses: Family<Labels, Measure> = metrics::add(registry, "broker_losses", help);
-    for Sink { name, .. } in &status.sinks {
+    for Sink { name, .. } in &sinks {
         let count = status.broker_losses.iter().filter(|loss| loss.sink == *name).count();
         losses.get_or_create(&vec![label("sink", name)]).set(count as f64);
     }
@@ -105,12 +106,38 @@ fn add_status_metrics(status: &Status, registry: &mut Registry) {
         .iter()
         .filter(|capture| capture.state != "backfilling" && capture.problem().is_some());
     let retained = status.captures.iter().filter_map(|capture| capture.retained_bytes).max();
-    metrics::add::<Measure>(registry, "captures_failing", "Captures that need attention")
-        .set(broken.count() as f64);
-    metrics::add::<Measure>(
-        registry,
-        "capture_retained_bytes",
-        "WAL that the capture slot retains",
-    )
-    .set(retained.unwrap_or(0) as f64);
+    let work = &status.maintenance;
+    let until = work.partitions_until.map_or(0.0, |until| until.as_second() as f64);
+    for (name, help, value) in [
+        ("captures_failing", "Captures that need attention", broken.count() as f64),
+        (
+            "capture_retained_bytes",
+            "WAL that the capture slot retains",
+            retained.unwrap_or(0) as f64,
+        ),
+        (
+            "expiry_lag_seconds",
+            "How long the oldest expired key has waited",
+            work.expiry_lag_seconds,
+        ),
+        (
+            "schedule_lag_seconds",
+            "How overdue the oldest scheduled message is",
+            work.schedule_lag_seconds,
+        ),
+        ("partitions_until_timestamp_seconds", "When the last partition ends", until),
+        (
+            "retention_overdue_seconds",
+            "How long rows have outlived retention",
+            work.retention_overdue_seconds,
+        ),
+    ] {
+        metrics::add::<Measure>(registry, name, help).set(value);
+    }
+    let problems: Family<Labels, Measure> =
+        metrics::add(registry, "problems", "What pgcourier status says needs attention");
+    for (kind, name) in Kind::NAMES {
+        let count = status.problems.iter().filter(|problem| problem.kind == kind).count();
+        problems.get_or_create(&vec![label("kind", name)]).set(count as f64);
+    }
 }

@@ -132,7 +132,7 @@ pub(crate) async fn elect(
             () = locks.moved.notified(), if !unwritten => unwritten = true,
             _ = checkpoint.tick(), if unwritten => {
                 unwritten = false;
-                locks.flush(election.held.values().map(|held| held.lock.clone()).collect()).await?;
+                locks.flush_due(election.held.values().map(|held| held.lock.clone()).collect()).await?;
             }
             () = locks.health_changed.notified() => heartbeat.reset_immediately(),
         }

@@ -14,6 +14,13 @@ use crate::postgres::{Client, Pool};
 use crate::store::cursors::{self, Checkpoint, TermStart};
 use crate::store::locks::end_session_when_idle;
 
+/// Changed gaps are written whole, at about 7 bytes each. So if a cursor has more than `FEW_GAPS`, it
+/// is written only as often as keeps all such cursors together to `GAPS_PER_SECOND`.
+const FEW_GAPS: usize = 100;
+const GAPS_PER_SECOND: u32 = 3000;
+/// Well under the lag at which `status` reports a sink as behind.
+const MAX_CHECKPOINT_DELAY: Duration = Duration::from_secs(20);
+
 /// The session that holds this process's locks.
 ///
 /// It never uses LISTEN and never reads a payload. If the relay froze, the server could otherwise
@@ -30,6 +37,8 @@ pub(crate) struct Locks {
     /// See [`Lock::watch_dead_letters`].
     pub(super) pool: OnceLock<Arc<Pool>>,
     valid_until: Mutex<Instant>,
+    /// When cursors with many changed gaps may next be written.
+    many_gaps_due: Mutex<Instant>,
     /// Keeps a new term from loading a cursor while the last term's checkpoint is being written.
     writing: tokio::sync::Mutex<()>,
 }
@@ -69,6 +78,17 @@ pub(crate) struct Trouble<'a> {
 struct Latest {
     checkpoint: Checkpoint,
     is_unwritten: bool,
+    /// How often the gaps have changed, and how often they had when a write last succeeded.
+    gaps_version: u64,
+    stored_gaps_version: u64,
+}
+
+impl Latest {
+    /// How many gaps a write would store, if they are many, and otherwise 0.
+    fn many_gaps(&self) -> usize {
+        let count = self.checkpoint.cursor.gap_count();
+        if self.gaps_version != self.stored_gaps_version && count > FEW_GAPS { count } else { 0 }
+    }
 }
 
 impl Locks {
@@ -83,6 +103,7 @@ impl Locks {
             health_changed: Arc::default(),
             pool: OnceLock::new(),
             valid_until: Mutex::new(Instant::now()),
+            many_gaps_due: Mutex::new(Instant::now()),
             writing: tokio::sync::Mutex::default(),
         };
         locks.renew(Instant::now());
@@ -116,8 +137,21 @@ impl Locks {
         }
     }
 
+    /// Writes those checkpoints of `held` that have changed, except any that is too costly to write yet.
+    pub(super) async fn flush_due(&self, mut held: Vec<Arc<Lock>>) -> Result<()> {
+        let gaps = held.iter().map(|lock| lock.latest.lock().many_gaps()).sum::<usize>();
+        if gaps > 0 && Instant::now() < *self.many_gaps_due.lock() {
+            held.retain(|lock| lock.latest.lock().many_gaps() == 0);
+            self.moved.notify_one();
+        } else if gaps > 0 {
+            let delay = Duration::from_secs(gaps as u64) / GAPS_PER_SECOND;
+            *self.many_gaps_due.lock() = Instant::now() + delay.min(MAX_CHECKPOINT_DELAY);
+        }
+        self.flush(held).await
+    }
+
     /// Writes, in one statement, those checkpoints of `held` that have changed.
-    pub(super) async fn flush(&self, held: Vec<Arc<Lock>>) -> Result<()> {
+    async fn flush(&self, held: Vec<Arc<Lock>>) -> Result<()> {
         let _writing = self.writing.lock().await;
         let moved: Vec<_> =
             held.iter().filter_map(|lock| Some((lock, lock.take_unwritten()?))).collect();
@@ -125,10 +159,16 @@ impl Locks {
             return Ok(());
         }
         let rows = Vec::from_iter(
-            moved.iter().map(|(lock, checkpoint)| (lock.sink.as_str(), lock.shard, checkpoint)),
+            moved
+                .iter()
+                .map(|(lock, (checkpoint, _))| (lock.sink.as_str(), lock.shard, checkpoint)),
         );
-        for refused in cursors::write_checkpoints(&self.client, &rows).await? {
-            moved[refused].0.signals.superseded.notify_waiters();
+        let refused = cursors::write_checkpoints(&self.client, &rows).await?;
+        for (index, (lock, (_, gaps_version))) in moved.iter().enumerate() {
+            match refused.contains(&index) {
+                true => lock.signals.superseded.notify_waiters(),
+                false => lock.latest.lock().stored_gaps_version = *gaps_version,
+            }
         }
         Ok(())
     }
@@ -173,9 +213,12 @@ impl Lock {
         let (start, is_stranded) =
             cursors::begin_term(&locks.client, sink, *shard, &locks.identity, above, copied)
                 .await?;
-        self.update(|checkpoint| {
+        self.update(|Latest { checkpoint, gaps_version, stored_gaps_version, .. }| {
             (checkpoint.term, checkpoint.mode) = (start.term.number, FeedMode::Polling);
             checkpoint.cursor.clone_from(&start.cursor);
+            // A write of the last term that is still on its way must not count for these gaps.
+            *gaps_version += 1;
+            *stored_gaps_version = *gaps_version;
         });
         ensure!(
             !is_stranded,
@@ -185,17 +228,18 @@ impl Lock {
         Ok(start)
     }
 
-    /// Has `cursor` written to the database within 100 ms.
+    /// Has `cursor` written to the database within 100 ms, unless it has many gaps that keep changing.
     pub(crate) fn checkpoint(&self, cursor: &Cursor, mode: FeedMode) {
-        self.update(|checkpoint| {
+        self.update(|Latest { checkpoint, gaps_version, .. }| {
+            *gaps_version += u64::from(!checkpoint.cursor.gaps().eq(cursor.gaps()));
             checkpoint.cursor.clone_from(cursor);
             checkpoint.mode = mode;
         });
     }
 
     pub(crate) fn count_delivered(&self, messages: usize) {
-        self.latest.lock().checkpoint.delivered += messages as i64;
         if messages > 0 {
+            self.update(|latest| latest.checkpoint.delivered += messages as i64);
             self.health.delivered();
         }
     }
@@ -212,7 +256,7 @@ impl Lock {
         }
         let error = trouble.map(|trouble| trouble.cause);
         if self.latest.lock().checkpoint.error.as_deref() != error {
-            self.update(|checkpoint| checkpoint.error = error.map(Into::into));
+            self.update(|latest| latest.checkpoint.error = error.map(Into::into));
         }
     }
 
@@ -221,18 +265,21 @@ impl Lock {
         self.locks.flush(vec![self.clone()]).await
     }
 
-    fn update(&self, change: impl FnOnce(&mut Checkpoint)) {
+    fn update(&self, change: impl FnOnce(&mut Latest)) {
         let mut latest = self.latest.lock();
-        change(&mut latest.checkpoint);
+        change(&mut latest);
         latest.is_unwritten = true;
         self.locks.moved.notify_one();
     }
 
-    fn take_unwritten(&self) -> Option<Checkpoint> {
-        let Latest { checkpoint, is_unwritten } = &mut *self.latest.lock();
-        std::mem::take(is_unwritten).then(|| Checkpoint {
-            delivered: std::mem::take(&mut checkpoint.delivered),
-            ..checkpoint.clone()
+    /// Also returns the version of its gaps.
+    fn take_unwritten(&self) -> Option<(Checkpoint, u64)> {
+        let Latest { checkpoint, is_unwritten, gaps_version, stored_gaps_version } =
+            &mut *self.latest.lock();
+        std::mem::take(is_unwritten).then(|| {
+            let delivered = std::mem::take(&mut checkpoint.delivered);
+            let has_same_gaps = gaps_version == stored_gaps_version;
+            (Checkpoint { delivered, has_same_gaps, ..checkpoint.clone() }, *gaps_version)
         })
     }
 }

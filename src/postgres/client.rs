@@ -17,6 +17,11 @@ use tokio_postgres::{Row, RowStream, Statement};
 pub(crate) const DETECT_DISCONNECT: &str =
     "DO $$ BEGIN SET client_connection_check_interval = '1s'; EXCEPTION WHEN OTHERS THEN END $$";
 
+/// PostgreSQL 17 ends a session whose transaction outlasts this setting, which a role may have. Some of
+/// ours must wait, as for a replication slot. Older servers do not have the setting.
+pub(crate) const NO_TRANSACTION_TIMEOUT: &str = "
+    SELECT set_config('transaction_timeout', '0', false) WHERE current_setting('transaction_timeout', true) IS NOT NULL";
+
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// Opens more connections to the host that was found to be the primary.
@@ -92,9 +97,15 @@ impl Client {
              SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2;
              SET synchronous_commit = local; SET jit = off; SET max_parallel_workers_per_gather = 0;
              SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
-             {DETECT_DISCONNECT}"
+             {NO_TRANSACTION_TIMEOUT}; {DETECT_DISCONNECT}"
         ))
         .await
+    }
+
+    /// Overrides the role's `transaction_timeout` for the current transaction only, as is right behind
+    /// a pooler.
+    pub(crate) fn long_transaction() -> String {
+        NO_TRANSACTION_TIMEOUT.replace("false", "true")
     }
 
     pub(crate) async fn batch(&self, sql: &str) -> Result<()> {

@@ -15,7 +15,7 @@ mod dial {
     pub(super) use pgcourier_client::internal::{Stream, dial};
 }
 
-pub(crate) use client::{Client, Connector, DETECT_DISCONNECT};
+pub(crate) use client::{Client, Connector, DETECT_DISCONNECT, NO_TRANSACTION_TIMEOUT, Params};
 pub(crate) use error::{is_busy, is_denied};
 pub use pgcourier_client::Schema;
 pub(crate) use pgcourier_client::internal::{Fatal, Target, explain};

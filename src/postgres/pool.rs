@@ -1,23 +1,28 @@
 //! The few connections that all reads and maintenance share.
 
 use std::pin::pin;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio_postgres::Row;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Params;
-use super::{Client, Connector};
+use super::{Client, Connector, explain};
 
 /// A proxy can keep a dead connection open for ever, so every query has a time limit.
 pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const SLOW_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// A connection keeps a buffer as large as the largest row that it has read. After a row larger than
+/// this it is *bloated*, and is closed as soon as the pool can do without it.
 const LARGE_ROW: usize = 2 << 20;
+/// How long the pool makes do with the connections that it has, after the server has refused another.
+const CONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 /// Connections to the same running server that holds this process's locks.
 ///
@@ -37,14 +42,26 @@ pub(crate) struct Pool {
     expect_tables: String,
     /// Cancelled when a new connection does not find the session token.
     session: CancellationToken,
-    idle: Mutex<Vec<Client>>,
+    size: usize,
+    idle: Mutex<Vec<Member>>,
     slots: Semaphore,
+    /// Each of the pool's open connections holds a clone.
+    members: Arc<()>,
+    handed_back: Notify,
+    /// When opening a connection last failed.
+    refused_at: Mutex<Option<Instant>>,
+}
+
+struct Member {
+    client: Client,
+    is_bloated: bool,
+    _counted: Arc<()>,
 }
 
 /// A borrowed connection. If it is dropped rather than handed back, it is closed, since it may be in
 /// the middle of a statement.
 pub(crate) struct PooledConnection<'a> {
-    pub(crate) client: Client,
+    member: Member,
     pool: &'a Pool,
     _slot: SemaphorePermit<'a>,
 }
@@ -71,7 +88,11 @@ impl Pool {
             expect_tables,
             session,
             idle: Mutex::default(),
+            size,
             slots: Semaphore::new(size),
+            members: Arc::default(),
+            handed_back: Notify::new(),
+            refused_at: Mutex::default(),
         })
     }
 
@@ -96,14 +117,80 @@ impl Pool {
         Ok(client)
     }
 
+    /// If the server has no room for another connection, this waits for one that the pool has.
     pub(crate) async fn borrow(&self) -> Result<PooledConnection<'_>> {
         let _slot = self.slots.acquire().await?;
-        let idle = std::iter::from_fn(|| self.idle().pop()).find(|client| !client.raw.is_closed());
-        let client = match idle {
-            Some(client) => client,
-            None => self.connect().await?,
+        loop {
+            let mut idle = std::iter::from_fn(|| self.idle().pop());
+            let member = match idle.find(|member| !member.client.raw.is_closed()) {
+                Some(member) => member,
+                None if self.was_just_refused() && self.open_connections() > 0 => {
+                    let _ = tokio::time::timeout(CONNECT_PAUSE, self.handed_back.notified()).await;
+                    continue;
+                }
+                None => match self.add_member().await {
+                    Ok(member) => member,
+                    Err(_) if self.open_connections() > 0 && !self.session.is_cancelled() => {
+                        continue;
+                    }
+                    Err(error) => return Err(error),
+                },
+            };
+            return Ok(PooledConnection { member, pool: self, _slot });
+        }
+    }
+
+    async fn add_member(&self) -> Result<Member> {
+        let client = self.connect().await;
+        let last =
+            std::mem::replace(&mut *self.refused_at.lock(), client.is_err().then(Instant::now));
+        if let (Err(error), None, 1..) = (&client, last, self.open_connections()) {
+            let (open, cause) = (self.open_connections(), explain(error));
+            tracing::warn!(open, cause, "cannot open another database connection; using fewer");
+        }
+        Ok(Member { client: client?, is_bloated: false, _counted: self.members.clone() })
+    }
+
+    fn open_connections(&self) -> usize {
+        Arc::strong_count(&self.members) - 1
+    }
+
+    fn was_just_refused(&self) -> bool {
+        self.refused_at.lock().is_some_and(|at| at.elapsed() < CONNECT_PAUSE)
+    }
+
+    /// How many connections may be kept waiting for a lock without holding up delivery.
+    pub(crate) fn spare_connections(&self) -> usize {
+        let is_limited = self.refused_at.lock().is_some();
+        (if is_limited { self.open_connections() } else { self.size }) / 2
+    }
+
+    /// Hands `pooled` back, or closes it if it is bloated. The last connection is never closed before
+    /// there is another, because the application may take its place at a server that is full.
+    async fn finish(&self, pooled: PooledConnection<'_>) {
+        if pooled.member.is_bloated
+            && self.open_connections() == 1
+            && !self.was_just_refused()
+            && let Ok(_slot) = self.slots.try_acquire()
+            && let Ok(member) = self.add_member().await
+        {
+            self.idle().push(member);
+        }
+        // Under this lock, two connections cannot each count on the other to stay.
+        let surplus = {
+            let mut idle = self.idle();
+            if pooled.member.is_bloated && self.open_connections() > 1 {
+                drop(pooled.member._counted);
+                Some(pooled.member.client)
+            } else {
+                idle.push(pooled.member);
+                None
+            }
         };
-        Ok(PooledConnection { client, pool: self, _slot })
+        self.handed_back.notify_one();
+        if let Some(client) = surplus {
+            client.close().await;
+        }
     }
 
     /// Passes each row to `take` as it arrives, while it is still in the processor's cache.
@@ -114,10 +201,10 @@ impl Pool {
         params: Params<'_>,
         mut take: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let pooled = self.borrow().await?;
+        let mut pooled = self.borrow().await?;
         let (mut largest, mut abandoned) = (0, false);
         let read = async {
-            let mut rows = pin!(pooled.client.rows(sql, params).await?);
+            let mut rows = pin!(pooled.client().rows(sql, params).await?);
             while let Some(row) = rows.try_next().await? {
                 largest = largest.max(row.raw_size_bytes());
                 take(row).inspect_err(|_| abandoned = true)?;
@@ -125,11 +212,9 @@ impl Pool {
             Ok(())
         };
         let result = within(timeout, async { Ok(read.await) }).await?;
-        // A connection keeps a buffer as large as the largest row that it has read.
-        match largest > LARGE_ROW {
-            _ if abandoned => drop(pooled),
-            true => pooled.client.close().await,
-            false => pooled.hand_back(),
+        pooled.member.is_bloated |= largest > LARGE_ROW;
+        if !abandoned {
+            self.finish(pooled).await;
         }
         result
     }
@@ -162,17 +247,22 @@ impl Pool {
 
     pub(crate) async fn close(&self) {
         let idle = std::mem::take(&mut *self.idle());
-        futures_util::future::join_all(idle.into_iter().map(Client::close)).await;
+        futures_util::future::join_all(idle.into_iter().map(|member| member.client.close())).await;
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Client>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<Member>> {
         self.idle.lock()
     }
 }
 
 impl PooledConnection<'_> {
+    pub(crate) fn client(&self) -> &Client {
+        &self.member.client
+    }
+
     pub(crate) fn hand_back(self) {
-        self.pool.idle().push(self.client);
+        self.pool.idle().push(self.member);
+        self.pool.handed_back.notify_one();
     }
 }
 

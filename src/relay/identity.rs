@@ -33,7 +33,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(600);
 /// Gives a copy its own id. Fails, with an error that is retried, until it is known whether this is one.
 pub(super) async fn settle(pool: &Pool) -> Result<()> {
     let found = identity::settle(pool).await?;
-    if let Some(Problem { problem, fix }) = found.problem() {
+    if let Some(Problem { problem, fix, .. }) = found.problem() {
         bail!("{problem}; {fix}");
     }
     if found.state == IdentityState::Copy {

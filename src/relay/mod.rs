@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 use crate::delivery::SinkState;
-use crate::feed::Budget;
+use crate::feed::{Budget, LargeRows};
 use crate::metrics::Metrics;
 use crate::postgres::{Fatal, explain};
 use crate::registry::BuiltSink;
@@ -56,8 +56,9 @@ async fn supervise(
     stop: &CancellationToken,
 ) -> Result<()> {
     let metrics = Arc::new(Metrics::new());
+    let large_rows = LargeRows::for_sinks(sinks.len());
     let state = |sink: &BuiltSink| {
-        let (budget, meters) = (Budget::for_one_of(sinks.len()), metrics.of_sink(&sink.name));
+        let (budget, meters) = (Budget::new(&large_rows), metrics.of_sink(&sink.name));
         Arc::new(SinkState::new(sink.clone(), budget, meters, telemetry.clone()))
     };
     let sinks: Vec<_> = sinks.iter().map(state).collect();

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -19,11 +19,11 @@ use crate::delivery::{self, ShardContext, SinkState};
 use crate::feed::{Feeds, check_logical};
 use crate::leadership::{Job, Locks, elect};
 use crate::metrics::Metrics;
-use crate::postgres::{Connector, Fatal, Pool, migrate};
+use crate::postgres::{Connector, Fatal, Pool, explain, migrate};
 use crate::registry::BuiltSink;
 use crate::source::{self, Source};
 use crate::store::installation::{self, NewSink, ShardMap};
-use crate::store::settings;
+use crate::store::{lock_table, settings};
 use crate::tasks::Task;
 use crate::tick::Ticks;
 use crate::{capture, maintenance, timers};
@@ -91,9 +91,18 @@ impl<'a> Session<'a> {
             );
         }
         let shards = source.shard_map(&pool, installation.shard_map).await?;
+        let require_room = async || {
+            let found = lock_table::require_room(&client, &names(built), shards.ever).await;
+            // A relay that was running, as before a failover, waits until there is room again.
+            found.map_err(|error| if first { error } else { anyhow!(explain(&error)) })
+        };
+        // A relay that is refused should leave no sinks behind, since they would hold back retention.
+        require_room().await?;
         for sink in built {
             register(&pool, &*source, shards.ever, sink, started_at).await?;
         }
+        // Another relay may have been adding its sinks at the same time.
+        require_room().await?;
         source.check_cursors(&pool, &names(built)).await?;
         Ok(Self {
             config,
@@ -120,7 +129,7 @@ impl<'a> Session<'a> {
         let identity =
             SessionIdentity { id: installation, pool: feeds.pool.clone(), restart: stop.clone() };
         let mut background = Task::spawn("the task that watches the stream and runs timers", {
-            let (feeds, metrics, stop) = (feeds.clone(), metrics.clone(), stop.clone());
+            let (feeds, stop) = (feeds.clone(), stop.clone());
             let audit = super::audit::run(feeds.pool.clone(), built.to_vec());
             let identity = identity.clone();
             async move {
@@ -130,7 +139,7 @@ impl<'a> Session<'a> {
                 };
                 tokio::join!(
                     feeds.run(),
-                    timers::run(&feeds.pool, &metrics),
+                    timers::run(&feeds.pool),
                     monitor,
                     audit,
                     identity.watch()

@@ -3,7 +3,6 @@
 //! Centrifugo locks a shard from taking an id until it commits, so each shard's rows become visible
 //! in order. It deletes old rows without regard to our cursors, so those are audited regularly.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use pgcourier_sinks::Message;
 
 use super::interface::{Notifications, Source};
 use crate::config::Start;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::cursor::{Cursor, Running, Seq, Shard};
 use crate::postgres::{Client, Pool, explain};
 use crate::retry::Alarm;
 use crate::store::centrifugo::{Audit, COLUMNS, Table};
@@ -121,7 +120,7 @@ impl Source for Centrifugo {
         self.table.read(pool, shard, cursor, limits).await
     }
 
-    async fn in_flight(&self, pool: &Pool, _: Shard) -> Result<BTreeSet<Transaction>> {
+    async fn in_flight(&self, pool: &Pool, _: Shard) -> Result<Running> {
         self.table.in_flight(pool).await
     }
 

@@ -1,14 +1,12 @@
 //! What the relay needs from a table of messages.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 use async_trait::async_trait;
 use pgcourier_sinks::Message;
 use uuid::Uuid;
 
 use crate::config::Start;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::cursor::{Cursor, Running, Seq, Shard, Skip};
 use crate::postgres::{Client, Pool};
 use crate::store::installation::ShardMap;
 use crate::store::read::{Limits, Probe, Rows};
@@ -74,10 +72,23 @@ pub(crate) trait Source: Send + Sync {
         limits: Limits,
     ) -> Result<Rows>;
 
-    /// The transactions that may still add rows to `shard`.
-    async fn in_flight(&self, pool: &Pool, shard: Shard) -> Result<BTreeSet<Transaction>>;
+    /// Like [`read`](Self::read), but does not search what can be skipped. Returns `None` if `skip`
+    /// no longer holds, or if this source cannot tell.
+    async fn read_skipping(
+        &self,
+        _pool: &Pool,
+        _shard: Shard,
+        _cursor: &Cursor,
+        _limits: Limits,
+        _skip: &Skip,
+    ) -> Result<Option<Rows>> {
+        Ok(None)
+    }
 
-    /// Whether any of the cursor's gaps up to `through` has a row in it.
+    /// The transactions that may still add rows to `shard`.
+    async fn in_flight(&self, pool: &Pool, shard: Shard) -> Result<Running>;
+
+    /// Whether any of the cursor's gaps up to `through` may have a row in it.
     async fn any_gap_is_filled(
         &self,
         pool: &Pool,

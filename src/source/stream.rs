@@ -1,14 +1,12 @@
 //! Our own stream table as a source.
 
-use std::collections::BTreeSet;
-
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use pgcourier_sinks::Message;
 
 use super::interface::{Notifications, Source};
 use crate::config::Start;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::cursor::{Cursor, Running, Seq, Shard, Skip};
 use crate::postgres::{Client, Pool};
 use crate::store::installation::ShardMap;
 use crate::store::read::{Limits, Probe, Rows};
@@ -71,10 +69,21 @@ impl Source for Stream {
         cursor: &Cursor,
         limits: Limits,
     ) -> Result<Rows> {
-        stream::read(pool, shard, cursor, limits).await
+        stream::read(pool, shard, cursor, limits, &[]).await?.context("the read was declined")
     }
 
-    async fn in_flight(&self, pool: &Pool, shard: Shard) -> Result<BTreeSet<Transaction>> {
+    async fn read_skipping(
+        &self,
+        pool: &Pool,
+        shard: Shard,
+        cursor: &Cursor,
+        limits: Limits,
+        skip: &Skip,
+    ) -> Result<Option<Rows>> {
+        stream::read(pool, shard, &cursor.above(skip.through), limits, &skip.xids).await
+    }
+
+    async fn in_flight(&self, pool: &Pool, shard: Shard) -> Result<Running> {
         stream::in_flight(pool, shard).await
     }
 

@@ -71,9 +71,12 @@ pub(crate) async fn record(pool: &Pool, sink: &str, lost: &Receipt) -> Result<Op
     Ok(rows.first().map(|row| row.get(0)))
 }
 
-/// Takes the sink's losses out of the status, and returns whether it had any.
+/// Takes the sink's losses, to its broker or to `retention.max`, out of the status, and returns whether it had any.
 pub(crate) async fn accept(client: &Client, sink: &str) -> Result<bool> {
     let sql = "UPDATE @schema@.broker_losses SET replay_from = NULL
                WHERE sink = $1 AND replay_from IS NOT NULL RETURNING 1";
-    Ok(!client.ask(sql, &[(&sink, Type::TEXT)]).await?.is_empty())
+    let params = [(&sink as _, Type::TEXT)];
+    let by_broker = !client.ask(sql, &params).await?.is_empty();
+    let by_retention = client.ask("SELECT @schema@.accept_retention_loss($1)", &params).await?;
+    Ok(by_broker || by_retention[0].get(0))
 }

@@ -69,6 +69,8 @@ pub(crate) async fn begin_term(
 pub(crate) struct Checkpoint {
     pub(crate) term: i64,
     pub(crate) cursor: Cursor,
+    /// Whether the row has these gaps already. They are then not written, since they can be large.
+    pub(crate) has_same_gaps: bool,
     pub(crate) mode: FeedMode,
     pub(crate) error: Option<String>,
     /// How many messages were delivered since the last checkpoint was written.
@@ -84,7 +86,7 @@ pub(crate) async fn write_checkpoints(
     // The table's trigger checks the same, but a restore creates it only after loading the rows.
     let sql = "
         UPDATE @schema@.cursors c
-        SET highest = u.highest, highest_id = u.highest_id, holes = u.holes::int8multirange,
+        SET highest = u.highest, highest_id = u.highest_id, holes = coalesce(u.holes::int8multirange, c.holes),
             feed = u.feed, last_error = u.error, delivered = c.delivered + u.delivered, updated_at = now()
         FROM unnest($1::text[], $2::smallint[], $3::bigint[], $4::bigint[], $5::uuid[], $6::text[], $7::text[], $8::text[], $9::bigint[])
              WITH ORDINALITY AS u (sink, shard, term, highest, highest_id, holes, feed, error, delivered, place)
@@ -97,7 +99,7 @@ pub(crate) async fn write_checkpoints(
     let (highest, ids): (Vec<_>, Vec<_>) =
         each().map(|c| (c.cursor.highest(), c.cursor.highest_id())).unzip();
     let (gaps, feeds): (Vec<_>, Vec<_>) =
-        each().map(|c| (c.cursor.gaps_text(), c.mode.name())).unzip();
+        each().map(|c| ((!c.has_same_gaps).then(|| c.cursor.gaps_text()), c.mode.name())).unzip();
     let delivered: Vec<_> = each().map(|c| c.delivered).collect();
     let written = client
         .query(sql, &[&sinks, &shards, &terms, &highest, &ids, &gaps, &feeds, &errors, &delivered])

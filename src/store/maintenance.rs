@@ -1,9 +1,10 @@
-//! The steps of retention and of timers. Each call does a bounded amount of work.
+//! The steps of partition maintenance and retention. Each call does a bounded amount of work.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use tokio_postgres::Row;
 
 use crate::config::Retention;
 use crate::postgres::Pool;
@@ -22,15 +23,27 @@ pub(crate) async fn extend_partitions(pool: &Pool) -> Result<bool> {
     Ok(pool.query_slow("SELECT @schema@.extend_partitions()", &[]).await?.get(0))
 }
 
-/// Drops one partition that is past retention, if there is one, and returns its name.
-pub(crate) async fn drop_partition(
-    pool: &Pool,
-    retention: Retention,
-) -> Result<Option<(String, Losses)>> {
-    let sql = "SELECT * FROM @schema@.drop_partition(make_interval(secs => $1), make_interval(secs => $2))";
+/// A partition whose space was freed.
+pub(crate) struct Freed {
+    pub(crate) partition: String,
+    /// If not, it was only emptied, because dropping it would have paused writers for too long.
+    pub(crate) is_dropped: bool,
+    pub(crate) losses: Losses,
+}
+
+impl Freed {
+    pub(super) fn decode(row: &Row) -> Option<Self> {
+        let partition = row.get::<_, Option<String>>(0)?;
+        Some(Self { partition, is_dropped: row.get(1), losses: row.get(2) })
+    }
+}
+
+/// Drops or empties one partition that is past retention, if there is one.
+pub(crate) async fn drop_partition(pool: &Pool, retention: Retention) -> Result<Option<Freed>> {
+    let sql = "SELECT dropped, to_regclass(dropped) IS NULL, owing
+               FROM @schema@.drop_partition(make_interval(secs => $1), make_interval(secs => $2))";
     let (keep, max) = seconds(retention);
-    let row = pool.query_one(sql, &[&keep, &max]).await?;
-    Ok(row.get::<_, Option<String>>(0).map(|name| (name, row.get(1))))
+    Ok(Freed::decode(&pool.query_slow(sql, &[&keep, &max]).await?))
 }
 
 /// Deletes some of the default partition's rows that are past retention, starting `after` a time.
@@ -46,7 +59,7 @@ pub(crate) async fn trim_default(
     Ok((row.get(0), row.get(1)))
 }
 
-fn seconds(retention: Retention) -> (f64, Option<f64>) {
+pub(super) fn seconds(retention: Retention) -> (f64, Option<f64>) {
     (retention.keep.as_secs_f64(), retention.max.map(|max| max.as_secs_f64()))
 }
 
@@ -78,17 +91,18 @@ pub(crate) async fn prune_channels(
     Ok(pool.query_one(sql, &[&idle.as_secs_f64(), &after]).await?.get(0))
 }
 
-pub(crate) struct Timers {
-    /// Whether more are due already.
-    pub(crate) more: bool,
-    /// How many seconds overdue the oldest expired key is.
-    pub(crate) expiry_lag: f64,
-    /// How many seconds overdue the oldest scheduled message is.
-    pub(crate) schedule_lag: f64,
+/// Seals the partitions of some past days. Returns whether to call again.
+pub(crate) async fn seal_partitions(pool: &Pool) -> Result<bool> {
+    Ok(pool.query_one("SELECT @schema@.seal_partitions()", &[]).await?.get(0))
 }
 
-/// Expires some of the keys, and publishes some of the scheduled messages, that are due.
-pub(crate) async fn run_timers(pool: &Pool) -> Result<Timers> {
-    let row = pool.query_slow("SELECT * FROM @schema@.run_timers()", &[]).await?;
-    Ok(Timers { more: row.get(0), expiry_lag: row.get(1), schedule_lag: row.get(2) })
+/// Compares the captured tables' statistics with what was captured.
+pub(crate) async fn check_captures(pool: &Pool) -> Result<()> {
+    pool.query("SELECT @schema@.check_captures()", &[]).await.map(drop)
+}
+
+/// Stores why the last round failed, if it did, for `status`.
+pub(crate) async fn record_error(pool: &Pool, error: Option<&str>) -> Result<()> {
+    let sql = "UPDATE @schema@.installation SET maintenance_error = $1 WHERE maintenance_error IS DISTINCT FROM $1";
+    pool.query(sql, &[&error]).await.map(drop)
 }

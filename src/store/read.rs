@@ -1,15 +1,13 @@
 //! Reading the rows that a cursor has not covered yet, from any source's table.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 use pgcourier_sinks::Message;
 use tokio_postgres::Row;
 
 use super::ranges::Ranges;
 use super::row::OVERHEAD;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
-use crate::postgres::{Client, Pool, QUERY_TIMEOUT};
+use crate::cursor::{Cursor, Running, Seq, Shard, Transaction, Xid};
+use crate::postgres::{Client, Params, Pool, QUERY_TIMEOUT};
 
 /// While no row is larger than this, a read asks for as many rows as should fit, and drops any that
 /// do not. The server then needs no running sum of their sizes, which is a third of its work.
@@ -90,6 +88,8 @@ pub(crate) struct Rows {
     pub(crate) oversized: Option<usize>,
     /// The size of the largest row that the read met.
     largest: usize,
+    /// Why the statement did not read, if it did not. See [`Query::unless_ended`].
+    pub(super) declined: Option<i16>,
 }
 
 /// A statement built on [`pending_rows`].
@@ -99,12 +99,15 @@ pub(super) struct Query<'a> {
     pub(super) whole_up_to: usize,
     /// The column that says whether a row's commit may not have reached the disk yet.
     pub(super) async_commit: usize,
+    /// The statement's $6, if it has one. Such a statement may decline to read. Its only row then has
+    /// a null `seq`, and the reason in place of the shard.
+    pub(super) unless_ended: Option<&'a [Xid]>,
 }
 
 /// Reads the rows that are pending for `cursor`. They are durable when this returns.
 pub(super) async fn read(
     pool: &Pool,
-    Query { sql, whole_up_to, async_commit }: Query<'_>,
+    Query { sql, whole_up_to, async_commit, unless_ended }: Query<'_>,
     decode: impl Fn(&Row) -> Result<(Message, usize)>,
     shard: Shard,
     cursor: &Cursor,
@@ -114,6 +117,10 @@ pub(super) async fn read(
     let mut maybe_unflushed = false;
     let take = |row: Row| {
         if found.largest > whole_up_to || found.bytes >= bytes {
+            return Ok(());
+        }
+        if row.get::<_, Option<Seq>>(1).is_none() {
+            found.declined = row.get(0);
             return Ok(());
         }
         maybe_unflushed |= row.get::<_, Option<bool>>(async_commit) == Some(true);
@@ -131,7 +138,9 @@ pub(super) async fn read(
     };
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) = cursor.pending().unzip();
     let (limit, size) = (rows as i64, i32::try_from(whole_up_to)?);
-    pool.for_each(QUERY_TIMEOUT, sql, &[&shard, &firsts, &pasts, &limit, &size], take).await?;
+    let params: Params<'_> = &[&shard, &firsts, &pasts, &limit, &size, &unless_ended];
+    let params = &params[..5 + usize::from(unless_ended.is_some())];
+    pool.for_each(QUERY_TIMEOUT, sql, params, take).await?;
     if maybe_unflushed {
         // With `synchronous_commit = off`, a crash could undo a row that we have already read. A
         // synchronous commit of our own flushes the WAL past every commit that we have seen.
@@ -147,6 +156,9 @@ pub(super) async fn read(
 pub(crate) struct Probe {
     /// For each shard, its highest `seq` if that is above the one that the caller knew.
     pub(crate) heads: Vec<Option<Seq>>,
+    /// For each shard without such a head, the value of its sequence if the probe did not search all
+    /// the way up to that.
+    pub(crate) unsearched: Vec<Option<Seq>>,
     /// The sum of the shards' sequences. It rises with every publish, committed or not.
     pub(crate) drawn: Seq,
     /// Whether commits wait for no synchronous standby.
@@ -154,11 +166,12 @@ pub(crate) struct Probe {
 }
 
 /// `sql` takes each shard's `known` head, and gives a row for each shard: its sequence's value, its
-/// new head, and whether commits are local.
+/// new head, whether commits are local, and whether the search was incomplete.
 pub(super) async fn probe(client: &Client, sql: &str, known: &[Seq]) -> Result<Probe> {
     let rows = client.query(sql, &[&known]).await?;
     Ok(Probe {
         heads: rows.iter().map(|row| row.get(1)).collect(),
+        unsearched: rows.iter().map(|row| row.get::<_, bool>(3).then(|| row.get(0))).collect(),
         drawn: rows.iter().map(|row| row.get(0)).fold(0, Seq::wrapping_add),
         commits_are_local: rows.iter().all(|row| row.get(2)),
     })
@@ -170,7 +183,8 @@ pub(super) async fn cursors(client: &Client, sql: &str) -> Result<Vec<Cursor>> {
     client.query(sql, &[]).await?.iter().map(cursor).collect()
 }
 
-/// Decodes the rows of the SQL function `writers_of`.
-pub(super) fn transactions(rows: &[Row]) -> BTreeSet<Transaction> {
-    rows.iter().map(|row| Transaction { id: row.get(0), prepared: row.get(1) }).collect()
+/// Decodes the rows of the SQL function `writers_with_xids`.
+pub(super) fn transactions(rows: &[Row]) -> Running {
+    let decode = |row: &Row| (Transaction { id: row.get(0), prepared: row.get(1) }, row.get(2));
+    rows.iter().map(decode).collect()
 }

@@ -35,17 +35,25 @@ pub(crate) async fn store(
     stored.map(drop).map_err(|error| migrate::fatal_if_permanent(error.into(), client))
 }
 
+const RETENTION: &str = "SELECT coalesce((SELECT retention FROM @schema@.installation), '{}')";
+
 pub(crate) async fn retention(pool: &Pool) -> Result<Retention> {
-    let row =
-        pool.query_one("SELECT coalesce(retention, '{}') FROM @schema@.installation", &[]).await?;
-    let seconds: Value = row.get(0);
+    Ok(decode_retention(&pool.query_one(RETENTION, &[]).await?.get(0)))
+}
+
+/// Like [`retention`], for a command.
+pub(crate) async fn retention_by(client: &Client) -> Result<Retention> {
+    Ok(decode_retention(&client.ask(RETENTION, &[]).await?[0].get(0)))
+}
+
+fn decode_retention(seconds: &Value) -> Retention {
     let span = |name: &str| Duration::try_from_secs_f64(seconds[name].as_f64()?).ok();
     let defaults = Retention::default();
-    Ok(Retention {
+    Retention {
         keep: span("keep").unwrap_or(defaults.keep),
         max: span("max"),
         idempotency: span("idempotency").unwrap_or(defaults.idempotency),
         idle_channels: span("idle_channels").unwrap_or(defaults.idle_channels),
         dead_letters: span("dead_letters").unwrap_or(defaults.dead_letters),
-    })
+    }
 }

@@ -1,46 +1,85 @@
 //! Statements on our own stream table.
 
-use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use anyhow::Result;
 
 use super::read::{self, Limits, Probe, Query, Rows, SMALL_ROW, pending_rows, within_bytes};
 use super::row;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::cursor::{Cursor, Running, Seq, Shard, Xid};
 use crate::postgres::{Client, Pool};
 
-static SELECTED: LazyLock<String> =
-    LazyLock::new(|| row::columns_up_to("$5") + ", async_commit OR NULL");
-static PENDING: LazyLock<String> =
-    LazyLock::new(|| pending_rows("SELECT * FROM @schema@.stream", "shard", "seq"));
-static READ_SMALL: LazyLock<String> =
-    LazyLock::new(|| format!("SELECT {} FROM {} LIMIT $4", *SELECTED, *PENDING));
-static READ: LazyLock<String> = LazyLock::new(|| within_bytes(&SELECTED, &PENDING));
+/// Leaves out the partitions of past days; see `migrations/definitions/sealing.sql`.
+const UNSEALED: &str = "(SELECT * FROM @schema@.stream WHERE @schema@.is_outside(created_at, @schema@.sealed_days())) AS stream";
+const NEEDS_SEALED: &str =
+    "EXISTS (SELECT FROM @schema@.sealed_seqs WHERE shard = $1 AND seq >= ($2::bigint[])[1])";
+const ONE_HAS_ENDED: &str = "EXISTS (
+    SELECT FROM unnest($6::bigint[]) AS xid WHERE pg_visible_in_snapshot(xid::text::xid8, pg_current_snapshot()))";
+/// The reason that a read gives if it declines because of [`ONE_HAS_ENDED`].
+const ENDED: i16 = 1;
 
+/// A probe looks at no more than this many of a shard's latest rows. There can be millions that
+/// are uncommitted or rolled back, and it would step over them all every few milliseconds.
+const PROBE_DEPTH: Seq = 256;
+
+/// Indexed by whether the rows are small. Each has the read of the unsealed partitions, and of all.
+static READS: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
+    let columns = row::columns_up_to("$5") + ", async_commit OR NULL";
+    let nulls = ", NULL".repeat(row::COLUMNS.len());
+    [false, true].map(|small| {
+        [(UNSEALED, NEEDS_SEALED), ("@schema@.stream", "false")].map(|(table, is_not_enough)| {
+            let declines = format!("({ONE_HAS_ENDED} OR {is_not_enough})");
+            let pending = pending_rows(&format!("SELECT * FROM {table}"), "shard", "seq");
+            let pending = format!("{pending} AND NOT {declines}");
+            let read = match small {
+                true => format!("SELECT {columns} FROM {pending} LIMIT $4"),
+                false => within_bytes(&columns, &pending),
+            };
+            format!("({read}) UNION ALL SELECT {ONE_HAS_ENDED}::integer::smallint {nulls} WHERE {declines}")
+        })
+    })
+});
+
+static PROBE: LazyLock<String> = LazyLock::new(|| {
+    format!(
+        "SELECT drawn, head, current_setting('synchronous_standby_names') = '' AS commits_are_local,
+                head IS NULL AND drawn > known AND (drawn - {PROBE_DEPTH} > known OR (
+                    SELECT max(seq) > known FROM @schema@.sealed_seqs WHERE shard = (place - 1)::smallint) IS true)
+         FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
+              coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn,
+              LATERAL (SELECT CASE WHEN drawn > known THEN (
+                  SELECT seq FROM {UNSEALED}
+                  WHERE shard = (place - 1)::smallint AND seq > greatest(known, drawn - {PROBE_DEPTH})
+                  ORDER BY seq DESC LIMIT 1) END OFFSET 0) AS found (head)"
+    )
+});
+
+/// Returns `None`, without reading, if one of the transactions `unless_ended` has ended.
 pub(crate) async fn read(
     pool: &Pool,
     shard: Shard,
     cursor: &Cursor,
     limits: Limits,
-) -> Result<Rows> {
-    let (sql, whole_up_to) = match limits.small {
-        true => (&*READ_SMALL, SMALL_ROW.min(limits.bytes)),
-        false => (&*READ, limits.bytes),
-    };
-    let query = Query { sql, whole_up_to, async_commit: row::COLUMNS.len() };
-    read::read(pool, query, |found| row::decode(row::values(found)), shard, cursor, limits).await
+    unless_ended: &[Xid],
+) -> Result<Option<Rows>> {
+    let whole_up_to = if limits.small { SMALL_ROW.min(limits.bytes) } else { limits.bytes };
+    for sql in &READS[usize::from(limits.small)] {
+        let (async_commit, unless_ended) = (row::COLUMNS.len(), Some(unless_ended));
+        let query = Query { sql, whole_up_to, async_commit, unless_ended };
+        let decode = |found: &_| row::decode(row::values(found));
+        let rows = read::read(pool, query, decode, shard, cursor, limits).await?;
+        match rows.declined {
+            None => return Ok(Some(rows)),
+            Some(ENDED) => break,
+            Some(_) => {}
+        }
+    }
+    Ok(None)
 }
 
 /// Reads each shard's sequence first, so that an idle shard costs no look at the table.
 pub(crate) async fn probe(client: &Client, known: &[Seq]) -> Result<Probe> {
-    let sql = "
-        SELECT drawn, CASE WHEN drawn > known THEN
-            (SELECT max(seq) FROM @schema@.stream WHERE shard = (place - 1)::smallint AND seq > known) END AS head,
-            current_setting('synchronous_standby_names') = '' AS commits_are_local
-        FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
-             coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn";
-    read::probe(client, sql, known).await
+    read::probe(client, &PROBE, known).await
 }
 
 /// For each shard, a cursor that covers everything committed so far.
@@ -52,12 +91,13 @@ pub(crate) async fn latest_cursors(client: &Client) -> Result<Vec<Cursor>> {
 }
 
 /// The transactions that may still add rows to `shard`.
-pub(crate) async fn in_flight(pool: &Pool, shard: Shard) -> Result<BTreeSet<Transaction>> {
-    let sql = "SELECT * FROM @schema@.writers_of((SELECT @schema@.sequence_of($1::smallint)))";
+pub(crate) async fn in_flight(pool: &Pool, shard: Shard) -> Result<Running> {
+    let sql =
+        "SELECT * FROM @schema@.writers_with_xids((SELECT @schema@.sequence_of($1::smallint)))";
     Ok(read::transactions(&pool.query(sql, &[&shard]).await?))
 }
 
-/// Whether any of the cursor's gaps up to `through` has a row in it.
+/// Whether any of the cursor's gaps up to `through` may have a row in it.
 pub(crate) async fn any_gap_is_filled(
     pool: &Pool,
     shard: Shard,
@@ -67,9 +107,15 @@ pub(crate) async fn any_gap_is_filled(
     let gaps = cursor.gaps().take_while(|(first, _)| *first <= through);
     let (firsts, pasts): (Vec<Seq>, Vec<Seq>) =
         gaps.map(|(first, past)| (first, past.min(through + 1))).unzip();
-    let sql = "SELECT FROM unnest($2::bigint[], $3::bigint[]) AS gap (first, past), LATERAL (
-                   SELECT FROM @schema@.stream
-                   WHERE shard = $1 AND seq >= gap.first AND seq < gap.past ORDER BY seq LIMIT 1
-               ) AS s LIMIT 1";
-    Ok(!firsts.is_empty() && !pool.query(sql, &[&shard, &firsts, &pasts]).await?.is_empty())
+    if firsts.is_empty() {
+        return Ok(false);
+    }
+    // Should a gap be in a sealed day, a poll will look there.
+    let sql = format!(
+        "SELECT {NEEDS_SEALED} OR EXISTS (
+             SELECT FROM unnest($2::bigint[], $3::bigint[]) AS gap (first, past), LATERAL (
+                 SELECT FROM {UNSEALED}
+                 WHERE shard = $1 AND seq >= gap.first AND seq < gap.past ORDER BY seq LIMIT 1) AS s)"
+    );
+    Ok(pool.query_one(&sql, &[&shard, &firsts, &pasts]).await?.get(0))
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod console;
+mod health;
 mod http;
 mod limits;
 mod monitoring;

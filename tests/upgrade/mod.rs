@@ -4,5 +4,5 @@ mod access;
 mod catalog;
 mod files;
 mod locks;
-mod release;
+pub mod release;
 mod rolling;

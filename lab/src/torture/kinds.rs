@@ -49,6 +49,7 @@ pub enum Lasting {
     Outage,
     OpenTransaction,
     HeldChannel,
+    LateTimer,
     JetstreamFull,
     RedisFull,
     TopicRefusing,

@@ -23,6 +23,7 @@ use crate::proxy::Fault;
 
 /// How many times delivery is checked while a fault is in place, a second apart.
 const CHECKS: usize = 4;
+const LATE_TIMER: &str = "app:timer:late";
 
 pub struct Lingering {
     pub kind: Lasting,
@@ -35,6 +36,7 @@ pub struct Lingering {
 enum Held {
     Nothing,
     Transaction(Client, usize),
+    Lock(Client),
     Relay { process: Process, _closed: Link },
     Copy(Copy),
 }
@@ -59,6 +61,7 @@ impl Lingering {
                 client.batch_execute(&sql).await?;
                 held = Held::Transaction(client, transaction);
             }
+            Lasting::LateTimer => held = Held::Lock(block_a_timer(world).await?),
             Lasting::HeldChannel => commit(world, poison).await?,
             Lasting::JetstreamFull => {
                 broker = NATS;
@@ -133,6 +136,7 @@ impl Lingering {
         match self.kind {
             Lasting::Outage | Lasting::JetstreamFull | Lasting::RedisFull => broker == self.broker,
             Lasting::HeldChannel => channel == "app:poison",
+            Lasting::LateTimer => channel == LATE_TIMER,
             Lasting::TopicRefusing => {
                 [NATS, KAFKA].contains(&broker) && channel.starts_with("refused:")
             }
@@ -165,6 +169,7 @@ impl Lingering {
             Held::Transaction(client, transaction) => {
                 finish(&world.ledger, &client, transaction, "", Outcome::Committed).await
             }
+            Held::Lock(client) => Ok(client.batch_execute("ROLLBACK").await?),
             Held::Relay { mut process, .. } => {
                 ensure!(process.is_running(), "the misconfigured relay ended by itself");
                 process.end(Signal::SIGTERM).await
@@ -178,6 +183,22 @@ async fn commit(world: &World, fill: impl FnOnce(&mut Draft<'_>)) -> Result<()> 
     let client = retry("connecting", || postgres::connect(world.database())).await?;
     let (transaction, sql) = draft(&world.ledger, true, fill);
     finish(&world.ledger, &client, transaction, &sql, Outcome::Committed).await
+}
+
+/// Makes a timer that was due a minute ago, and returns the connection that keeps it from firing.
+async fn block_a_timer(world: &World) -> Result<Client> {
+    let schedule = "SELECT courier.schedule('$c', '$n', now() + '1 day', key => '$n')";
+    commit(world, |draft| draft.add(Expect::Delivery, LATE_TIMER, schedule)).await?;
+    let (client, channel) =
+        (postgres::connect(world.database()).await?, format!("channel = '{LATE_TIMER}'"));
+    client
+        .batch_execute(&format!("BEGIN; SELECT FROM courier.channels WHERE {channel} FOR UPDATE"))
+        .await?;
+    let make_due = format!(
+        "UPDATE courier.scheduled SET deliver_at = now() - interval '1 minute' WHERE {channel}"
+    );
+    postgres::run(world.database(), &make_due).await?;
+    Ok(client)
 }
 
 /// Changes the limits while the relays are cut off. `limits` is told how many messages are stored.

@@ -8,6 +8,8 @@
 //!    arrive.
 //! 3. With no fault left, every committed message must reach every sink within a time limit.
 //!
+//! Whenever it waits for delivery, it also checks that `status` reports whatever is overdue.
+//!
 //! At the end of a stage, the checker compares what the brokers have with the ledger.
 
 mod checker;
@@ -23,6 +25,7 @@ mod restores;
 mod sinks;
 mod soak;
 mod stages;
+mod truthfulness;
 mod world;
 mod writers;
 

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use super::kinds::name;
 use super::lingering::Lingering;
 use super::sinks::SINKS;
+use super::truthfulness::Watchdog;
 use super::world::World;
 use crate::postgres;
 use crate::process::sleep;
@@ -23,6 +24,7 @@ pub async fn wait_for_delivery(
 ) -> Result<Option<&'static str>> {
     world.ledger.confirm_commits(&postgres::url(world.database())).await?;
     let (start, mut last_handled, mut last) = (Instant::now(), None::<Instant>, None);
+    let mut watchdog = Watchdog::new();
     loop {
         world.ensure_relays_run().await?;
         if last_handled.is_none_or(|at| at.elapsed() > Duration::from_millis(700)) {
@@ -31,6 +33,7 @@ pub async fn wait_for_delivery(
         }
         let exempt =
             |sink, channel: &str| lingering.is_some_and(|fault| fault.affects(sink, channel));
+        watchdog.check(world, || world.ledger.lock().first_overdue(exempt).is_some()).await?;
         let Some((sink, channel, number)) = world.ledger.lock().first_overdue(exempt) else {
             return Ok(last);
         };

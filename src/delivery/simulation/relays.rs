@@ -19,7 +19,7 @@ use super::world::{SinkKind, World};
 use crate::config::{self, Destination, Route, SinkConfig, Start};
 use crate::cursor::Shard;
 use crate::delivery::{ShardContext, ShardStore, SinkState, lead};
-use crate::feed::Budget;
+use crate::feed::{Budget, LargeRows};
 use crate::metrics::{Meters, Metrics};
 use crate::registry::BuiltSink;
 use crate::tick::Ticks;
@@ -174,7 +174,7 @@ fn context(session: &Arc<Session>, drain: &CancellationToken, meters: Meters) ->
         },
         digests: serde_json::Value::Null,
     };
-    let mut sink = SinkState::new(built, Budget::for_one_of(1), meters, None);
+    let mut sink = SinkState::new(built, Budget::new(&LargeRows::for_sinks(1)), meters, None);
     // Any payload makes a message large.
     sink.budget.batch_bytes = 0;
     sink.transforms.push(Arc::new(ScriptedStep(session.clone(), Rejecter::Transform)));

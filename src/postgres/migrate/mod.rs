@@ -9,11 +9,15 @@ pub(crate) use script::{LATEST, script};
 use tokio_postgres::error::SqlState;
 
 use super::{Client, Fatal, explain, is_busy, is_denied};
+use crate::store::status::{Problem, publications};
 
 /// How long an upgrade is tried again while other sessions hold locks that it needs.
 const RETRY_FOR: Duration = Duration::from_secs(5);
 /// Lets the sessions that queued behind a failed attempt get their work done.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// The version of the first release, whose schema has no function that says so.
+const FIRST_RELEASE: u32 = 16;
 
 /// The installed version, or 0 if there is no schema. Fails if the schema is too new for this relay.
 pub(crate) async fn installed(client: &Client) -> Result<u32> {
@@ -31,7 +35,10 @@ pub(crate) async fn installed(client: &Client) -> Result<u32> {
         "SELECT coalesce(max(version), 0), coalesce(max(oldest_relay), 0) FROM @schema@.migrations",
     );
     let row = row.await.map_err(|error| fatal_if_permanent(error, client))?;
-    let (version, oldest_relay): (u32, u32) = (row[0].parse()?, row[1].parse()?);
+    let (version, oldest_relay) = match (row[0].parse()?, row[1].parse()?) {
+        (0, _) => version_without_rows(client).await?,
+        recorded => recorded,
+    };
     if oldest_relay > LATEST {
         let problem = format!(
             "schema {:?} is at version {version}, too new for this pgcourier, which knows {LATEST}",
@@ -40,6 +47,24 @@ pub(crate) async fn installed(client: &Client) -> Result<u32> {
         return Err(Fatal::new(problem, "upgrade pgcourier").into());
     }
     Ok(version)
+}
+
+/// The version and the oldest relay of a schema whose table of migrations is empty, as after loading a
+/// dump of only the schema. The version is 0 if the schema is not ours, or a restore is still to fill
+/// the tables, which it does before it creates the stream's indexes.
+async fn version_without_rows(client: &Client) -> Result<(u32, u32)> {
+    let sql = "SELECT to_regproc('@schema@.schema_version') IS NOT NULL, to_regproc('@schema@.grant_access') IS NOT NULL,
+                      EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass('@schema@.stream') AND indisvalid)
+                      AND NOT EXISTS (SELECT FROM @schema@.migrations)";
+    let row = client.text_row(sql).await?;
+    match [0, 1, 2].map(|column| row[column] == "t") {
+        [true, _, true] => {
+            let row = client.text_row("SELECT * FROM @schema@.schema_version()").await?;
+            Ok((row[0].parse()?, row[1].parse()?))
+        }
+        [false, true, true] => Ok((FIRST_RELEASE, 1)),
+        _ => Ok((0, 0)),
+    }
 }
 
 /// Fails unless the schema is ready for this relay.
@@ -64,6 +89,7 @@ pub(crate) async fn apply(client: &Client, shards: u16) -> Result<u32> {
     if found >= LATEST {
         return Ok(found);
     }
+    warn_of_publications(client, &publications::of_all_tables(client).await?);
     let deadline = Instant::now() + RETRY_FOR;
     loop {
         let found = lock(client).await?;
@@ -89,15 +115,24 @@ pub(crate) async fn apply(client: &Client, shards: u16) -> Result<u32> {
     }
 }
 
+/// Logs that our tables can stop the subscribers of these PostgreSQL publications.
+pub(crate) fn warn_of_publications(client: &Client, names: &[String]) {
+    for name in names {
+        let Problem { problem, fix, .. } = publications::problem(client.schema.name(), name);
+        tracing::warn!(problem, fix, "logical replication of this database is at risk");
+    }
+}
+
 /// Begins the transaction, waits for any other migration to end, and returns the version after that.
 async fn lock(client: &Client) -> Result<u32> {
     client
-        .batch(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;
+        .batch(&format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; {};
              SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL statement_timeout = 0;
              SET LOCAL lock_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '5s';
              SELECT pg_advisory_xact_lock(hashtextextended('pgcourier @schema@ migrate', 0))",
-        )
+            Client::long_transaction()
+        ))
         .await?;
     installed(client).await
 }

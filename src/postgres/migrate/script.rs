@@ -46,12 +46,15 @@ const MIGRATIONS: &[Migration] = &[
     Migration { file: embed!("0019_broker_losses"), oldest_relay: 1 },
     Migration { file: embed!("0020_relays"), oldest_relay: 1 },
     Migration { file: embed!("0021_replay"), oldest_relay: 1 },
+    Migration { file: embed!("0022_health"), oldest_relay: 1 },
 ];
 
 /// The current functions and views. A file comes after those that its views and its `LANGUAGE sql`
 /// functions refer to, because PostgreSQL checks these when they are created.
 const DEFINITIONS: &[File] = &[
     embed!("definitions/stream"),
+    embed!("definitions/partitions"),
+    embed!("definitions/sealing"),
     embed!("definitions/publish"),
     embed!("definitions/publish_batch"),
     embed!("definitions/identity"),
@@ -68,6 +71,7 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/discards"),
     embed!("definitions/reshard"),
     embed!("definitions/broker_losses"),
+    embed!("definitions/health"),
     embed!("definitions/status"),
     embed!("definitions/access"),
 ];
@@ -99,8 +103,13 @@ pub(crate) fn script(schema: &Schema, shards: u16, after: u32) -> String {
             "\nINSERT INTO @schema@.migrations (version, oldest_relay) VALUES ({version}, {oldest_relay});\n"
         );
     }
+    let oldest_relay = MIGRATIONS.iter().map(|migration| migration.oldest_relay).max().unwrap_or(1);
+    script += &section(&embed!("steps/record_version"))
+        .replace("@version@", &LATEST.to_string())
+        .replace("@oldest_relay@", &oldest_relay.to_string());
     script.extend(DEFINITIONS.iter().map(section));
     script += &section(&embed!("steps/finish"));
     let script = script.replace("@row_text_settings@", ROW_TEXT_SETTINGS);
+    let script = script.replace("@after@", &after.to_string());
     schema.sql(&script.replace("@shards@", &shards.to_string()))
 }

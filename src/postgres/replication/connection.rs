@@ -16,7 +16,7 @@ use tokio_postgres::config::ChannelBinding as Binding;
 use tokio_postgres::error::SqlState;
 
 use crate::postgres::dial::{Stream, dial};
-use crate::postgres::{Client, Connector, DETECT_DISCONNECT, Pool};
+use crate::postgres::{Client, Connector, DETECT_DISCONNECT, NO_TRANSACTION_TIMEOUT, Pool};
 
 const READ_SIZE: usize = 64 << 10;
 
@@ -74,6 +74,7 @@ impl Replication {
                  SET idle_session_timeout = {silence}; SET wal_sender_timeout = {silence}"
             ))
                 .await?;
+            connection.query(NO_TRANSACTION_TIMEOUT).await?;
             connection.query(DETECT_DISCONNECT).await
         };
         tokio::time::timeout(SILENCE, setup).await.ok().context("the walsender is silent")??;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::Value;
 use tokio_postgres::types::{Json, Type};
 
-use crate::postgres::Client;
+use crate::postgres::{Client, NO_TRANSACTION_TIMEOUT};
 
 /// What to capture of a table: its name, primary key and columns. The `capture_spec` function
 /// builds it, and `captures.spec` stores it.
@@ -54,6 +54,7 @@ pub(crate) enum Table {
 /// Waits until no other command is adding or removing a capture, and keeps them out until
 /// [`unlock`] or the end of the session. Also overrides the role's timeouts and isolation level.
 pub(crate) async fn lock(client: &Client) -> Result<()> {
+    client.batch(NO_TRANSACTION_TIMEOUT).await?;
     let sql = "SET statement_timeout = 0; SET lock_timeout = 0;
                SET default_transaction_isolation = 'read committed';
                SELECT pg_advisory_lock(@schema@.lock_key('capture'))";

@@ -1,6 +1,6 @@
 //! The statements behind `pgcourier doctor`. They change nothing, and work through a pooler.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::postgres::Client;
 
@@ -49,18 +49,15 @@ pub(crate) fn statement_to_allow_relay(client: &Client) -> String {
     client.schema.sql("SELECT @schema@.grant_access('<this role>', 'relay')")
 }
 
-/// The stream's partitions.
-pub(crate) struct Partitions {
-    pub(crate) cover_tomorrow: bool,
-    pub(crate) count: i64,
-    /// The date in UTC on which the last one ends.
-    pub(crate) until: String,
-}
-
-pub(crate) async fn partitions(client: &Client) -> Result<Partitions> {
-    let sql = "SELECT coalesce(max(ends) > now() + interval '1 day', false), count(*),
-                      to_char(max(ends) AT TIME ZONE 'UTC', 'YYYY-MM-DD')
-               FROM @schema@.partitions";
+/// Computes an epoch as `publish` does, and says what changes it.
+pub(crate) async fn describe_epochs(client: &Client) -> Result<String> {
+    let sql = "SELECT @schema@.epoch_on(@schema@.primary_timeline(), 0) IS NOT NULL,
+                      @schema@.follows_failover() AND @schema@.timeline() IS NULL";
     let row = client.text_row(sql).await?;
-    Ok(Partitions { cover_tomorrow: row[0] == "t", count: row[1].parse()?, until: row[2].clone() })
+    ensure!(row[0] == "t", "messages would get no epoch");
+    Ok(match row[1] == "t" {
+        true => "works, but this server hides its timeline, so run pgcourier rotate-epoch after a failover",
+        false => "works",
+    }
+    .into())
 }

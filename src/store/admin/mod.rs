@@ -11,6 +11,7 @@ pub(crate) mod doctor;
 pub(crate) mod epochs;
 pub(crate) mod history;
 pub(crate) mod identity;
+pub(crate) mod partitions;
 pub(crate) mod publish;
 pub(crate) mod replays;
 pub(crate) mod shards;

@@ -1,7 +1,5 @@
 //! One Centrifugo table, and the statements that are built for its name and columns.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail};
 use pgcourier_sinks::Message;
 use serde_json::Value;
@@ -9,7 +7,7 @@ use tokio_postgres::types::Type;
 
 use super::row::{self, COLUMNS};
 use crate::config::Start;
-use crate::cursor::{Cursor, Seq, Shard, Transaction};
+use crate::cursor::{Cursor, Running, Seq, Shard};
 use crate::postgres::{Client, Fatal, Pool};
 use crate::store::read::{self, Limits, Probe, Query, Rows, pending_rows, within_bytes};
 use crate::store::row::{Values, values};
@@ -88,7 +86,7 @@ impl Table {
             "SELECT greatest((SELECT count(*) FROM {shard_lock}), (SELECT max(shard_id) + 1 FROM {table}))::integer"
         );
         let probe = format!(
-            "SELECT 0::bigint, (SELECT max(id) FROM {table} WHERE shard_id = (place - 1)::smallint AND id > known), true
+            "SELECT 0::bigint, (SELECT max(id) FROM {table} WHERE shard_id = (place - 1)::smallint AND id > known), true, false
              FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place)"
         );
         let notify_channel = format!("{bare}_notify");
@@ -106,8 +104,12 @@ impl Table {
         cursor: &Cursor,
         limits: Limits,
     ) -> Result<Rows> {
-        let query =
-            Query { sql: &self.read, whole_up_to: limits.bytes, async_commit: COLUMNS.len() };
+        let query = Query {
+            sql: &self.read,
+            whole_up_to: limits.bytes,
+            async_commit: COLUMNS.len(),
+            unless_ended: None,
+        };
         read::read(pool, query, |found| self.decode(&values(found)), shard, cursor, limits).await
     }
 
@@ -126,8 +128,8 @@ impl Table {
     }
 
     /// The transactions that may still add rows to the table.
-    pub(crate) async fn in_flight(&self, pool: &Pool) -> Result<BTreeSet<Transaction>> {
-        let sql = "SELECT * FROM @schema@.writers_of($1::text::regclass)";
+    pub(crate) async fn in_flight(&self, pool: &Pool) -> Result<Running> {
+        let sql = "SELECT * FROM @schema@.writers_with_xids($1::text::regclass)";
         Ok(read::transactions(&pool.query(sql, &[&self.name]).await?))
     }
 

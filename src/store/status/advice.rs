@@ -1,21 +1,24 @@
 //! Finds the problems in a status report, and says how to fix each one.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::broker_losses::BrokerLoss;
+use super::identity::Identity;
+use super::publications;
 use super::quantities::{age, counted};
-use super::report::{Capture, OpenTransaction, Problem, Sink, Standby, Status};
+use super::report::{Capture, Kind, OpenTransaction, Problem, Sink, Standby, Status};
 
-/// A sink is reported as behind once its oldest undelivered message is older than this.
-const LATE_SECONDS: f64 = 30.0;
+/// A message, a timer or an expiry that has waited longer than this is reported.
+pub(super) const LATE_SECONDS: f64 = 30.0;
 
 impl Status {
-    pub(super) fn find_problems(&self) -> Vec<Problem> {
-        let identity = self.installation.problem();
+    pub(super) fn find_problems(&self, schema: &str) -> Vec<Problem> {
+        let identity = self.installation.as_ref().and_then(Identity::problem);
         // Relays that wait for an answer join no sink, so every sink would seem to have none.
-        let sinks = self.sinks.iter().filter(|_| identity.is_none());
+        let sinks =
+            self.sinks.iter().filter(|sink| identity.is_none() && !sink.is_finished_trial());
         let sinks = Vec::from_iter(sinks.flat_map(|sink| sink.problems(self.time)));
         let captures = self.captures.iter().filter_map(Capture::problem);
         let transactions = self.open_transactions.iter().map(OpenTransaction::problem);
@@ -25,13 +28,15 @@ impl Status {
             .chain(sinks)
             .chain(losses)
             .chain(captures)
+            .chain(self.maintenance.problems())
+            .chain(self.publications.iter().map(|name| publications::problem(schema, name)))
             .chain(transactions)
             .collect()
     }
 }
 
 /// Quotes `text`, if necessary, so that a shell reads it as one argument.
-pub(super) fn shell_quote(text: &str) -> String {
+pub(crate) fn shell_quote(text: &str) -> String {
     match text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/=".contains(&byte)) {
         true => text.into(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
@@ -39,21 +44,59 @@ pub(super) fn shell_quote(text: &str) -> String {
 }
 
 impl Sink {
+    /// Whether this is what a run of `--sink stdout` has left behind. Nobody is waiting for its backlog,
+    /// so nothing about it needs attention.
+    pub(crate) fn is_finished_trial(&self) -> bool {
+        self.ephemeral && self.name == "stdout://" && self.relays.is_empty()
+    }
+
+    /// Each cause of the shards' errors once, with the shards that have it. Errors that differ only in
+    /// numbers, or in the message that they name, have the same cause.
+    fn errors(&self) -> impl Iterator<Item = (&str, Vec<u16>)> {
+        let mut causes = BTreeMap::<String, (&str, Vec<u16>)>::new();
+        for shard in &self.shards {
+            let Some(error) = &shard.last_error else { continue };
+            let cause = error.split(" (message ").next().unwrap_or(error);
+            let cause = cause.replace(|c: char| c.is_ascii_digit(), "");
+            causes.entry(cause).or_insert((error, Vec::new())).1.push(shard.shard);
+        }
+        causes.into_values()
+    }
+
+    /// Whether its shards' errors are among its problems. Otherwise they are out of date.
+    pub(crate) fn reports_errors(&self) -> bool {
+        !self.paused && !self.relays.is_empty()
+    }
+
+    fn failures(&self) -> impl Iterator<Item = Problem> {
+        self.errors().filter(|_| self.reports_errors()).map(|(error, shards)| {
+            let place = match shards.len() == self.shards.len() {
+                true => String::new(),
+                false => format!(" (shards {shards:?})"),
+            };
+            Kind::Delivery.problem(
+                format!("sink {:?} is failing: {error}{place}", self.name),
+                "fix the cause, and delivery resumes automatically; to test the sink, run: \
+                 pgcourier doctor",
+            )
+        })
+    }
+
     fn problems(&self, now: Timestamp) -> impl Iterator<Item = Problem> {
         let problems = [
-            self.delivery_problem(),
+            self.delivery_problem(now),
             self.dead_letter_problem(),
             self.replay_in_progress(),
             self.retention_problem(),
-            self.centrifugo_retention_problem(now),
+            self.loss_to_retention(now),
             self.settings_problem(),
         ];
         let standing_by = self.standing_by.iter().map(|standby| self.standby_problem(standby));
-        problems.into_iter().flatten().chain(standing_by)
+        self.failures().chain(problems.into_iter().flatten()).chain(standing_by)
     }
 
     fn standby_problem(&self, Standby { relay, reason }: &Standby) -> Problem {
-        Problem::new(
+        Kind::Delivery.problem(
             format!(
                 "relay {relay} is standing by, because it cannot deliver to sink {:?}: {reason}",
                 self.name
@@ -63,36 +106,37 @@ impl Sink {
         )
     }
 
-    /// The main reason why the sink is not keeping up, if there is one.
-    fn delivery_problem(&self) -> Option<Problem> {
+    /// The main reason why the sink is not keeping up, if there is one other than its errors.
+    fn delivery_problem(&self, now: Timestamp) -> Option<Problem> {
         let (name, argument) = (&self.name, shell_quote(&self.name));
         let mut backlog = format!("backlog: {}", counted(self.backlog, "message"));
         if self.backlog > 0 {
             backlog += &format!("; the oldest has waited {}", age(self.oldest_seconds));
         }
-        let errors: BTreeSet<_> =
-            self.shards.iter().filter_map(|shard| shard.last_error.as_ref()).collect();
+        let idle = self.checkpointed_at.map_or(f64::MAX, |at| now.duration_since(at).as_secs_f64());
         if self.paused {
-            Some(Problem::new(
+            Some(Kind::Delivery.problem(
                 format!("sink {name:?} is paused ({backlog})"),
                 format!("to resume it, run: pgcourier sinks resume {argument}"),
             ))
         } else if self.relays.is_empty() {
-            Some(Problem::new(
+            Some(Kind::Delivery.problem(
                 format!("no relay is running sink {name:?} ({backlog})"),
                 format!(
                     "start a relay that has this sink; if the sink is no longer needed, run: \
                      pgcourier sinks remove {argument}"
                 ),
             ))
-        } else if let Some(error) = errors.first() {
-            Some(Problem::new(
-                format!("sink {name:?} is failing: {error}"),
-                "fix the cause, and delivery resumes automatically; to test the sink, run: \
-                 pgcourier doctor",
+        } else if self.errors().next().is_some() {
+            None
+        } else if self.oldest_seconds.min(idle) > LATE_SECONDS {
+            Some(Kind::Stuck.problem(
+                format!("sink {name:?} is behind, and has made no progress lately ({backlog})"),
+                "read the log of its relays, and test the sink with: pgcourier doctor; if neither \
+                 shows a cause, restart the relays",
             ))
         } else if self.oldest_seconds > LATE_SECONDS && self.replay_left == 0 {
-            Some(Problem::new(
+            Some(Kind::Delivery.problem(
                 format!("sink {name:?} is behind ({backlog})"),
                 "if the backlog keeps growing, see \"Lag\" in the runbook",
             ))
@@ -119,12 +163,12 @@ impl Sink {
              pgcourier dead-letters list --sink {}",
             shell_quote(name)
         );
-        Some(Problem::new(problem, fix))
+        Some(Kind::Delivery.problem(problem, fix))
     }
 
     fn replay_in_progress(&self) -> Option<Problem> {
         (self.replay_left > 0).then(|| {
-            Problem::new(
+            Kind::Delivery.problem(
                 format!(
                     "sink {:?} is replaying, with about {} left to read",
                     self.name,
@@ -140,7 +184,7 @@ impl Sink {
 
     fn retention_problem(&self) -> Option<Problem> {
         self.pins_retention.then(|| {
-            Problem::new(
+            Kind::Delivery.problem(
                 format!(
                     "sink {:?} is holding back retention: messages older than retention.keep are \
                      being kept because it has not received them",
@@ -154,26 +198,36 @@ impl Sink {
         })
     }
 
-    /// Centrifugo deletes old rows from its table whether or not a sink has received them. That is
-    /// reported for a day after the relay noticed it.
-    fn centrifugo_retention_problem(&self, now: Timestamp) -> Option<Problem> {
-        let noticed = self.overtaken_at?;
-        (now.duration_since(noticed) < SignedDuration::from_hours(24)).then(|| {
-            Problem::new(
+    /// `retention.max`, and Centrifugo, delete old rows whether or not a sink has received them. That is
+    /// reported for a day.
+    fn loss_to_retention(&self, now: Timestamp) -> Option<Problem> {
+        let (name, noticed) = (&self.name, self.overtaken_at?);
+        (now.duration_since(noticed) < SignedDuration::from_hours(24)).then(|| match self.source {
+            None => Kind::Loss.problem(
                 format!(
-                    "sink {:?} may have lost messages: Centrifugo's retention deleted rows that \
-                     the sink had not reached (noticed at {noticed:.0})",
-                    self.name
+                    "sink {name:?} has lost messages: retention.max deleted them before they were \
+                     delivered (last at {noticed:.0})"
+                ),
+                format!(
+                    "have its consumers reload their data; to clear this, run: pgcourier sinks \
+                     accept-loss {}",
+                    shell_quote(name)
+                ),
+            ),
+            Some(_) => Kind::Loss.problem(
+                format!(
+                    "sink {name:?} may have lost messages: Centrifugo's retention deleted rows that \
+                     the sink had not reached (noticed at {noticed:.0})"
                 ),
                 "raise Centrifugo's partition_retention_days and have consumers reload their \
                  state; ignore this if a channel's history was removed on purpose at that time",
-            )
+            ),
         })
     }
 
     fn settings_problem(&self) -> Option<Problem> {
         (!self.differing_settings.is_empty()).then(|| {
-            Problem::new(
+            Kind::Delivery.problem(
                 format!(
                     "sink {:?} is configured differently on its relays ({}); these settings \
                      differ: {}",
@@ -184,74 +238,6 @@ impl Sink {
                 "give every relay the same configuration for this sink",
             )
         })
-    }
-}
-
-impl Capture {
-    /// The text starts with `capture `, which is how `doctor` tells it from other problems.
-    pub(crate) fn problem(&self) -> Option<Problem> {
-        let table = shell_quote(&self.relation);
-        let outbox = if self.kind == "outbox" { " --outbox" } else { "" };
-        let backfill =
-            format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
-        let remove = format!("pgcourier capture remove {}", shell_quote(&self.name));
-        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", shell_quote(name)));
-        let named = self.columns.iter().map(|role| format!(" --column {}", shell_quote(role)));
-        let add_again = format!(
-            "to set it up again, run: {remove} and then: {backfill}{}",
-            String::from_iter(excluded.chain(named))
-        );
-        let publish_again = format!("to publish the table's current rows, run: {backfill}");
-        let (problem, fix) = match (self.state.as_str(), &self.last_error) {
-            ("lost", _) => {
-                ("is missing changes, because its replication slot is lost".into(), publish_again)
-            }
-            ("gap", _) => {
-                ("missed changes while its replication slot was lost".into(), publish_again)
-            }
-            ("dropped", _) => (
-                "belongs to a table that has been dropped".into(),
-                format!("to remove the capture, run: {remove}"),
-            ),
-            ("detached", _) => (
-                "is missing changes, because its trigger or PostgreSQL publication was removed or \
-                 disabled"
-                    .into(),
-                add_again,
-            ),
-            ("rekeyed", _) => (
-                "names its channels after the old primary key, but the table now has another \
-                 primary key"
-                    .into(),
-                add_again,
-            ),
-            ("unidentified", _) => (
-                "is on a table with no usable replica identity, so updates to the table can fail"
-                    .into(),
-                format!(
-                    "run ALTER TABLE {} REPLICA IDENTITY DEFAULT; or, to stop capturing it, run: \
-                     {remove}",
-                    self.relation
-                ),
-            ),
-            (_, Some(error)) => (
-                format!("is failing: {error}"),
-                "fix the cause, and the capture resumes automatically".into(),
-            ),
-            ("backfilling", _) => (
-                format!("has an unfinished backfill ({} so far)", counted(self.backfilled, "row")),
-                format!("if the backfill was interrupted, resume it with: {backfill}"),
-            ),
-            ("unread", _) => (
-                format!(
-                    "is not being read by any relay, and its replication slot retains {} MB of WAL",
-                    self.retained_bytes.unwrap_or(0) >> 20
-                ),
-                format!("start a relay; if the capture is no longer needed, run: {remove}"),
-            ),
-            _ => return None,
-        };
-        Some(Problem::new(format!("capture {} {problem}", self.name), fix))
     }
 }
 
@@ -279,7 +265,7 @@ impl OpenTransaction {
                 )
             }
         };
-        Problem::new(
+        Kind::Transaction.problem(
             format!(
                 "{which} ({}) published messages and {open}, which leaves a gap in shard(s) {:?}",
                 who.trim(),

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::advice::shell_quote;
-use super::report::Problem;
+use super::report::{Kind, Problem};
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct BrokerLoss {
@@ -18,7 +18,7 @@ impl BrokerLoss {
     pub(super) fn problem(&self) -> Problem {
         let Self { sink, topic, noticed_at, replay_from } = self;
         let argument = shell_quote(sink);
-        Problem::new(
+        Kind::Loss.problem(
             format!(
                 "the broker of sink {sink:?} has lost messages in {topic:?} that it had \
                  acknowledged (noticed at {noticed_at:.0})"

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::report::Problem;
+use super::report::{Kind, Problem};
 
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Identity {
@@ -31,7 +31,7 @@ impl Identity {
     pub(crate) fn problem(&self) -> Option<Problem> {
         let Self { database, home, .. } = self;
         (self.state == IdentityState::Unknown).then(|| {
-            Problem::new(
+            Kind::Identity.problem(
                 format!(
                     "nothing is delivered, because database {database:?} was made from {home:?}, \
                      and it is not known whether it replaces that database or is a copy of it"

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::broker_losses::BrokerLoss;
 use super::identity::Identity;
+use super::maintenance::Maintenance;
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Status {
@@ -16,10 +17,14 @@ pub(crate) struct Status {
     pub(crate) sinks: Vec<Sink>,
     pub(crate) open_transactions: Vec<OpenTransaction>,
     pub(crate) captures: Vec<Capture>,
-    #[serde(default)]
-    pub(crate) installation: Identity,
+    /// `None` until a relay or `migrate` has used a database that was made from a dump of only the schema.
+    pub(crate) installation: Option<Identity>,
     #[serde(default)]
     pub(crate) broker_losses: Vec<BrokerLoss>,
+    pub(crate) maintenance: Maintenance,
+    /// Other people's PostgreSQL publications that our daily partitions can break.
+    #[serde(default)]
+    pub(crate) publications: Vec<String>,
     #[serde(default)]
     pub(crate) problems: Vec<Problem>,
 }
@@ -30,6 +35,8 @@ pub(crate) struct Sink {
     /// The Centrifugo table that the sink reads, or `None` if it reads our own stream.
     pub(crate) source: Option<String>,
     pub(crate) paused: bool,
+    /// Whether `run --sink` made it.
+    pub(crate) ephemeral: bool,
     /// The relays that are running the sink now, including those that stand by.
     pub(crate) relays: Vec<String>,
     #[serde(default)]
@@ -48,7 +55,9 @@ pub(crate) struct Sink {
     pub(crate) replay_left: i64,
     /// Whether an undelivered message is older than `retention.keep`.
     pub(crate) pins_retention: bool,
-    /// When a relay last found that Centrifugo had deleted rows that the sink had not reached.
+    /// When a leader last wrote to any of its cursors.
+    pub(crate) checkpointed_at: Option<Timestamp>,
+    /// When retention, ours or Centrifugo's, last deleted rows that the sink had not reached.
     pub(crate) overtaken_at: Option<Timestamp>,
     /// The settings of this sink on which its relays disagree.
     pub(crate) differing_settings: Vec<String>,
@@ -107,12 +116,44 @@ pub(crate) struct Capture {
 /// Something that needs attention, and how to fix it.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Problem {
+    pub(crate) kind: Kind,
     pub(crate) problem: String,
     pub(crate) fix: String,
 }
 
-impl Problem {
-    pub(crate) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { problem: problem.into(), fix: fix.into() }
+/// What a problem is about.
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    Identity,
+    Delivery,
+    /// A sink has a backlog, and its cursors do not move.
+    Stuck,
+    Loss,
+    Capture,
+    Transaction,
+    Partitions,
+    Retention,
+    Timers,
+    Publication,
+}
+
+impl Kind {
+    /// Each kind with its name, as in JSON.
+    pub(crate) const NAMES: [(Self, &str); 10] = [
+        (Self::Identity, "identity"),
+        (Self::Delivery, "delivery"),
+        (Self::Stuck, "stuck"),
+        (Self::Loss, "loss"),
+        (Self::Capture, "capture"),
+        (Self::Transaction, "transaction"),
+        (Self::Partitions, "partitions"),
+        (Self::Retention, "retention"),
+        (Self::Timers, "timers"),
+        (Self::Publication, "publication"),
+    ];
+
+    pub(crate) fn problem(self, problem: impl Into<String>, fix: impl Into<String>) -> Problem {
+        Problem { kind: self, problem: problem.into(), fix: fix.into() }
     }
 }

@@ -1,0 +1,92 @@
+//! What is wrong with a capture, and how to fix it.
+
+use super::advice::shell_quote;
+use super::quantities::counted;
+use super::report::{Capture, Kind, Problem};
+
+impl Capture {
+    pub(crate) fn problem(&self) -> Option<Problem> {
+        let table = shell_quote(&self.relation);
+        let outbox = if self.kind == "outbox" { " --outbox" } else { "" };
+        let backfill =
+            format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
+        let remove = format!("pgcourier capture remove {}", shell_quote(&self.name));
+        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", shell_quote(name)));
+        let named = self.columns.iter().map(|role| format!(" --column {}", shell_quote(role)));
+        let add_again = format!(
+            "to set it up again, run: {remove} and then: {backfill}{}",
+            String::from_iter(excluded.chain(named))
+        );
+        let publish_again = format!("to publish the table's current rows, run: {backfill}");
+        let (problem, fix) = match (self.state.as_str(), &self.last_error) {
+            ("lost", _) => {
+                ("is missing changes, because its replication slot is lost".into(), publish_again)
+            }
+            ("gap", _) => {
+                ("missed changes while its replication slot was lost".into(), publish_again)
+            }
+            ("dropped", _) => (
+                "belongs to a table that has been dropped".into(),
+                format!("to remove the capture, run: {remove}"),
+            ),
+            ("detached", _) => (
+                "is missing changes, because its trigger or PostgreSQL publication was removed or \
+                 disabled"
+                    .into(),
+                add_again,
+            ),
+            ("replaced", _) => (
+                format!(
+                    "follows a table that is now called {}, and does not capture the table that has \
+                     taken its name",
+                    self.relation
+                ),
+                format!(
+                    "to switch to the new table, run: {remove} and then capture that table with --backfill"
+                ),
+            ),
+            ("rekeyed", _) => (
+                "names its channels after the old primary key, but the table now has another \
+                 primary key"
+                    .into(),
+                add_again,
+            ),
+            ("unidentified", _) => (
+                "is on a table with no usable replica identity, so updates to the table can fail"
+                    .into(),
+                format!(
+                    "run ALTER TABLE {} REPLICA IDENTITY DEFAULT; or, to stop capturing it, run: \
+                     {remove}",
+                    self.relation
+                ),
+            ),
+            (_, Some(error)) => (
+                format!("is failing: {error}"),
+                "fix the cause, and the capture resumes automatically".into(),
+            ),
+            ("backfilling", _) => (
+                format!("has an unfinished backfill ({} so far)", counted(self.backfilled, "row")),
+                format!("if the backfill was interrupted, resume it with: {backfill}"),
+            ),
+            ("unread", _) => (
+                format!(
+                    "is not being read by any relay, and its replication slot retains {} MB of WAL",
+                    self.retained_bytes.unwrap_or(0) >> 20
+                ),
+                format!("start a relay; if the capture is no longer needed, run: {remove}"),
+            ),
+            ("silent", _) => (
+                "has captured nothing, although its table's statistics show new changes".into(),
+                match self.via.as_str() {
+                    "logical" => format!(
+                        "if the relay is not working through a large transaction, restart it; if \
+                         that does not help, {add_again}"
+                    ),
+                    _ => add_again,
+                },
+            ),
+            _ => return None,
+        };
+        Some(Kind::Capture.problem(format!("capture {} {problem}", self.name), fix))
+    }
+}
