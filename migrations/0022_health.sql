@@ -1,6 +1,6 @@
 -- Sealed partitions (definitions/sealing.sql), what `status` needs to judge maintenance and captures
 -- (definitions/health.sql), and the access level 'append'.
--- Definitions: 3b74ce2f1f4165e7f18ec3f3418655abb6bf49089a2722195bb5a7e738d3de79
+-- Definitions: fea1019773fcf997d4a42774f3ea27e785df337bf8be75a5c805103f7c0f0cf6
 
 CREATE TABLE @schema@.sealed_partitions (
     day       date PRIMARY KEY,

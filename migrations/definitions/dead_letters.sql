@@ -50,7 +50,10 @@ BEGIN
              LATERAL (
                  (SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload,
                          payload_bytes, removed, created_at, previous, previous_bytes, size
-                  FROM @schema@.stream WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
+                  FROM (-- The sealed days are searched only if the others do not have the row.
+                        SELECT * FROM @schema@.stream WHERE @schema@.is_outside(created_at, @schema@.sealed_days())
+                        UNION ALL SELECT * FROM @schema@.stream) AS anywhere
+                  WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
                  UNION ALL
                  SELECT p_shard, u.seq, id, channel, channel_offset, epoch, key, type, headers, payload::jsonb,
                         payload_bytes, removed, created_at, previous::jsonb, previous_bytes, size

@@ -33,6 +33,8 @@ pub(super) const UPLOAD_BYTES: usize = 128 << 10;
 pub(super) const MAX_UPLOADS: usize = 8;
 /// An upload's connection is not used again after this long, since it may have been closed.
 const MAX_IDLE: Duration = Duration::from_secs(5);
+/// Nor is it kept after a request of more than this, since it keeps a buffer of that size.
+const MAX_KEPT_BYTES: usize = 2 << 20;
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// In bytes a second.
 const ASSUMED_RATE: f64 = 512.0 * 1024.0;
@@ -107,7 +109,9 @@ impl Link {
             replies = self.exchange(&upload.connection, request) => replies?,
             failure = self.stalled(&upload, bytes, factor) => return Err(failure),
         };
-        self.idle.lock().push((Instant::now(), upload));
+        if bytes <= MAX_KEPT_BYTES {
+            self.idle.lock().push((Instant::now(), upload));
+        }
         Ok(replies)
     }
 

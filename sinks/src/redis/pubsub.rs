@@ -57,7 +57,10 @@ impl PubSub {
 
     fn divide(&self, routes: &Routes, messages: &[Message], report: &mut Report) -> Vec<Publisher> {
         let (is_sharded, mut earlier) = (self.is_sharded(), self.background.outcomes(messages));
-        let (mut window, mut bytes) = (InFlightWindow::default(), Vec::new());
+        // Growing it would double the memory for a large payload.
+        let sizes = messages.iter().map(|it| it.payload.as_ref().map_or(0, |it| it.bytes().len()));
+        let mut bytes = Vec::with_capacity(sizes.map(|size| size + 256).sum::<usize>() + 4096);
+        let mut window = InFlightWindow::default();
         let mut shares = BTreeMap::<usize, Vec<Entry>>::new();
         for (index, message) in messages.iter().enumerate() {
             if !window.admits(message) {

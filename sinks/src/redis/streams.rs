@@ -270,6 +270,7 @@ impl Claim for StreamsClaim {
                 rejected.push((*index, rejection));
             }
         }
+        drop(body);
         if !rejected.is_empty() {
             return Ok(Commit::Rejected(rejected));
         }
