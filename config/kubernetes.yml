@@ -43,7 +43,7 @@ spec:
             httpGet: { path: /healthz, port: pgcourier }
           resources:
             requests: { cpu: 50m, memory: 64Mi }
-            limits: { memory: 256Mi }
+            limits: { memory: 256Mi }   # enough for 16 MiB messages; see "Memory" in docs/running.md
           securityContext:
             runAsNonRoot: true
             runAsUser: 65534
