@@ -1,6 +1,6 @@
--- Sealed partitions (definitions/sealing.sql), what `status` needs to judge maintenance and captures
--- (definitions/health.sql), and the access level 'append'.
--- Definitions: fea1019773fcf997d4a42774f3ea27e785df337bf8be75a5c805103f7c0f0cf6
+-- Sealed partitions (definitions/sealing.sql), what `status` needs to judge maintenance, captures and
+-- brokers (definitions/health.sql and broker_losses.sql), and the access level 'append'.
+-- Definitions: 7c55d17c0d985845b4e51f40305239a913276a72d230bf5e1a9d7e002cd1862f
 
 CREATE TABLE @schema@.sealed_partitions (
     day       date PRIMARY KEY,
@@ -21,6 +21,16 @@ CREATE TABLE @schema@.capture_checks (
     activity    numeric NOT NULL,
     quiet_since timestamptz NOT NULL DEFAULT now(),
     misses      integer NOT NULL DEFAULT 0
+);
+
+CREATE TABLE @schema@.broker_cursors (
+    sink      text COLLATE "C" NOT NULL,
+    shard     smallint NOT NULL,
+    key       text NOT NULL,
+    term      bigint NOT NULL,
+    delivered bigint NOT NULL,
+    PRIMARY KEY (sink, shard),
+    FOREIGN KEY (sink, shard) REFERENCES @schema@.cursors ON DELETE CASCADE
 );
 
 ALTER TABLE @schema@.installation

@@ -149,9 +149,10 @@ BEGIN
     ELSE
         -- CREATE TABLE ... PARTITION OF would lock the whole stream.
         name := 'stream_' || to_char(day, 'YYYYMMDD');
-        EXECUTE format('CREATE TABLE @schema@.%I (LIKE @schema@.stream INCLUDING ALL) %s', name, (
+        EXECUTE format('CREATE TABLE @schema@.%I (LIKE @schema@.stream_default INCLUDING ALL EXCLUDING INDEXES) %s', name, (
             SELECT 'TABLESPACE ' || quote_ident(spcname) FROM pg_tablespace
             WHERE oid = (SELECT reltablespace FROM pg_class WHERE oid = '@schema@.stream'::regclass)));
+        EXECUTE format('ALTER TABLE @schema@.%I DROP CONSTRAINT IF EXISTS fence', name);
         PERFORM @schema@.lock_routing(day);
         EXECUTE format('ALTER TABLE @schema@.stream ATTACH PARTITION @schema@.%I FOR VALUES FROM (%L) TO (%L)',
                        name, day, day + interval '1 day');

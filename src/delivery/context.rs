@@ -51,6 +51,10 @@ pub(crate) trait ShardStore: Send + Sync {
     /// `above`. `copied` says that a broker will keep a copy of the cursor.
     async fn begin_term(&self, above: i64, copied: bool) -> Result<TermStart>;
 
+    /// Records that the shard was claimed in the broker under `key`, and whether the broker had nothing
+    /// there. Returns true if that means that it has lost its data.
+    async fn note_claim(&self, key: &str, was_empty: bool) -> Result<bool>;
+
     /// The rows that `cursor` does not cover, now and as they commit.
     fn feed(&self, cursor: Cursor) -> Box<dyn Batches>;
 

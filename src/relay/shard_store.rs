@@ -13,6 +13,7 @@ use crate::cursor::{Cursor, FeedMode, Seq, SeqSet};
 use crate::delivery::ShardStore;
 use crate::feed::{Batches, Budget, Feed, Feeds};
 use crate::leadership::{Lock, Signals, Trouble};
+use crate::store::broker_losses;
 use crate::store::cursors::TermStart;
 use crate::store::dead_letters;
 use crate::store::discards;
@@ -54,6 +55,11 @@ impl ShardStore for PostgresShard {
             self.claims.before_claim(&self.lock.sink, above > 0).await?;
         }
         self.lock.begin_term(above, copied).await
+    }
+
+    async fn note_claim(&self, key: &str, was_empty: bool) -> Result<bool> {
+        let Lock { sink, shard, .. } = &*self.lock;
+        broker_losses::note_claim(&self.feeds.pool, sink, *shard, key, was_empty).await
     }
 
     fn feed(&self, cursor: Cursor) -> Box<dyn Batches> {

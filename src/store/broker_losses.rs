@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use pgcourier_sinks::Receipt;
 use tokio_postgres::types::Type;
 
+use crate::cursor::Shard;
 use crate::postgres::{Client, Pool};
 
 /// How long a broker may take to sync a message, with room to spare: JetStream's default is two
@@ -69,6 +70,18 @@ pub(crate) async fn record(pool: &Pool, sink: &str, lost: &Receipt) -> Result<Op
         RETURNING replay_from";
     let rows = pool.query(sql, &[&sink, topic, &position.cast_signed(), id]).await?;
     Ok(rows.first().map(|row| row.get(0)))
+}
+
+/// Returns whether the broker has lost the cursor under `key`, which is then in the status.
+pub(crate) async fn note_claim(
+    pool: &Pool,
+    sink: &str,
+    shard: Shard,
+    key: &str,
+    was_empty: bool,
+) -> Result<bool> {
+    let sql = "SELECT @schema@.note_claim($1, $2, $3, $4)";
+    Ok(pool.query_one(sql, &[&sink, &shard, &key, &was_empty]).await?.get(0))
 }
 
 /// Takes the sink's losses, to its broker or to `retention.max`, out of the status, and returns whether it had any.

@@ -10,7 +10,7 @@ use crate::cursor::{Cursor, Running, Seq, Shard, Xid};
 use crate::postgres::{Client, Pool};
 
 /// Leaves out the partitions of past days; see `migrations/definitions/sealing.sql`.
-const UNSEALED: &str = "(SELECT * FROM @schema@.stream WHERE @schema@.is_outside(created_at, @schema@.sealed_days())) AS stream";
+const IS_UNSEALED: &str = "@schema@.is_outside(created_at, @schema@.sealed_days())";
 const NEEDS_SEALED: &str =
     "EXISTS (SELECT FROM @schema@.sealed_seqs WHERE shard = $1 AND seq >= ($2::bigint[])[1])";
 const ONE_HAS_ENDED: &str = "EXISTS (
@@ -26,8 +26,9 @@ const PROBE_DEPTH: Seq = 256;
 static READS: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
     let columns = row::columns_up_to("$5") + ", async_commit OR NULL";
     let nulls = ", NULL".repeat(row::COLUMNS.len());
+    let unsealed = format!("(SELECT * FROM @schema@.stream WHERE {IS_UNSEALED}) AS stream");
     [false, true].map(|small| {
-        [(UNSEALED, NEEDS_SEALED), ("@schema@.stream", "false")].map(|(table, is_not_enough)| {
+        [(&*unsealed, NEEDS_SEALED), ("@schema@.stream", "false")].map(|(table, is_not_enough)| {
             let declines = format!("({ONE_HAS_ENDED} OR {is_not_enough})");
             let pending = pending_rows(&format!("SELECT * FROM {table}"), "shard", "seq");
             let pending = format!("{pending} AND NOT {declines}");
@@ -48,8 +49,8 @@ static PROBE: LazyLock<String> = LazyLock::new(|| {
          FROM unnest($1::bigint[]) WITH ORDINALITY AS u (known, place),
               coalesce(pg_sequence_last_value(@schema@.sequence_of(place::integer - 1)), 0) AS drawn,
               LATERAL (SELECT CASE WHEN drawn > known THEN (
-                  SELECT seq FROM {UNSEALED}
-                  WHERE shard = (place - 1)::smallint AND seq > greatest(known, drawn - {PROBE_DEPTH})
+                  SELECT seq FROM @schema@.stream
+                  WHERE {IS_UNSEALED} AND shard = (place - 1)::smallint AND seq > greatest(known, drawn - {PROBE_DEPTH})
                   ORDER BY seq DESC LIMIT 1) END OFFSET 0) AS found (head)"
     )
 });
@@ -114,8 +115,8 @@ pub(crate) async fn any_gap_is_filled(
     let sql = format!(
         "SELECT {NEEDS_SEALED} OR EXISTS (
              SELECT FROM unnest($2::bigint[], $3::bigint[]) AS gap (first, past), LATERAL (
-                 SELECT FROM {UNSEALED}
-                 WHERE shard = $1 AND seq >= gap.first AND seq < gap.past ORDER BY seq LIMIT 1) AS s)"
+                 SELECT FROM @schema@.stream
+                 WHERE {IS_UNSEALED} AND shard = $1 AND seq >= gap.first AND seq < gap.past ORDER BY seq LIMIT 1) AS s)"
     );
     Ok(pool.query_one(&sql, &[&shard, &firsts, &pasts]).await?.get(0))
 }

@@ -12,7 +12,7 @@ async fn in_steady_state_no_row_is_read_and_no_writer_notifies() {
     let _relay = db.relay_in(Mode::Logical).await;
     db.until("pg_try_advisory_xact_lock_shared(courier.lock_key('bell'))").await;
     // Publishing goes on with the owner's rights, but a poll would fail from here on.
-    db.exec("REVOKE SELECT ON courier.stream FROM app; GRANT SELECT (shard, seq, id) ON courier.stream TO app").await;
+    db.exec("REVOKE SELECT ON courier.stream FROM app; GRANT SELECT (shard, seq, id, created_at) ON courier.stream TO app").await;
     db.exec("DO $$ BEGIN EXECUTE 'DROP TABLE ' || (SELECT partition FROM courier.partitions WHERE starts <= now() AND ends > now()); END $$").await;
     db.publish("in the default partition", 1).await;
     db.exec("DELETE FROM courier.stream; SELECT courier.extend_partitions()").await;

@@ -123,6 +123,31 @@ async fn a_sinks_error_is_said_once_and_logged_when_its_cause_changes() {
 }
 
 #[tokio::test]
+async fn a_broker_that_has_lost_everything_is_reported_even_if_no_relay_was_running() {
+    let (db, port, directory) = (Db::new().await, free_port(), scratch());
+    let mut command = Command::new("redis-server");
+    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
+    let _redis = Process::serve(command.current_dir(&directory), port).await;
+    let broker = Broker::on(Kind::RedisStreams, &db, port);
+    let flush = || redis::cmd("FLUSHALL").exec(&mut broker.redis()).unwrap();
+    let relay = db.relay(&broker.sink("s"));
+    db.publish_many(50, 50).await;
+    db.drained().await;
+    db.run("status --check").await;
+    relay.stop().await;
+    flush();
+    let _relay = db.relay(&broker.sink("s"));
+    db.until("SELECT count(*) = 8 AND bool_and(b.delivered > 0) FROM courier.broker_cursors b")
+        .await;
+    db.status_says("no longer has the relay's cursor").await;
+    db.run("replay s --from earliest").await;
+    broker.sees(50).await;
+    db.status_says("nothing needs attention").await;
+    flush();
+    db.status_says("no longer has the relay's cursor").await;
+}
+
+#[tokio::test]
 async fn a_redelivered_dead_letter_counts_as_delivered() {
     let db = Db::new().await;
     let broker = Broker::new(Kind::Nats, &db).await;

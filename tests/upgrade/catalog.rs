@@ -72,9 +72,10 @@ async fn an_upgrade_replaces_every_function_and_view_except_the_stateful_ones() 
             WHERE relnamespace = 'courier'::regnamespace
         ) AS objects (name, written_by)
         WHERE NOT written_by = (SELECT xmin FROM courier.migrations ORDER BY version DESC LIMIT 1)";
+    // Migration 18 rewrites timeline(), unless it returns null.
     assert_eq!(
         db.value::<Vec<String>>(untouched).await,
-        STATEFUL,
+        Vec::from_iter(STATEFUL.into_iter().filter(|name| *name != "timeline")),
         "define each of the others in migrations/definitions/, or drop it in a migration"
     );
 }

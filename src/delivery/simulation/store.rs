@@ -212,6 +212,11 @@ impl ShardStore for Arc<Session> {
         self.write(statement).await
     }
 
+    /// It changes only the status, which is not modelled.
+    async fn note_claim(&self, _: &str, _: bool) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn highest_discarded(&self) -> Result<Seq> {
         let query = |database: &mut Database| {
             let discarded =

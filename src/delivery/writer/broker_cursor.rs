@@ -156,6 +156,14 @@ pub(super) async fn claim(
         }
         (above, first_foreign) = (stored.term, first_foreign.min(start.term.number));
     };
+    // An attempt that failed after its claim has left a term in the broker, but no position.
+    if shard.store.note_claim(&key.to_string(), stored.position.is_none()).await? {
+        tracing::error!(
+            sink = key.sink,
+            shard = key.shard,
+            "the broker has lost the relay's cursor, and perhaps messages; see pgcourier status"
+        );
+    }
     let mut replay = shard.store.replay().await?;
     match stored.position.as_deref().map(serde_json::from_str::<BrokerCursor>) {
         None => {}
