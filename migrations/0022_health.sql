@@ -1,6 +1,6 @@
 -- Sealed partitions (definitions/sealing.sql), what `status` needs to judge maintenance, captures and
 -- brokers (definitions/health.sql and broker_losses.sql), and the access level 'append'.
--- Definitions: 7c55d17c0d985845b4e51f40305239a913276a72d230bf5e1a9d7e002cd1862f
+-- Definitions: 4bfdef92967aef34e095331c7318b852ce30647206b0b67ef24d3802d58f8f50
 
 CREATE TABLE @schema@.sealed_partitions (
     day       date PRIMARY KEY,

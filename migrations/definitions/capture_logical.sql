@@ -140,6 +140,8 @@ BEGIN
     END IF;
     PERFORM @schema@.append_decoded(c, t.value -> 'columns', t.value -> 'changes')
     FROM jsonb_each(tables) AS t JOIN @schema@.captures c ON c.relation = t.key::oid AND c.via = 'logical';
-    UPDATE @schema@.capture_checks SET quiet_since = now(), misses = 0
-    WHERE name IN (SELECT name FROM @schema@.captures WHERE tables ? relation::oid::text);
+    -- Waiting for a row could deadlock with check_captures.
+    UPDATE @schema@.capture_checks SET quiet_since = now(), misses = 0 WHERE name = ANY (ARRAY(
+        SELECT name FROM @schema@.capture_checks
+        WHERE name IN (SELECT name FROM @schema@.captures WHERE tables ? relation::oid::text) FOR UPDATE SKIP LOCKED));
 END $$;

@@ -93,7 +93,7 @@ END $$;
 -- A query of the stream locks every partition and its indexes until its transaction ends. With a year
 -- of partitions, a few dozen readers would fill the server's lock table. So history searches the last
 -- week first, and only then the other days, eight partitions at a time. Each search runs in a block
--- that ends by raising CR000, because rolling a block back releases its locks. The rows that it has
+-- that ends by raising CR099, because rolling a block back releases its locks. The rows that it has
 -- returned are kept.
 
 -- The start of the last week. It is declared IMMUTABLE so that the planner leaves older partitions
@@ -123,8 +123,8 @@ BEGIN
     BEGIN
         SELECT min(channel_offset) INTO recent FROM @schema@.stream
         WHERE channel = name AND channel_offset <= high AND created_at >= @schema@.last_week();
-        RAISE SQLSTATE 'CR000';
-    EXCEPTION WHEN SQLSTATE 'CR000' THEN
+        RAISE SQLSTATE 'CR099';
+    EXCEPTION WHEN SQLSTATE 'CR099' THEN
     END;
     IF least(recent, high + 1) <= enough THEN
         RETURN recent;
@@ -135,8 +135,8 @@ BEGIN
             EXECUTE 'SELECT min(channel_offset) FROM @schema@.stream
                      WHERE channel = $1 AND channel_offset <= $2 AND created_at >= $3 AND created_at < $4'
             INTO older USING name, high, spans[span], spans[span + 1];
-            RAISE SQLSTATE 'CR000';
-        EXCEPTION WHEN SQLSTATE 'CR000' THEN
+            RAISE SQLSTATE 'CR099';
+        EXCEPTION WHEN SQLSTATE 'CR099' THEN
         END;
         EXIT WHEN older IS NOT NULL;
     END LOOP;
@@ -209,8 +209,8 @@ BEGIN
                 USING name, low, high, step, spans[span + 1], spans[span + 2];
             END IF;
             GET DIAGNOSTICS returned = ROW_COUNT;
-            RAISE SQLSTATE 'CR000';
-        EXCEPTION WHEN SQLSTATE 'CR000' THEN
+            RAISE SQLSTATE 'CR099';
+        EXCEPTION WHEN SQLSTATE 'CR099' THEN
         END;
         IF newest_first THEN
             high := high - returned;

@@ -2,9 +2,8 @@
 
 use std::process::Command;
 
-use crate::support::{
-    Cluster, Db, Fault, Mode, Process, Proxy, built, free_port, in_both_modes, scratch,
-};
+use crate::sinks::redis::Redis;
+use crate::support::{Cluster, Db, Fault, Mode, Process, Proxy, built, in_both_modes};
 
 fn stdout_sinks(prefix: &str, count: usize) -> String {
     String::from_iter((0..count).map(|n| format!("sinks.{prefix}{n}.type = 'stdout'\n")))
@@ -51,14 +50,6 @@ async fn large_rows_are_delivered_while_the_server_takes_no_new_connection() {
     assert_eq!(db.seen().len(), 113);
 }
 
-/// A Redis that takes large messages.
-async fn redis() -> (Process, u16, tempfile::TempDir) {
-    let (port, directory) = (free_port(), scratch());
-    let mut command = Command::new("redis-server");
-    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
-    (Process::serve(command.current_dir(&directory), port).await, port, directory)
-}
-
 fn redis_sink(name: &str, kind: &str, port: u16) -> String {
     format!("sinks.{name} = {{ type = '{kind}', url = 'redis://127.0.0.1:{port}' }}\n")
 }
@@ -76,8 +67,9 @@ fn delivered(sinks: &str, count: usize) -> String {
 in_both_modes!(the_largest_messages_fit_in_the_shipped_memory_limit);
 
 async fn the_largest_messages_fit_in_the_shipped_memory_limit(mode: Mode) {
-    let (db, (_redis, port, _directory)) =
-        (Db::alone("default_toast_compression = lz4").await, redis().await);
+    let db = Db::alone("default_toast_compression = lz4").await;
+    let server = Redis::start("save \"\"").await;
+    let port = server.port;
     let sinks = (0..6)
         .map(|n| redis_sink(&format!("r{n}"), ["redis-pubsub", "redis-streams"][n / 5], port));
     let config = format!(
@@ -109,8 +101,9 @@ async fn the_largest_messages_fit_in_the_shipped_memory_limit(mode: Mode) {
 
 #[tokio::test]
 async fn broken_sinks_do_not_keep_the_memory_for_large_messages() {
-    let (db, (_redis, port, _directory)) =
-        (Db::alone("default_toast_compression = lz4").await, redis().await);
+    let db = Db::alone("default_toast_compression = lz4").await;
+    let server = Redis::start("save \"\"").await;
+    let port = server.port;
     let link = Proxy::to(port).await;
     let broken = ["a", "b", "c"].map(|name| redis_sink(name, "redis-pubsub", link.port)).concat();
     let broken = broken.replace(" }", ", on_reject = 'stop' }");

@@ -1,13 +1,11 @@
 //! Whatever is lost, late or stuck shows in `status`, `doctor`, the metrics and the console.
 
-use std::process::Command;
-
 use nix::sys::signal::Signal;
 
 use crate::database::load::{drop_partitions, past_days};
+use crate::sinks::redis::Redis;
 use crate::support::{
-    Broker, Browser, Db, Fault, Kind, Listener, Mode, Process, Proxy, by_both_routes, eventually,
-    example, free_port, scratch,
+    Broker, Browser, Db, Fault, Kind, Listener, Mode, Proxy, by_both_routes, eventually, example,
 };
 
 async fn has_problems(listener: &Listener, kind: &str, count: usize) {
@@ -99,10 +97,8 @@ async fn a_replay_that_does_not_move_is_reported_as_stuck() {
 
 #[tokio::test]
 async fn a_sinks_error_is_said_once_and_logged_when_its_cause_changes() {
-    let (db, port, directory) = (Db::new().await, free_port(), scratch());
-    let mut command = Command::new("redis-server");
-    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--requirepass", "old"]);
-    let _redis = Process::serve(command.current_dir(&directory), port).await;
+    let (db, server) = (Db::new().await, Redis::start("requirepass old").await);
+    let port = server.port;
     let link = Proxy::to(port).await;
     let relay = db.relay(&format!(
         "sinks.r = {{ type = 'redis-pubsub', url = 'redis://default:old@127.0.0.1:{}' }}",
@@ -124,10 +120,8 @@ async fn a_sinks_error_is_said_once_and_logged_when_its_cause_changes() {
 
 #[tokio::test]
 async fn a_broker_that_has_lost_everything_is_reported_even_if_no_relay_was_running() {
-    let (db, port, directory) = (Db::new().await, free_port(), scratch());
-    let mut command = Command::new("redis-server");
-    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
-    let _redis = Process::serve(command.current_dir(&directory), port).await;
+    let (db, server) = (Db::new().await, Redis::start("").await);
+    let port = server.port;
     let broker = Broker::on(Kind::RedisStreams, &db, port);
     let flush = || redis::cmd("FLUSHALL").exec(&mut broker.redis()).unwrap();
     let relay = db.relay(&broker.sink("s"));

@@ -8,7 +8,7 @@ mod kafka_topics;
 mod kafka_transactions;
 mod nats;
 mod nats_faults;
-mod redis;
+pub mod redis;
 mod redis_failover;
 mod redis_faults;
 mod suite;

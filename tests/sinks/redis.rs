@@ -11,14 +11,14 @@ use crate::support::{
     setting, tls_file,
 };
 
-pub(super) struct Redis {
-    pub(super) port: u16,
+pub struct Redis {
+    pub port: u16,
     pub(super) process: Process,
     _directory: TempDir,
 }
 
 impl Redis {
-    pub(super) async fn start(settings: &str) -> Self {
+    pub async fn start(settings: &str) -> Self {
         Self::run("redis-server", &[], settings).await
     }
 
