@@ -1,6 +1,6 @@
 -- Sealed partitions (definitions/sealing.sql), what `status` needs to judge maintenance, captures and
 -- brokers (definitions/health.sql and broker_losses.sql), and the access level 'append'.
--- Definitions: 4bfdef92967aef34e095331c7318b852ce30647206b0b67ef24d3802d58f8f50
+-- Definitions: 53bc64195c2c42cd493e50d77b908cbd1a6cc7b5558a26c25664de52b48002ac
 
 CREATE TABLE @schema@.sealed_partitions (
     day       date PRIMARY KEY,

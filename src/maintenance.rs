@@ -14,6 +14,7 @@ use crate::metrics::Metrics;
 use crate::postgres::{Pool, explain};
 use crate::retry::Alarm;
 use crate::store::maintenance::{self as steps, Freed, Losses};
+use crate::store::status::STDOUT_SINK;
 use crate::tasks::catch_panic;
 
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -128,7 +129,8 @@ async fn trim_default(pool: &Pool, metrics: &Metrics, retention: Retention) -> R
 }
 
 fn report_losses(metrics: &Metrics, partition: &str, losses: Losses) {
-    if let Some(sinks) = losses {
+    // A debugging run must page nobody. If it is still running, `status` reports its loss.
+    if let Some(sinks) = losses.filter(|sinks| *sinks != [STDOUT_SINK]) {
         metrics.retention_losses.inc();
         tracing::error!(partition, ?sinks, "retention.max dropped rows that were never delivered");
     }

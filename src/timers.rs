@@ -23,6 +23,8 @@ use crate::tasks::catch_panic;
 const INTERVAL: Duration = Duration::from_millis(250);
 /// We queue for four times as long as the last transaction held the lock, but no longer than this.
 const MAX_WAIT: Duration = Duration::from_secs(120);
+/// Longer waits leave one connection to the channels whose transactions are quick.
+const SHORT_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs for ever.
 pub(crate) async fn run(pool: &Pool) {
@@ -48,10 +50,14 @@ async fn fire_unlocked(pool: &Pool, is_late: &AtomicBool) {
 async fn fire_contended(pool: &Pool, is_late: &AtomicBool) {
     let mut retry = Alarm::new("timers of busy channels").retry();
     let (mut contention, mut waits) = (Contention::default(), FuturesUnordered::new());
+    let mut long_waits = 0;
     let mut looks = FuturesUnordered::from_iter([look(pool, is_late, Instant::now())]);
     loop {
         let result = tokio::select! {
-            Some((row, result)) = waits.next() => contention.waited(&row, result),
+            Some((row, is_long, result)) = waits.next() => {
+                long_waits -= usize::from(is_long);
+                contention.waited(&row, result)
+            }
             Some((next, locked)) = looks.next() => {
                 looks.push(look(pool, is_late, next));
                 locked.map(|locked| contention.observe(locked))
@@ -63,13 +69,15 @@ async fn fire_contended(pool: &Pool, is_late: &AtomicBool) {
         }
         let spare = pool.spare_connections();
         while waits.len() < spare.max(1)
-            && let Some((row, timeout)) = contention.next()
+            && let Some((row, timeout)) = contention.next(long_waits < spare.max(2) - 1)
         {
             // The only connection is needed for delivery too.
             let timeout = if spare == 0 { timeout.min(INTERVAL / 2) } else { timeout };
+            let is_long = timeout > SHORT_WAIT;
+            long_waits += usize::from(is_long);
             waits.push(async move {
                 let result = catch_panic(steps::wait_and_step(pool, &row, timeout)).await;
-                (row, result)
+                (row, is_long, result)
             });
         }
     }
@@ -126,9 +134,11 @@ impl Contention {
     }
 
     /// Takes the row that has been contended for longest.
-    fn next(&mut self) -> Option<(LockedRow, Duration)> {
+    fn next(&mut self, may_wait_long: bool) -> Option<(LockedRow, Duration)> {
         let contended = self.0.iter_mut().filter_map(|(row, lock)| match lock.state {
-            State::Contended(timeout, since) => Some((since, timeout, row, lock)),
+            State::Contended(timeout, since) if may_wait_long || timeout <= SHORT_WAIT => {
+                Some((since, timeout, row, lock))
+            }
             _ => None,
         });
         let (_, timeout, row, lock) = contended.min_by_key(|(since, ..)| *since)?;

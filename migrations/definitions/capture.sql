@@ -223,6 +223,7 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.append_changes(spec jsonb, relation oid, changes @schema@.change[], OUT rung bigint)
 LANGUAGE plpgsql AS $$
 BEGIN
+    rung := @schema@.see_new_partitions()::integer;
     -- The nested loop returns the changes in the array's order, so they take their seq in that order.
     WITH written AS (
         INSERT INTO @schema@.stream (

@@ -109,10 +109,22 @@ DECLARE
     outbox boolean := p_spec ? 'outbox';
     name   text;
     events text;
+    undo   text;
 BEGIN
     INSERT INTO @schema@.captures AS c (name, relation, via, spec) VALUES (p_spec ->> 'name', p_relation, p_via, p_spec);
     -- Wait for current writers, so that none can write before the capture starts and commit after it.
     EXECUTE format('LOCK TABLE %s IN SHARE ROW EXCLUSIVE MODE', @schema@.rows_of(p_relation));
+    -- A dump of only the schema keeps these, but not the row in `captures`.
+    FOR undo IN
+        SELECT format('DROP TRIGGER %I ON %s', tgname, p_relation) FROM pg_trigger
+        WHERE tgrelid = p_relation AND tgfoid = '@schema@.capture_change'::regproc AND tgparentid = 0
+        UNION ALL
+        SELECT format('ALTER PUBLICATION %I DROP TABLE ONLY %s', pubname, p_relation)
+        FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+        WHERE prrelid = p_relation AND pubname IN (@schema@.capture_publication(true), @schema@.capture_publication(false))
+    LOOP
+        EXECUTE undo;
+    END LOOP;
     IF p_via = 'logical' THEN
         EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', @schema@.capture_publication(outbox), p_relation);
         RETURN;

@@ -57,7 +57,7 @@ BEGIN
         IF NOT may_pause THEN
             CONTINUE WHEN pg_relation_size(old.partition) = 0;
             BEGIN
-                PERFORM @schema@.lock_partition(old.partition);
+                PERFORM @schema@.lock_old_partition(old.partition);
             EXCEPTION WHEN lock_not_available THEN
                 in_use := in_use || old.partition::text;
                 EXIT WHEN cardinality(in_use) = 3;

@@ -9,7 +9,7 @@
 -- of another partition is done that way:
 --
 --   to                     we lock     which is free unless
---   add a future day       DEFAULT     today has no partition, so that writers are using DEFAULT
+--   add a future day       DEFAULT     someone is reading the stream, or today has no partition
 --   free an old day's      that day    someone is reading it
 --     space
 --   add today, or drop     the stream  any transaction is using the stream
@@ -47,11 +47,12 @@ RETURNS TABLE (transaction text, pid integer, writes boolean) LANGUAGE sql AS $$
     HAVING bool_or(relation = target AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
 $$;
 
--- Locks one partition until the end of the transaction, or fails with lock_not_available.
+-- Locks a partition that is past retention until the end of the transaction, or fails with lock_not_available.
 --
 -- Overlapping queries of the whole stream would keep us out for ever. So if its users only read, and
--- all of them finish within a second, we wait up to a second for those that have followed them.
-CREATE OR REPLACE FUNCTION @schema@.lock_partition(partition regclass) RETURNS void LANGUAGE plpgsql AS $$
+-- all of them finish within a second, we wait up to a second for those that have followed them. That
+-- delays only queries which read that day. DEFAULT must not be locked this way, since every query needs it.
+CREATE OR REPLACE FUNCTION @schema@.lock_old_partition(partition regclass) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     statement text := format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', partition);
     first     text[];
@@ -90,9 +91,22 @@ BEGIN
         -- ATTACH needs this lock, which does not block writers. Autovacuum never holds it for long.
         SET LOCAL lock_timeout = '1s';
         LOCK TABLE ONLY @schema@.stream IN SHARE UPDATE EXCLUSIVE MODE;
-        PERFORM @schema@.lock_partition('@schema@.stream_default');
+        SET LOCAL synchronous_commit = off;
+        PERFORM set_config('lock_timeout', @schema@.max_pause(), true);
+        LOCK TABLE @schema@.stream_default IN ACCESS EXCLUSIVE MODE;
+        SET LOCAL lock_timeout = '5ms';
     END IF;
 END $$;
+
+-- Call before inserting into the stream. It returns true.
+--
+-- A transaction learns of a new partition only when it takes a lock that it does not have yet. Say that
+-- it publishes at 23:40, tomorrow is attached at 23:45, and it publishes again at 00:05. It would choose
+-- DEFAULT for that row, and fail. Such a transaction is at least as old as the margin in lock_routing.
+-- So an old one calls pg_relation_size, which takes a lock and releases it again.
+CREATE OR REPLACE FUNCTION @schema@.see_new_partitions() RETURNS boolean LANGUAGE sql AS $$
+    SELECT @schema@.stream_time() - now() < interval '5 minutes' OR pg_relation_size('@schema@.access_record') >= 0
+$$;
 
 -- Adds a constraint named `fence` that keeps rows from the time `fence` onward out of the DEFAULT
 -- partition. With null, removes the constraint.

@@ -133,6 +133,7 @@ CREATE OR REPLACE FUNCTION @schema@.append(
     p_previous jsonb DEFAULT NULL, p_previous_bytes bytea DEFAULT NULL, OUT rang boolean
 ) LANGUAGE plpgsql AS $$
 BEGIN
+    rang := @schema@.see_new_partitions();
     INSERT INTO @schema@.stream (
         shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload, payload_bytes,
         removed, previous, previous_bytes, size)
@@ -195,7 +196,7 @@ DECLARE
     size   integer;
     result @schema@.published;
 BEGIN
-    IF NOT sequenced OR idempotency_key IS NOT NULL OR NOT @schema@.is_unicode() THEN
+    IF NOT sequenced OR idempotency_key IS NOT NULL OR NOT @schema@.is_unicode() OR NOT @schema@.see_new_partitions() THEN
         RETURN @schema@.publish_one(
             channel COLLATE "C", payload, NULL, key, type, headers, id, idempotency_key, sequenced);
     END IF;

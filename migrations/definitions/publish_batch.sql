@@ -111,6 +111,7 @@ BEGIN
     SELECT * FROM unnest(names, counts) AS used (channel, count) WHERE count > 0
     ON CONFLICT (channel) DO UPDATE SET top_offset = c.top_offset + excluded.top_offset;
 
+    PERFORM @schema@.see_new_partitions();
     -- unnest returns the items in the array's order, so they take their seq in that order.
     WITH written AS (
         INSERT INTO @schema@.stream (

@@ -243,7 +243,7 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.remove_entries(p_channels text[], p_keys text[]) RETURNS void
 LANGUAGE plpgsql SET jit = off SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 DECLARE
-    ignored bigint;
+    ignored bigint := @schema@.see_new_partitions()::integer;
 BEGIN
     WITH gone AS (
         DELETE FROM @schema@.keys k USING unnest(p_channels, p_keys) AS u (channel, key)

@@ -51,16 +51,40 @@ $$;
 -- Each step below holds channels' locks, which writers may need. So it is bounded in bytes as well as
 -- in rows. None of them waits for a lock, except wait_for_timers.
 
+-- The channels of the most overdue keys or timers, for as long as each is locked by someone else, and up to
+-- eight. A long transaction can leave 100,000 of them at the head of the queue. Skipping these by their
+-- channel's name is a hundred times cheaper than trying its lock for each.
+CREATE OR REPLACE FUNCTION @schema@.stuck_channels(of_keys boolean) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    stuck text[] := '{}';
+    first text;
+BEGIN
+    WHILE cardinality(stuck) < 8 LOOP
+        IF of_keys THEN
+            SELECT CASE WHEN channel_offset IS NOT NULL THEN channel END INTO first FROM @schema@.keys
+            WHERE expires_at < now() - interval '1 s' AND channel <> ALL (stuck) ORDER BY expires_at LIMIT 1;
+        ELSE
+            SELECT channel INTO first FROM @schema@.scheduled
+            WHERE deliver_at < now() - interval '1 s' AND channel <> ALL (stuck) ORDER BY deliver_at, place LIMIT 1;
+        END IF;
+        EXIT WHEN first IS NULL OR EXISTS (SELECT FROM @schema@.channels WHERE channel = first COLLATE "C" FOR UPDATE SKIP LOCKED);
+        stuck := stuck || first;
+    END LOOP;
+    RETURN stuck;
+END $$;
+
 -- Removes up to 400 expired keys, or about 4 MiB of them, from one channel or from all. Returns whether
 -- it reached a limit.
 CREATE OR REPLACE FUNCTION @schema@.expire_keys(only_channel text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
+    stuck text[] := CASE WHEN only_channel IS NULL THEN @schema@.stuck_channels(true) ELSE '{}' END;
     due   CURSOR FOR
         SELECT channel, key, pg_column_size(headers) AS headers,
                coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS payload
         FROM @schema@.keys k
-        WHERE expires_at <= now() AND channel = coalesce(only_channel, channel) AND (channel_offset IS NULL OR EXISTS (
-            SELECT FROM @schema@.channels c WHERE c.channel = k.channel FOR UPDATE SKIP LOCKED))
+        WHERE expires_at <= now() AND channel = coalesce(only_channel, channel)
+          AND (channel_offset IS NULL OR (channel <> ALL (stuck) AND EXISTS (
+              SELECT FROM @schema@.channels c WHERE c.channel = k.channel FOR UPDATE SKIP LOCKED)))
         ORDER BY expires_at FOR UPDATE SKIP LOCKED;
     names text[] := '{}';
     keys  text[] := '{}';
@@ -86,9 +110,9 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.fire_timers(only_channel text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     large   CONSTANT integer := 64 << 10;
-    -- The channels on which an open transaction has cancelled a timer. It may still roll back, so the
-    -- later timers must wait for it.
-    blocked text[] := '{}';
+    -- It gains each channel on which an open transaction has cancelled a timer. That may still roll back,
+    -- so the later timers must wait for it.
+    blocked text[] := CASE WHEN only_channel IS NULL THEN @schema@.stuck_channels(false) ELSE '{}' END;
     lockable CURSOR FOR
         SELECT channel, pg_column_size(payload) AS stored FROM @schema@.scheduled s
         WHERE deliver_at <= now() AND channel = coalesce(only_channel, channel) AND channel <> ALL (blocked)

@@ -58,7 +58,8 @@ fn print_text(status: &Status) -> Result<()> {
     }
     for sink in status.sinks.iter().filter(|sink| sink.is_finished_trial()) {
         print(format_args!(
-            "\nsink {:?} is left from a run with --sink stdout, and is forgotten after retention.keep",
+            "\nsink {0:?} is left from a run with --sink stdout, and its backlog is kept for \
+             retention.keep after that run; to drop it now, run: pgcourier sinks remove {0}",
             sink.name
         ))?;
     }

@@ -42,6 +42,10 @@ async fn a_dump_of_only_the_schema_just_works() {
         copy.sees(4).await;
         assert_eq!(copy.value::<String>(EPOCH).await, epoch);
         copy.status_says("nothing needs attention").await;
+        copy.run("capture add orders").await;
+        copy.run("capture remove orders").await;
+        copy.exec("INSERT INTO orders VALUES (2)").await;
+        assert_eq!(copy.value::<i64>("SELECT count(*) FROM courier.stream").await, 5);
     }
 }
 

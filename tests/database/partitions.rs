@@ -40,8 +40,38 @@ async fn nor_do_writers_that_read_the_history() {
 }
 
 #[tokio::test]
-async fn nor_do_overlapping_readers_of_the_whole_stream() {
-    keeps_up_beside("SELECT count(*) FROM courier.stream").await;
+async fn overlapping_readers_of_the_whole_stream_keep_no_partition_from_being_emptied() {
+    let db = overdue().await;
+    let readers = Load::start(&db, 8, 400, "SELECT count(*) FROM courier.stream").await;
+    let _relay = db.relay(&format!("{}start = 'latest'", Mode::Polling.to_stdout()));
+    db.until(&format!("coalesce({OLD_BYTES}, 0) = 0")).await;
+    readers.stop().await;
+}
+
+#[tokio::test]
+async fn a_transaction_that_is_open_while_its_next_day_is_attached_can_go_on_publishing() {
+    let db = Db::new().await;
+    db.exec(
+        "CREATE TABLE orders (id serial PRIMARY KEY);
+         CREATE OR REPLACE FUNCTION courier.stream_time() RETURNS timestamptz LANGUAGE sql
+         AS $$ SELECT clock_timestamp() + coalesce(current_setting('test.ahead', true), '0')::interval $$",
+    )
+    .await;
+    db.run("capture add orders").await;
+    for write in [
+        "SELECT courier.publish('a', '1')",
+        "SELECT courier.put('a', 'k', '1')",
+        r#"SELECT courier.publish_batch('[{"channel": "a", "payload": 1}]')"#,
+        "INSERT INTO orders DEFAULT VALUES",
+    ] {
+        db.exec(&drop_partitions("starts > now() + interval '2 days'")).await;
+        let writer = db.begin(&[write; 8].join(";")).await;
+        assert!(db.value::<bool>("SELECT courier.extend_partitions()").await);
+        writer
+            .batch_execute(&format!("SET test.ahead = '3 days'; {write}; COMMIT"))
+            .await
+            .expect(write);
+    }
 }
 
 #[tokio::test]

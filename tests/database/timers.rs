@@ -88,3 +88,48 @@ async fn large_timers_and_keys_go_a_few_bytes_at_a_time() {
     assert_eq!(db.value::<i64>(&most("size > 15 << 20")).await, 1);
     assert!(db.value::<i64>(&most("removed")).await <= 6);
 }
+
+#[tokio::test]
+async fn channels_with_slow_turns_do_not_hold_up_one_with_quick_turns() {
+    let db = Db::new().await;
+    db.exec("SELECT courier.schedule('slow:' || n, '1', now()) FROM generate_series(0, 2) n").await;
+    let mut holders = Vec::new();
+    for n in 0..3 {
+        holders.push(db.begin(&format!("SELECT courier.publish('slow:{n}', '0')")).await);
+    }
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    // The relay sees each lock held for three seconds, and then taken by a transaction that stays.
+    db.exec("SELECT pg_sleep(3)").await;
+    for (n, holder) in holders.iter().enumerate() {
+        holder
+            .batch_execute(&format!("COMMIT; BEGIN; SELECT courier.publish('slow:{n}', '0')"))
+            .await
+            .unwrap();
+    }
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+                   AND wait_event_type = 'Lock' AND query_start < now() - interval '1 s'";
+    db.until(&format!("({waiting}) > 0")).await;
+    let quick = Load::start(&db, 3, 20, "SELECT courier.publish('quick', '0')").await;
+    db.exec("SELECT courier.schedule('quick', '1', now() + interval '0.5 s')").await;
+    assert!(db.value::<i64>(waiting).await <= 1);
+    db.until("NOT EXISTS (SELECT FROM courier.scheduled WHERE channel = 'quick')").await;
+    quick.stop().await;
+}
+
+#[tokio::test]
+async fn a_step_does_not_try_the_lock_of_a_stuck_channel_for_each_of_its_timers() {
+    let db = Db::new().await;
+    db.exec(
+        "SELECT courier.publish('stuck', '0'), courier.schedule('free', '1', now());
+         INSERT INTO courier.scheduled (id, channel, payload, deliver_at)
+         SELECT gen_random_uuid(), 'stuck', '1', now() - interval '1 min' FROM generate_series(1, 20000);
+         INSERT INTO courier.keys (channel, key, payload, channel_offset, expires_at)
+         SELECT 'stuck', n, '1', 1, now() - interval '1 min' FROM generate_series(1, 20000) n",
+    )
+    .await;
+    let _open = db.begin("SELECT courier.publish('stuck', '0')").await;
+    let scans = "SELECT pg_stat_get_xact_numscans('courier.channels_pkey'::regclass)";
+    db.exec("BEGIN; SELECT courier.run_timers()").await;
+    assert!(db.value::<i64>(scans).await < 20);
+    assert_eq!(db.value::<i64>("SELECT channel_offset FROM courier.top('free')").await, 1);
+}

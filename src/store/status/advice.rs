@@ -13,6 +13,9 @@ use super::report::{Capture, Kind, OpenTransaction, Problem, Sink, Standby, Stat
 /// A message, a timer or an expiry that has waited longer than this is reported.
 pub(super) const LATE_SECONDS: f64 = 30.0;
 
+/// The name of the sink that `--sink stdout` makes.
+pub(crate) const STDOUT_SINK: &str = "stdout://";
+
 impl Status {
     pub(super) fn find_problems(&self, schema: &str) -> Vec<Problem> {
         let identity = self.installation.as_ref().and_then(Identity::problem);
@@ -47,7 +50,7 @@ impl Sink {
     /// Whether this is what a run of `--sink stdout` has left behind. Nobody is waiting for its backlog,
     /// so nothing about it needs attention.
     pub(crate) fn is_finished_trial(&self) -> bool {
-        self.ephemeral && self.name == "stdout://" && self.relays.is_empty()
+        self.ephemeral && self.name == STDOUT_SINK && self.relays.is_empty()
     }
 
     /// Each cause of the shards' errors once, with the shards that have it. Errors that differ only in

@@ -12,7 +12,7 @@ pub(crate) mod publications;
 mod quantities;
 mod report;
 
-pub(crate) use advice::shell_quote;
+pub(crate) use advice::{STDOUT_SINK, shell_quote};
 use anyhow::Result;
 pub(crate) use identity::{Identity, IdentityState};
 pub(crate) use quantities::{age, counted};
