@@ -24,27 +24,11 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const STEP_PAUSE: Duration = Duration::from_millis(10);
 /// A longer one, after a step that has kept writers waiting for a lock that it did not get.
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
-const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How many pages of channels one round examines. The next round continues from there.
 const CHANNEL_PAGES: usize = 100;
 
 /// Runs for ever.
 pub(crate) async fn run(pool: &Pool, metrics: &Metrics) {
-    tokio::join!(rounds(pool, metrics), check_captures(pool));
-}
-
-async fn check_captures(pool: &Pool) {
-    let mut retry = Alarm::new("checking the captures").retry();
-    loop {
-        tokio::time::sleep(CAPTURE_CHECK_INTERVAL).await;
-        match catch_panic(steps::check_captures(pool)).await {
-            Ok(()) => retry.worked(),
-            Err(error) => _ = retry.failed(&explain(&error)),
-        }
-    }
-}
-
-async fn rounds(pool: &Pool, metrics: &Metrics) {
     let (mut retry, mut channel) = (Alarm::new("maintenance").retry(), None);
     loop {
         let result = catch_panic(round(pool, metrics, &mut channel)).await;

@@ -11,13 +11,15 @@ use crate::process::{free_port, setting};
 
 pub const STRING_CONVERTER: &str = "org.apache.kafka.connect.storage.StringConverter";
 
-const OUTBOX_CONNECTOR: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
+/// The properties that every connector has.
+pub const CONNECTOR: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
     plugin.name=pgoutput
     database.hostname=127.0.0.1
     database.password=
     publication.name=debezium
-    snapshot.mode=no_data
-    transforms=outbox
+    snapshot.mode=no_data";
+
+pub const OUTBOX_ROUTER: &str = "transforms=outbox
     transforms.outbox.type=io.debezium.transforms.outbox.EventRouter";
 
 /// A standalone Kafka Connect worker with one outbox connector for each item of `connectors`. Each
@@ -28,7 +30,17 @@ pub fn debezium(
     java_options: &[&str],
     connectors: &[String],
 ) -> Result<Command> {
-    let port = free_port();
+    debezium_on(free_port(), directory, kafka, java_options, connectors)
+}
+
+/// The same, with its REST API on `port`.
+pub fn debezium_on(
+    port: u16,
+    directory: &Path,
+    kafka: u16,
+    java_options: &[&str],
+    connectors: &[String],
+) -> Result<Command> {
     let worker = format!(
         "bootstrap.servers=127.0.0.1:{kafka}
          listeners=http://127.0.0.1:{port}
@@ -41,7 +53,7 @@ pub fn debezium(
     let (mut java, jars) = (Command::new("java"), setting("PGCOURIER_TEST_DEBEZIUM_JARS")?);
     java.args(java_options).args(["-Xmx512m", "-cp", &format!("{jars}/*")]);
     java.arg("org.apache.kafka.connect.cli.ConnectStandalone");
-    let connectors = connectors.iter().map(|own| format!("{OUTBOX_CONNECTOR}\n{own}"));
+    let connectors = connectors.iter().map(|own| format!("{CONNECTOR}\n{OUTBOX_ROUTER}\n{own}"));
     for (number, text) in [worker].into_iter().chain(connectors).enumerate() {
         let path = directory.join(format!("debezium-{port}-{number}.properties"));
         std::fs::write(&path, text)?;

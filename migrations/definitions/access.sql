@@ -30,7 +30,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
             WHEN 'publish' THEN proname IN (
                 'publish', 'publish_bytes', 'publish_batch', 'put', 'put_bytes', 'remove', 'clear', 'schedule', 'cancel')
             WHEN 'read' THEN proname IN ('state', 'top', 'history', 'positions')
-            WHEN 'relay' THEN true END
+            -- The functions that are written for captured tables are called only by their triggers.
+            WHEN 'relay' THEN NOT starts_with(proname, 'capture_change_') END
         UNION ALL
         SELECT 'SELECT', NULL, relname, oid::regclass::text, relacl
         FROM relations WHERE access = 'relay' OR (access = 'read' AND relname = 'stream')

@@ -58,31 +58,3 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT @schema@.configure(NULL, NULL, NULL);
     UPDATE @schema@.installation SET accepted_publications = array_remove(accepted_publications, name) || name;
 $$;
-
--- Compares each captured table's statistics with what was captured. The relay calls it every few seconds.
---
--- A `miss` is a check that finds new committed changes, although nothing has been captured for 15
--- seconds, which is longer than statistics take to arrive. append_captured resets a logical capture's
--- misses. A trigger keeps no count of its own, which would cost every writer, so any activity of its
--- kind resets them.
-CREATE OR REPLACE FUNCTION @schema@.check_captures() RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    INSERT INTO @schema@.capture_checks AS was (name, changes, inserts, activity)
-    SELECT name, changes, inserts, CASE
-               WHEN via = 'logical' THEN 0
-               WHEN spec ? 'outbox' THEN (SELECT sum(coalesce(pg_sequence_last_value(@schema@.sequence_of(shard)), 0))
-                                          FROM generate_series(0, @schema@.shard_count() - 1) AS shard)
-               ELSE coalesce(pg_sequence_last_value('@schema@.capture_position'), 0) END
-    FROM @schema@.captures, LATERAL (
-        SELECT sum(pg_stat_get_mod_since_analyze(relid)) AS changes,
-               -- Only an outbox's inserts are captured.
-               sum(CASE WHEN spec ? 'outbox' THEN pg_stat_get_tuples_inserted(relid) ELSE pg_stat_get_mod_since_analyze(relid) END) AS inserts
-        FROM @schema@.tables_of(relation) AS relid) AS counted
-    ON CONFLICT (name) DO UPDATE
-    SET changes = excluded.changes, inserts = excluded.inserts, activity = excluded.activity,
-        quiet_since = CASE WHEN excluded.activity = was.activity THEN was.quiet_since ELSE now() END,
-        misses = CASE WHEN excluded.activity <> was.activity THEN 0 ELSE was.misses + (
-            excluded.changes > was.changes AND excluded.inserts > was.inserts
-            AND was.quiet_since < now() - interval '15 seconds')::integer END
-    WHERE (was.changes, was.inserts, was.activity) <> (excluded.changes, excluded.inserts, excluded.activity)
-$$;

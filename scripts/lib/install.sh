@@ -38,7 +38,7 @@ conda_install() {
     has micromamba || die "$2 comes from conda-forge; please install micromamba"
     say "Installing from conda-forge into $cache/$1: $2"
     rm -rf "${cache:?}/$1"
-    micromamba create -y -q -p "$cache/$1" -c conda-forge "$2" >&2
+    micromamba create -y -q -p "$cache/$1" -c conda-forge "$2" >&2 || return
     touch "$cache/$1/.complete"
 }
 
@@ -65,16 +65,26 @@ need_postgres() {
     [ -x "$PG_BIN/initdb" ] || die "there is no initdb in PG_BIN ($PG_BIN)"
 }
 
-# Exports PGCOURIER_TEST_CURRENT_PG_BIN, for the tests of what only PostgreSQL 17 and later have.
-need_current_postgres() {
-    if [ -z "${PGCOURIER_TEST_CURRENT_PG_BIN:-}" ] && [ "$("$PG_BIN/postgres" --version | grep -oE '[0-9]+' | head -n 1)" -lt 17 ]; then
-        # The server runs as another user, who may not be able to enter the home directory.
-        local directory
-        directory=/var/tmp/pgcourier-$(id -u)
-        cache=$directory conda_install postgresql-18 postgresql=18
-        PGCOURIER_TEST_CURRENT_PG_BIN=$directory/postgresql-18/bin
-    fi
-    export PGCOURIER_TEST_CURRENT_PG_BIN=${PGCOURIER_TEST_CURRENT_PG_BIN:-$PG_BIN}
+# conda_postgres NAME SPEC: prints the directory with the programs of a PostgreSQL from conda-forge.
+conda_postgres() {
+    # The server runs as another user, who may not be able to enter the home directory.
+    local directory
+    directory=/var/tmp/pgcourier-$(id -u)
+    cache=$directory conda_install "$1" "$2" || return
+    echo "$directory/$1/bin"
+}
+
+# Exports the programs of three more servers, for the tests that need one: the oldest version that we
+# support, a current one, and one with PostGIS.
+need_other_postgres() {
+    : "${PGCOURIER_TEST_OLDEST_PG_BIN:=$(conda_postgres postgresql-14 postgresql=14)}"
+    : "${PGCOURIER_TEST_CURRENT_PG_BIN:=$(conda_postgres postgresql-18 postgresql=18)}"
+    : "${PGCOURIER_TEST_POSTGIS_PG_BIN:=$(conda_postgres postgis postgis)}"
+    local name
+    for name in PGCOURIER_TEST_{OLDEST,CURRENT,POSTGIS}_PG_BIN; do
+        [ -x "${!name}/initdb" ] || die "there is no initdb in $name (${!name})"
+        export "${name?}"
+    done
 }
 
 # jars NAME: prints the directory with the jars that scripts/NAME/pom.xml asks for.

@@ -154,7 +154,9 @@ impl<'a> Object<'a> {
             Some(Payload::Json(text)) => {
                 self.name(json_name);
                 self.0.reserve(text.len() + 2);
-                self.0.extend_from_slice(text);
+                // The object must stay on one line. In JSON a line break can only be white space.
+                let is_break = |byte: &u8| matches!(byte, b'\n' | b'\r');
+                self.0.extend(text.iter().map(|byte| if is_break(byte) { b' ' } else { *byte }));
             }
             Some(Payload::Binary(bytes)) => {
                 self.field(binary_name, Some(BASE64_STANDARD.encode(bytes)));

@@ -87,7 +87,8 @@ impl std::fmt::Debug for Encoded {
 /// The bytes of a payload. They are never parsed on the way from the database to the broker.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Payload {
-    /// JSON text on one line, as PostgreSQL prints it.
+    /// JSON text on one line, as PostgreSQL prints `jsonb`. From a captured outbox whose payload is
+    /// not `jsonb`, it is the text as the application wrote it, which may have line breaks.
     Json(Bytes),
     /// Any bytes.
     Binary(Bytes),

@@ -1,78 +1,60 @@
-//! Collecting decoded changes into the JSON that the SQL function `append_captured` takes.
+//! Turning the slot's frames into messages, and collecting those until they can be appended.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use serde::Serialize;
-use serde_json::value::RawValue;
 
+use super::message::{Builder, Op, Origin, transaction_fields};
+use super::table::Table;
 use crate::postgres::pgoutput::{Frame, Old, Value};
-use crate::store::capture::{ChangeId, Changes};
+use crate::store::capture::slot::{ChangeId, Changes, Relation, WATERMARK};
 
-const MAX_CHANGES: usize = 2000;
-const MAX_BYTES: usize = 1 << 20;
-const MAX_ROW_BYTES: usize = 32 << 20;
+const MAX_MESSAGES: usize = 4000;
+const MAX_BYTES: usize = 2 << 20;
 /// PostgreSQL counts time from the year 2000, which is this long after the Unix epoch.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
 
 pub(super) struct Batch {
     secret: String,
-    appended: ChangeId,
     /// The last change that was received.
     position: ChangeId,
-    /// The transaction that is being received.
-    source: Option<Source>,
+    transaction: Option<Transaction>,
     received: u64,
-    columns: HashMap<u32, Vec<Column>>,
-    changes: BTreeMap<u32, Vec<Box<RawValue>>>,
-    count: usize,
-    bytes: usize,
-    last_added: ChangeId,
+    tables: HashMap<u32, Known>,
+    builder: Builder,
+    changes: Changes,
+    /// The last change before those in `changes`, and the last of them.
+    span: (ChangeId, ChangeId),
 }
 
-#[derive(Serialize)]
-struct Column {
-    name: String,
-    #[serde(rename = "type")]
-    kind: u32,
+/// The transaction that is being received.
+struct Transaction {
+    xid: u32,
+    fields: String,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Source {
-    txid: u32,
-    time: Timestamp,
-}
-
-#[derive(Default, Serialize)]
-struct Change<'a> {
-    op: &'static str,
-    source: Option<Source>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    row: Option<&'a RawValue>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    old: Option<Vec<Option<&'a str>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    new: Option<Vec<Option<&'a str>>>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    partial: bool,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    unchanged: Vec<String>,
+enum Known {
+    /// The server has not been asked about it since its columns arrived.
+    Undescribed(Relation),
+    Captured {
+        table: Box<Table>,
+        is_declared: bool,
+    },
+    NotCaptured,
 }
 
 impl Batch {
     pub(super) fn new(secret: &str, appended: ChangeId) -> Self {
         Self {
             secret: format!("{secret} "),
-            appended,
             position: (0, 0),
-            source: None,
+            transaction: None,
             received: 0,
-            columns: HashMap::new(),
-            changes: BTreeMap::new(),
-            count: 0,
-            bytes: 0,
-            last_added: appended,
+            tables: HashMap::new(),
+            builder: Builder::default(),
+            changes: Changes::default(),
+            span: (appended, appended),
         }
     }
 
@@ -81,58 +63,77 @@ impl Batch {
         self.received
     }
 
-    /// Whether the batch must be appended before `frame` is added: it is full, or the frame changes
-    /// the columns of a table that it has changes of.
-    pub(super) fn is_ended_by(&self, frame: &Frame<'_>) -> bool {
-        let alters = matches!(frame, Frame::Relation { relation, .. } if self.changes.contains_key(relation));
-        alters || self.count >= MAX_CHANGES || self.bytes >= MAX_BYTES
+    /// The commit position and the id of the transaction that is being received.
+    pub(super) fn open_transaction(&self) -> Option<(u64, u32)> {
+        self.transaction.as_ref().map(|transaction| (self.position.0, transaction.xid))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.span.0 == self.span.1
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.changes.messages.len() >= MAX_MESSAGES || self.changes.messages.bytes() >= MAX_BYTES
+    }
+
+    /// The tables that must be [described](Self::describe) before `frame` is added.
+    pub(super) fn undescribed(&self, frame: &Frame<'_>) -> Vec<Relation> {
+        let relations = match frame {
+            Frame::Change { relation, .. } => std::slice::from_ref(relation),
+            Frame::Truncate { relations } => relations,
+            _ => &[],
+        };
+        let undescribed = |relation| match self.tables.get(relation) {
+            Some(Known::Undescribed(relation)) => Some(relation.clone()),
+            _ => None,
+        };
+        relations.iter().filter_map(undescribed).collect()
+    }
+
+    /// `table` is `None` if it is no longer captured.
+    pub(super) fn describe(&mut self, relation: u32, table: Option<Table>) {
+        let captured = |table| Known::Captured { table: Box::new(table), is_declared: false };
+        self.tables.insert(relation, table.map_or(Known::NotCaptured, captured));
     }
 
     pub(super) fn add(&mut self, frame: Frame<'_>) -> Result<()> {
         match frame {
             Frame::Begin { position, time, xid } => {
                 let time = Timestamp::from_microsecond(time.saturating_add(EPOCH_MICROSECONDS))?;
-                (self.position, self.source) = ((position, 0), Some(Source { txid: xid, time }));
+                self.position = (position, 0);
+                self.transaction = Some(Transaction { xid, fields: transaction_fields(xid, time) });
             }
             Frame::Commit { position } => {
-                (self.received, self.source) = (self.received.max(position), None)
+                (self.received, self.transaction) = (self.received.max(position), None)
             }
-            Frame::Keepalive { position, .. } if self.source.is_none() => {
+            Frame::Keepalive { position, .. } if self.transaction.is_none() => {
                 self.received = self.received.max(position)
             }
             Frame::Relation { relation, columns } => {
-                let columns =
-                    columns.into_iter().map(|(name, kind)| Column { name: name.into(), kind });
-                self.columns.insert(relation, columns.collect());
+                let xid = self.open_transaction().map(|(_, xid)| xid);
+                self.tables
+                    .insert(relation, Known::Undescribed(Relation::new(relation, xid, &columns)));
             }
             Frame::Change { relation, is_update, old, new } => {
-                let op = if is_update {
-                    "u"
-                } else if new.is_some() {
-                    "c"
-                } else {
-                    "d"
+                let op = match (is_update, &new) {
+                    (true, _) => Op::Update,
+                    (false, Some(_)) => Op::Insert,
+                    (false, None) => Op::Delete,
                 };
-                let columns =
-                    self.columns.get(&relation).context("a change came before its table")?;
-                self.push(relation, Change { op, ..row_change(columns, old, new)? })?;
+                self.add_change(relation, op, old, new)?;
             }
             Frame::Truncate { relations } => {
                 for relation in relations {
-                    self.push(relation, Change { op: "t", ..Change::default() })?;
+                    self.add_change(relation, Op::Truncate, None, None)?;
                 }
+            }
+            // A backfill waits for the saved position to reach this transaction.
+            Frame::Message { prefix, .. } if prefix == WATERMARK.as_bytes() => {
+                self.span.1 = self.span.1.max(self.position)
             }
             Frame::Message { prefix, content } => {
                 if let Some(relation) = prefix.strip_prefix(self.secret.as_bytes()) {
-                    let row = Some(
-                        serde_json::from_slice(content)
-                            .ok()
-                            .context("a backfilled row is not JSON")?,
-                    );
-                    self.push(
-                        str::from_utf8(relation)?.parse()?,
-                        Change { op: "r", row, ..Change::default() },
-                    )?;
+                    self.add_backfilled(str::from_utf8(relation)?.parse()?, content)?;
                 }
             }
             Frame::Keepalive { .. } | Frame::Other => {}
@@ -140,86 +141,83 @@ impl Batch {
         Ok(())
     }
 
-    fn push(&mut self, relation: u32, change: Change<'_>) -> Result<()> {
+    /// Counts a change of `relation`. Returns false if it has been appended before.
+    fn advance(&mut self, relation: u32) -> Result<bool> {
+        let xid =
+            self.transaction.as_ref().context("a change came outside a transaction")?.xid.into();
         self.position.1 += 1;
-        if self.position > self.appended {
-            let change =
-                serde_json::value::to_raw_value(&Change { source: self.source, ..change })?;
-            (self.count, self.bytes) = (self.count + 1, self.bytes + change.get().len());
-            self.changes.entry(relation).or_default().push(change);
-            self.last_added = self.position;
+        if self.position <= self.span.1 {
+            return Ok(false);
+        }
+        self.span.1 = self.position;
+        if self.changes.xids.last() != Some(&xid) {
+            self.changes.xids.push(xid);
+        }
+        if !self.changes.tables.contains(&relation) {
+            self.changes.tables.push(relation);
+        }
+        Ok(true)
+    }
+
+    fn add_change<'a>(
+        &mut self,
+        relation: u32,
+        op: Op,
+        old: Option<Old<'a>>,
+        new: Option<Vec<Value<'a>>>,
+    ) -> Result<()> {
+        if !self.advance(relation)? {
+            return Ok(());
+        }
+        let (table, is_declared) = match self.tables.get_mut(&relation) {
+            Some(Known::Captured { table, is_declared }) => (table, is_declared),
+            Some(Known::NotCaptured) => return Ok(()),
+            _ => anyhow::bail!("a change came before its table"),
+        };
+        for row in old.iter().map(|old| &old.values).chain(&new) {
+            ensure!(row.len() == table.columns.len(), "a row does not have its table's columns");
+        }
+        if table.outbox.is_some() && op != Op::Insert {
+            return Ok(());
+        }
+        if table.outbox.is_none() && !std::mem::replace(is_declared, true) {
+            self.changes.messages.declare(&table.name, &table.column_types);
+        }
+        self.builder.add(
+            &mut self.changes.messages,
+            table,
+            origin(&self.transaction),
+            op,
+            old,
+            new,
+        );
+        Ok(())
+    }
+
+    /// Adds a row that the first release's backfill has sent through the WAL.
+    fn add_backfilled(&mut self, relation: u32, row: &[u8]) -> Result<()> {
+        if self.advance(relation)? {
+            self.builder.add_json(
+                &mut self.changes.messages,
+                relation,
+                None,
+                origin(&self.transaction),
+                row,
+            );
         }
         Ok(())
     }
 
-    /// Empties the batch. If appending fails, the batch must not be used again.
-    pub(super) fn take(&mut self) -> Result<Option<Changes>> {
-        #[derive(Serialize)]
-        struct Table<'a> {
-            columns: &'a [Column],
-            changes: Vec<Box<RawValue>>,
-        }
-
-        if self.changes.is_empty() {
-            return Ok(None);
-        }
-        let tables = std::mem::take(&mut self.changes).into_iter().map(|(relation, changes)| {
-            (
-                relation,
-                Table { columns: self.columns.get(&relation).map_or(&[], Vec::as_slice), changes },
-            )
-        });
-        let tables = serde_json::to_string(&tables.collect::<BTreeMap<_, _>>())?;
-        (self.count, self.bytes) = (0, 0);
-        let from = std::mem::replace(&mut self.appended, self.last_added);
-        Ok(Some(Changes { from, to: self.appended, tables }))
+    /// Empties the batch, and returns the span of its changes too. If appending them fails, the batch must
+    /// not be used again.
+    pub(super) fn take(&mut self) -> ((ChangeId, ChangeId), Changes) {
+        let span = self.span;
+        self.span.0 = span.1;
+        (span, std::mem::take(&mut self.changes))
     }
 }
 
-fn row_change<'a>(
-    columns: &[Column],
-    old: Option<Old<'a>>,
-    mut new: Option<Vec<Value<'a>>>,
-) -> Result<Change<'a>> {
-    let (mut unchanged, mut old) = (Vec::new(), old);
-    // Huge values would make the JSON too large to send back. They are treated as unchanged, which
-    // makes the server read them from the table.
-    if let Some(old) = &mut old {
-        old.whole &= !omit_huge_values(&mut old.values);
-    }
-    new.iter_mut().for_each(|new| _ = omit_huge_values(new));
-    for (at, (value, column)) in new.iter_mut().flatten().zip(columns).enumerate() {
-        match (*value, old.as_ref().and_then(|old| old.values.get(at))) {
-            (Value::Unchanged, Some(was @ Value::Text(_))) => *value = *was,
-            (Value::Unchanged, _) => unchanged.push(column.name.clone()),
-            _ => {}
-        }
-    }
-    let partial = old.as_ref().is_some_and(|old| !old.whole);
-    let (old, new) = (old.map(|old| texts(old.values)).transpose()?, new.map(texts).transpose()?);
-    Ok(Change { old, new, partial, unchanged, ..Change::default() })
-}
-
-/// Leaves out the values that do not fit in [`MAX_ROW_BYTES`], and returns whether there were any.
-fn omit_huge_values(values: &mut [Value<'_>]) -> bool {
-    let (mut room, mut omitted) = (MAX_ROW_BYTES, false);
-    for value in values {
-        match value {
-            Value::Text(text) if text.len() > room.max(8 << 10) => {
-                (*value, omitted) = (Value::Unchanged, true)
-            }
-            Value::Text(text) => room = room.saturating_sub(text.len()),
-            _ => {}
-        }
-    }
-    omitted
-}
-
-fn texts(values: Vec<Value<'_>>) -> Result<Vec<Option<&str>>> {
-    let text = |value| match value {
-        Value::Text(text) => Ok(Some(str::from_utf8(text)?)),
-        Value::Null | Value::Unchanged => Ok(None),
-        Value::Binary(_) => bail!("a value is binary, where text was asked for"),
-    };
-    values.into_iter().map(text).collect()
+fn origin(transaction: &Option<Transaction>) -> Origin<'_> {
+    let transaction = transaction.as_ref().map_or("", |transaction| &transaction.fields);
+    Origin { transaction, row_version: None }
 }

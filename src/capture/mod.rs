@@ -1,7 +1,28 @@
-//! Logical capture: reading changes to the application's tables from a permanent replication slot.
+//! Captured tables: reading their changes from a permanent replication slot, backfilling their rows, and
+//! checking that nothing is missed.
+//!
+//! ```text
+//! slot ─► reader ─► batch ─┐                           ┌─► appender ─► append_from_slot ─┐
+//!                          ├─► message (table, value) ─┤                                 ├─► stream
+//! COPY ─► backfill ────────┘                           └─► backfill ─► append_range ─────┘
+//! ```
+//!
+//! Capture by trigger is all in SQL; see `migrations/definitions/capture_trigger.sql`.
 
+mod appender;
+pub(crate) mod backfill;
 mod batch;
+mod checks;
+mod message;
+mod outbox;
 mod reader;
 pub(crate) mod slot;
+mod table;
+mod value;
 
-pub(crate) use reader::run;
+use crate::postgres::Pool;
+
+/// The work of the relay that holds the maintenance lock. Runs for ever.
+pub(crate) async fn run(pool: &Pool) {
+    tokio::join!(reader::run(pool), checks::run(pool));
+}

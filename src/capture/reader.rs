@@ -1,21 +1,21 @@
-//! Appending the slot's changes to the stream. Only the relay that holds the maintenance lock does it.
+//! Reading the slot. The relay that holds the maintenance lock does it, or a backfill while there is none.
 //!
 //! Changes are appended in the same transaction as a record of their position in the WAL, and the
 //! slot is advanced only after that has committed. After a crash in between, the slot sends them
 //! again, and the recorded position shows that they are to be skipped. So each change is appended
 //! exactly once, and a slow sink never makes the slot retain WAL.
-//! `migrations/definitions/capture_logical.sql` turns the changes into messages.
 
+use std::convert::Infallible;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::batch::Batch;
-use crate::postgres::pgoutput::Frame;
-use crate::postgres::replication::{Consumer, MissingObject, receive};
+use super::appender::Appender;
+use crate::postgres::replication::{MissingObject, Undecodable, receive};
 use crate::postgres::{Pool, Replication, explain};
 use crate::retry::{Alarm, Retry};
-use crate::store::capture::{self, Slot};
+use crate::store::capture::slot::{self as capture, Slot};
 use crate::tasks::catch_panic;
 
 /// How often we check whether there is a slot to read.
@@ -23,9 +23,11 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// An append that failed before will fail again soon after reconnecting. So the last error is
 /// cleared only when a connection has worked for this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
+/// How long we wait for another reader to release the slot, before that counts as an error.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Runs for ever.
-pub(crate) async fn run(pool: &Pool) {
+pub(super) async fn run(pool: &Pool) {
     let mut retry = Alarm::new("logical capture").retry();
     loop {
         match catch_panic(read(pool, &mut retry)).await {
@@ -37,6 +39,28 @@ pub(crate) async fn run(pool: &Pool) {
             }
         }
         tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+/// Reads the slot whenever no relay has that job.
+pub(super) async fn stand_in(pool: &Pool) -> Result<Infallible> {
+    let until_relay = async |is_running| {
+        while capture::has_relay(pool).await? != is_running {
+            tokio::time::sleep(INTERVAL / 2).await;
+        }
+        anyhow::Ok(())
+    };
+    let mut retry = Alarm::new("logical capture").retry();
+    loop {
+        until_relay(false).await?;
+        tokio::select! {
+            started = until_relay(true) => started?,
+            result = read(pool, &mut retry) => match result {
+                // A relay that has just started may have been first to take the slot.
+                Err(error) if !capture::has_relay(pool).await? => return Err(error),
+                _ => tokio::time::sleep(INTERVAL / 2).await,
+            },
+        }
     }
 }
 
@@ -56,73 +80,65 @@ async fn usable_slot(pool: &Pool) -> Result<Option<Slot>> {
     Ok(Some(slot))
 }
 
-/// Returns when there is no slot to read, or no longer the same one.
+/// Returns when there is no slot to read, or no longer the same one, or a transaction had to be skipped.
 async fn read(pool: &Pool, retry: &mut Retry) -> Result<()> {
-    let Some(slot) = usable_slot(pool).await? else { return Ok(()) };
+    let start = Instant::now();
+    let slot = loop {
+        match usable_slot(pool).await? {
+            Some(slot) if slot.is_being_read && start.elapsed() < HANDOVER_TIMEOUT => {
+                tokio::time::sleep(INTERVAL / 10).await
+            }
+            Some(slot) => break slot,
+            None => return Ok(()),
+        }
+    };
     let mut connection = Replication::beside(pool).await?;
     capture::start(&mut connection, &slot).await?;
     tracing::info!(slot = slot.name, "capturing from the WAL");
-    let retired = async {
-        loop {
-            tokio::time::sleep(INTERVAL).await;
-            if usable_slot(pool).await?.is_none_or(|now| now.name != slot.name) {
-                return Ok(());
-            }
-        }
+    let appender = Appender::new(pool, &slot);
+    let (mut decoder, mut appending) = (appender.decoder(), pin!(appender.run()));
+    let error = tokio::select! {
+        Err(error) = receive(&mut connection, &mut decoder) => error,
+        Err(error) = &mut appending => return Err(error),
+        result = watch(pool, &slot.name, &appender, retry) => return result,
     };
-    let mut appender = Appender {
-        pool,
-        slot: &slot.name,
-        batch: Batch::new(&slot.secret, slot.appended),
-        confirmed: 0,
-        retry,
-        healthy_at: Some(Instant::now() + HEALTHY_AFTER),
-    };
-    tokio::select! {
-        Err(error) = receive(&mut connection, &mut appender) => {
-            // A restore loads rows before it creates the publications again. The server decodes by the
-            // catalog as it was then, so the slot will fail at those rows for ever.
-            if error.is::<MissingObject>() {
-                capture::mark_unreadable(pool, &slot.name).await?;
-            }
-            Err(error)
-        }
-        result = retired => result,
+    // A restore loads rows before it creates the publications again. The server decodes by the catalog as
+    // it was then, so the slot will fail at those rows for ever.
+    if error.is::<MissingObject>() {
+        capture::mark_unreadable(pool, &slot.name).await?;
     }
+    if !error.is::<Undecodable>() {
+        return Err(error);
+    }
+    let unfinished = tokio::select! {
+        unfinished = appender.finish() => unfinished,
+        Err(error) = appending => return Err(error),
+    };
+    let Some((commit, xid)) = unfinished else { return Err(error) };
+    capture::skip_transaction(pool, &slot.name, commit, xid).await?;
+    let cause = explain(&error);
+    tracing::error!(
+        xid,
+        cause,
+        "skipped the rest of a transaction that PostgreSQL cannot decode; see pgcourier status"
+    );
+    Ok(())
 }
 
-struct Appender<'a> {
-    pool: &'a Pool,
-    slot: &'a str,
-    batch: Batch,
-    confirmed: u64,
-    retry: &'a mut Retry,
-    /// When to clear the last error, unless that has been done.
-    healthy_at: Option<Instant>,
-}
-
-impl Consumer for Appender<'_> {
-    fn take(&mut self, frame: Frame<'_>) -> Result<()> {
-        self.batch.add(frame)
-    }
-
-    fn confirmed(&self) -> u64 {
-        self.confirmed
-    }
-
-    fn must_flush_before(&self, frame: &Frame<'_>) -> bool {
-        self.batch.is_ended_by(frame)
-    }
-
-    async fn flush(&mut self) -> Result<()> {
-        if let Some(changes) = self.batch.take()? {
-            capture::append(self.pool, self.slot, changes).await?;
+/// Returns when the slot called `name` is no longer the one to read. Until then it tells the appender how
+/// far the standbys are, and clears the last error.
+async fn watch(pool: &Pool, name: &str, appender: &Appender<'_>, retry: &mut Retry) -> Result<()> {
+    let mut healthy_at = Some(Instant::now() + HEALTHY_AFTER);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let appended = appender.appended();
+        let Some(slot) = usable_slot(pool).await?.filter(|slot| slot.name == name) else {
+            return Ok(());
+        };
+        appender.note_standbys(appended, slot.standbys);
+        if healthy_at.take_if(|at| *at < Instant::now()).is_some() {
+            retry.worked();
+            capture::report(pool, None).await?;
         }
-        self.confirmed = self.batch.received();
-        if self.healthy_at.take_if(|at| *at < Instant::now()).is_some() {
-            self.retry.worked();
-            capture::report(self.pool, None).await?;
-        }
-        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::postgres::{Client, Fatal, is_busy, obstacle_to_replication};
-use crate::store::capture;
+use crate::store::capture::slot as capture;
 
 /// How long a command waits for other sessions before it gives up.
 const TIMEOUT: Duration = Duration::from_secs(20);

@@ -1,51 +1,32 @@
 //! `pgcourier capture add --backfill`.
-//!
-//! PostgreSQL reads and publishes the rows itself, one step at a time. This loop only chooses how
-//! many rows each step takes: more while steps are fast, and fewer when a step is slow or meets a
-//! row that the application has locked.
 
-use std::time::{Duration, Instant};
+use std::cell::RefCell;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tokio_util::sync::CancellationToken;
 
 use super::output::{Progress, print};
-use crate::postgres::{Client, is_busy};
-use crate::store::admin::backfill;
+use crate::capture::backfill::{self, Capture};
+use crate::postgres::{Client, Connector, Pool};
+use crate::store::admin::backfill::estimate_rows;
+use crate::store::admin::captures::Existing;
 use crate::store::status::counted;
 
-/// How long a step should take. Its rows are locked for that long, which can delay the application.
-const TARGET_STEP_TIME: Duration = Duration::from_millis(40);
-const MAX_STEP_ROWS: i32 = 2000;
+/// How long the server keeps our sessions if this process freezes.
+const LEASE: Duration = Duration::from_secs(20);
 
-pub(super) async fn run(client: &Client, name: &str) -> Result<()> {
-    let mut progress = Progress::new(backfill::estimate_rows(client, name).await?)?;
-    let (mut rows, mut done) = (1, 0);
-    loop {
-        let start = Instant::now();
-        match backfill::step(client, name, rows).await {
-            Ok(step) => {
-                done = step.published;
-                if step.finished {
-                    break;
-                }
-                progress.show(done, "");
-                rows = if start.elapsed() < TARGET_STEP_TIME {
-                    MAX_STEP_ROWS.min(rows + rows / 2 + 1)
-                } else {
-                    (rows * 2 / 3).max(1)
-                };
-            }
-            Err(error) if is_busy(&error) => {
-                progress.show(done, if rows == 1 { "(waiting for a locked row)" } else { "" });
-                rows = (rows / 2).max(1);
-            }
-            Err(error) => {
-                return Err(error.context(
-                    "the backfill stopped; fix the cause, then run the same command to resume it",
-                ));
-            }
-        }
-    }
+pub(super) async fn run(client: &Client, connector: Connector, capture: &Existing) -> Result<()> {
+    let name = &capture.name;
+    let progress = RefCell::new(Progress::new(estimate_rows(client, name).await?)?);
+    let pool = Pool::beside(client, connector, 2, LEASE, CancellationToken::new()).await?;
+    let capture =
+        Capture { name, is_logical: capture.via == "logical", is_outbox: capture.spec.is_outbox() };
+    let show = |done, remark| progress.borrow_mut().show(done, remark);
+    let done = backfill::run(client, &pool, capture, &show)
+        .await
+        .context("the backfill stopped; fix the cause, then run the same command to resume it")?;
+    pool.close().await;
     drop(progress);
     print(format_args!("backfilled {} of {name}", counted(done, "row")))
 }

@@ -1,4 +1,4 @@
-//! `pgcourier capture`: adds, lists and removes captured tables.
+//! `pgcourier capture`: adds, lists and removes captured tables, and clears their alarms.
 
 use anyhow::{Result, bail, ensure};
 
@@ -18,6 +18,14 @@ pub(super) enum Action {
     Add(Add),
     /// List the captured tables
     List(Form),
+    /// Clear the alarm about changes that a capture has missed, without a backfill
+    Accept {
+        /// The name that capture list shows, or the table's name as in SQL
+        table: String,
+        /// Also raise no alarm in future when a partition is dropped, detached or truncated
+        #[arg(long)]
+        removed_partitions: bool,
+    },
     /// Stop capturing a table, and remove its trigger, or the replication slot if no other capture uses it
     Remove {
         /// The name that capture list shows, or the table's name as in SQL
@@ -79,9 +87,16 @@ pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
         Action::List(form) => list(&client, form).await,
         Action::Add(options) => {
             lock_captures().await?;
-            let name = add(&client, &options).await?;
+            let capture = add(&client, &options).await?;
             captures::unlock(&client).await?;
-            if options.backfill { super::backfill::run(&client, &name).await } else { Ok(()) }
+            warn_of_bypasses(&client, &capture.name).await?;
+            match options.backfill {
+                true => super::backfill::run(&client, connector, &capture).await,
+                false => Ok(()),
+            }
+        }
+        Action::Accept { table, removed_partitions } => {
+            accept(&client, &table, removed_partitions).await
         }
         Action::Remove { table, locking } => {
             lock_captures().await?;
@@ -117,8 +132,8 @@ pub(super) fn print_list(captures: &[Capture]) -> Result<()> {
     print_table(["capture", "kind", "via", "state", "slot", "retained WAL"], rows)
 }
 
-/// Adds the capture unless it exists already, and returns its name.
-async fn add(client: &Client, options: &Add) -> Result<String> {
+/// Adds the capture unless it exists already.
+async fn add(client: &Client, options: &Add) -> Result<Existing> {
     match captures::find_table(client, &options.table).await? {
         Table::Missing => bail!(
             "there is no table {}\nhint: write the name as in SQL: include its schema, and use double quotes if it has capital letters",
@@ -143,7 +158,7 @@ async fn check_existing(
     client: &Client,
     options: &Add,
     Existing { name, via, spec }: Existing,
-) -> Result<String> {
+) -> Result<Existing> {
     let columns_given = !options.column.is_empty() || !options.exclude.is_empty();
     ensure!(
         options.via.as_ref().is_none_or(|asked| *asked == via)
@@ -162,18 +177,19 @@ async fn check_existing(
     if via == "logical" {
         slot::ensure(client).await?;
     }
-    print(format_args!("{name} is already captured via {via}")).map(|()| name.clone())
+    print(format_args!("{name} is already captured via {via}"))?;
+    Ok(Existing { name, via, spec })
 }
 
 /// If this fails, the replication slot is dropped again unless another capture uses it.
-async fn add_new(client: &Client, options: &Add) -> Result<String> {
+async fn add_new(client: &Client, options: &Add) -> Result<Existing> {
     let via = options.via.as_deref().unwrap_or("trigger");
     let logical = via == "logical";
     let spec = requested_spec(client, options, via).await?;
     let name = spec.name();
     ensure!(
-        !options.backfill || spec.has_primary_key(),
-        "cannot backfill {name}: it has no primary key, and a backfill reads rows in key order"
+        !options.backfill || spec.has_key() || !spec.is_outbox(),
+        "cannot backfill {name}: it has no primary key, which an outbox's rows are published in the order of"
     );
     ensure!(
         !captures::is_name_taken(client, name).await?,
@@ -195,16 +211,45 @@ async fn add_new(client: &Client, options: &Add) -> Result<String> {
     } else {
         ""
     };
-    print(format_args!("capturing {name} via {via}{warning}")).map(|()| name.into())
+    print(format_args!("capturing {name} via {via}{warning}"))?;
+    if !spec.has_key() && !spec.is_outbox() {
+        let identity = if logical { ", and it now has REPLICA IDENTITY FULL" } else { "" };
+        eprintln!("note: it has no key, so all its changes are on the channel {name}:{identity}");
+    }
+    Ok(Existing { name: name.into(), via: via.into(), spec })
+}
+
+/// Says so if some of the table's rows are in tables that the capture does not cover.
+async fn warn_of_bypasses(client: &Client, name: &str) -> Result<()> {
+    let captures = status::load(client).await?.captures;
+    let bypassed = captures.iter().find(|found| found.name == name && found.state == "bypassed");
+    if let Some(status::Problem { problem, fix, .. }) = bypassed.and_then(Capture::problem) {
+        eprintln!("warning: {problem}\nhint: {fix}");
+    }
+    Ok(())
+}
+
+async fn accept(client: &Client, table: &str, removed_partitions: bool) -> Result<()> {
+    let Some(Existing { name, .. }) = captures::find(client, table).await? else {
+        bail!(not_captured(table))
+    };
+    match captures::accept_missed_changes(client, &name, removed_partitions).await? {
+        true => print(format_args!(
+            "cleared the alarm of {name}; the changes that it missed stay unpublished"
+        )),
+        false => print(format_args!("{name} has no alarm about missed changes")),
+    }
+}
+
+fn not_captured(table: &str) -> String {
+    format!("{table} is not captured\nhint: to see the captured tables, run pgcourier capture list")
 }
 
 async fn remove(client: &Client, table: &str, locking: Locking) -> Result<()> {
     let Some(Existing { name, via, .. }) = captures::find(client, table).await? else {
         // An earlier command may have removed the capture and then failed to drop its slot.
         slot::retire(client).await?;
-        bail!(
-            "{table} is not captured\nhint: to see the captured tables, run pgcourier capture list"
-        );
+        bail!(not_captured(table));
     };
     if via == "logical" && !slot::drains(client).await? {
         eprintln!(

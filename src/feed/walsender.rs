@@ -141,7 +141,8 @@ impl Consumer for Dispatcher<'_> {
                 self.wal.advance(position)
             }
             Frame::Relation { columns, .. } => {
-                let place = |name: &&str| columns.iter().position(|column| column.0 == *name);
+                let place =
+                    |name: &&str| columns.iter().position(|column| column.name == name.as_bytes());
                 self.places = self.source.columns().iter().map(place).collect();
                 self.may_be_restored = true;
             }
@@ -165,7 +166,7 @@ impl Consumer for Dispatcher<'_> {
         self.wal.position()
     }
 
-    fn must_flush_before(&self, frame: &Frame<'_>) -> bool {
+    fn must_flush_before(&mut self, frame: &Frame<'_>) -> bool {
         self.may_be_restored && matches!(frame, Frame::Change { .. })
     }
 

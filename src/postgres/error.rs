@@ -12,3 +12,9 @@ pub(crate) fn is_busy(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
     code.is_some_and(|code| ["55P03", "55006", "40001", "40P01"].contains(&code.code()))
 }
+
+/// Whether the server has text that it cannot convert from the database's encoding to UTF-8.
+pub(crate) fn is_untranslatable(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
+    code == Some(&tokio_postgres::error::SqlState::UNTRANSLATABLE_CHARACTER)
+}

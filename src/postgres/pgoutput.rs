@@ -20,10 +20,10 @@ pub(crate) enum Frame<'a> {
     Commit {
         position: u64,
     },
-    /// A table's columns, as names and types, sent before its first row and after any change.
+    /// A table's columns, sent before its first row and after any change.
     Relation {
         relation: u32,
-        columns: Vec<(&'a str, u32)>,
+        columns: Vec<Column<'a>>,
     },
     /// An insert has `new`, a delete `old`, and an update `new` and perhaps `old`.
     Change {
@@ -42,6 +42,16 @@ pub(crate) enum Frame<'a> {
     },
     /// An origin or type message.
     Other,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Column<'a> {
+    /// In the connection's encoding.
+    pub(crate) name: &'a [u8],
+    pub(crate) type_oid: u32,
+    pub(crate) type_modifier: i32,
+    /// Whether it is part of the replica identity.
+    pub(crate) is_identifying: bool,
 }
 
 /// A row before its change. Unless it is `whole`, the values outside its key are null.
@@ -95,9 +105,12 @@ fn logical(mut input: Input<'_>) -> Result<Frame<'_>> {
             let relation = input.u32()?;
             let (_schema, _table, _identity) = (input.name()?, input.name()?, input.byte()?);
             let columns = (0..input.u16()?).map(|_| {
-                let (_flags, name, kind, _modifier) =
-                    (input.byte()?, input.name()?, input.u32()?, input.u32()?);
-                Ok((str::from_utf8(name)?, kind))
+                Ok(Column {
+                    is_identifying: input.byte()? & 1 != 0,
+                    name: input.name()?,
+                    type_oid: input.u32()?,
+                    type_modifier: input.u32()? as i32,
+                })
             });
             Ok(Frame::Relation { relation, columns: columns.collect::<Result<_>>()? })
         }
@@ -217,7 +230,9 @@ mod tests {
             for name in &names {
                 bytes.extend([&[1], name.as_bytes(), &[0; 9]].concat());
             }
-            let columns = names.iter().map(|name| (name.as_str(), 0)).collect();
+            let columns = names.iter().map(|name| {
+                Column { name: name.as_bytes(), type_oid: 0, type_modifier: 0, is_identifying: true }
+            }).collect();
             prop_assert_eq!(decode(&bytes).unwrap(), Frame::Relation { relation: 1, columns });
             prop_assert!((0..bytes.len()).all(|cut| decode(&bytes[..cut]).is_err()));
         }

@@ -96,11 +96,6 @@ pub(crate) async fn seal_partitions(pool: &Pool) -> Result<bool> {
     Ok(pool.query_one("SELECT @schema@.seal_partitions()", &[]).await?.get(0))
 }
 
-/// Compares the captured tables' statistics with what was captured.
-pub(crate) async fn check_captures(pool: &Pool) -> Result<()> {
-    pool.query("SELECT @schema@.check_captures()", &[]).await.map(drop)
-}
-
 /// Stores why the last round failed, if it did, for `status`.
 pub(crate) async fn record_error(pool: &Pool, error: Option<&str>) -> Result<()> {
     let sql = "UPDATE @schema@.installation SET maintenance_error = $1 WHERE maintenance_error IS DISTINCT FROM $1";

@@ -48,5 +48,5 @@ pub(crate) async fn start(
 ) -> Result<()> {
     let options =
         format!("proto_version '1', binary 'true', publication_names '\"{publication}\"'");
-    connection.start(slot, &options).await
+    connection.start(slot, 0, &options).await
 }

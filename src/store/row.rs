@@ -63,7 +63,8 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     message.headers =
         headers.ok().context("a row's headers are not an object of strings")?.unwrap_or_default();
     let payload = |column| match (json(column), value(column + 1)) {
-        (Some(text), _) => Some(Payload::Json(Bytes::copy_from_slice(text))),
+        // A row of an outbox can have both. The bytes are then its JSON exactly as it was written.
+        (Some(text), exact) => Some(Payload::Json(Bytes::copy_from_slice(exact.unwrap_or(text)))),
         (None, bytes) => bytes.map(|bytes| Payload::Binary(Bytes::copy_from_slice(bytes))),
     };
     (message.payload, message.previous) = (payload(9), payload(14));

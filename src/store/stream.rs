@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::read::{self, Limits, Probe, Query, Rows, SMALL_ROW, pending_rows, within_bytes};
 use super::row;
 use crate::cursor::{Cursor, Running, Seq, Shard, Xid};
-use crate::postgres::{Client, Pool};
+use crate::postgres::{Client, Pool, is_untranslatable};
 
 /// Leaves out the partitions of past days; see `migrations/definitions/sealing.sql`.
 const IS_UNSEALED: &str = "@schema@.is_outside(created_at, @schema@.sealed_days())";
@@ -24,22 +24,41 @@ const PROBE_DEPTH: Seq = 256;
 
 /// Indexed by whether the rows are small. Each has the read of the unsealed partitions, and of all.
 static READS: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
-    let columns = row::columns_up_to("$5") + ", async_commit OR NULL";
-    let nulls = ", NULL".repeat(row::COLUMNS.len());
-    let unsealed = format!("(SELECT * FROM @schema@.stream WHERE {IS_UNSEALED}) AS stream");
+    let unsealed =
+        format!("SELECT * FROM (SELECT * FROM @schema@.stream WHERE {IS_UNSEALED}) AS stream");
     [false, true].map(|small| {
-        [(&*unsealed, NEEDS_SEALED), ("@schema@.stream", "false")].map(|(table, is_not_enough)| {
-            let declines = format!("({ONE_HAS_ENDED} OR {is_not_enough})");
-            let pending = pending_rows(&format!("SELECT * FROM {table}"), "shard", "seq");
-            let pending = format!("{pending} AND NOT {declines}");
-            let read = match small {
-                true => format!("SELECT {columns} FROM {pending} LIMIT $4"),
-                false => within_bytes(&columns, &pending),
-            };
-            format!("({read}) UNION ALL SELECT {ONE_HAS_ENDED}::integer::smallint {nulls} WHERE {declines}")
-        })
+        [
+            statement(&unsealed, NEEDS_SEALED, small),
+            statement("SELECT * FROM @schema@.stream", "false", small),
+        ]
     })
 });
+
+/// A slow read of all partitions, for rows with bytes that the server cannot convert to UTF-8.
+static READABLE_READ: LazyLock<String> = LazyLock::new(|| {
+    let columns = row::COLUMNS.map(|name| match name {
+        "channel" | "key" | "type" => format!(r"@schema@.readable({name}, E'\\x') AS {name}"),
+        "headers" | "payload" => {
+            format!(r"@schema@.readable({name}::text, E'\\\\x')::jsonb AS {name}")
+        }
+        _ => name.into(),
+    });
+    let rows = format!("SELECT {}, async_commit FROM @schema@.stream", columns.join(", "));
+    statement(&rows, "false", false)
+});
+
+/// A read of `rows`, which declines if `is_not_enough`.
+fn statement(rows: &str, is_not_enough: &str, small: bool) -> String {
+    let columns = row::columns_up_to("$5") + ", async_commit OR NULL";
+    let nulls = ", NULL".repeat(row::COLUMNS.len());
+    let declines = format!("({ONE_HAS_ENDED} OR {is_not_enough})");
+    let pending = format!("{} AND NOT {declines}", pending_rows(rows, "shard", "seq"));
+    let read = match small {
+        true => format!("SELECT {columns} FROM {pending} LIMIT $4"),
+        false => within_bytes(&columns, &pending),
+    };
+    format!("({read}) UNION ALL SELECT {ONE_HAS_ENDED}::integer::smallint {nulls} WHERE {declines}")
+}
 
 static PROBE: LazyLock<String> = LazyLock::new(|| {
     format!(
@@ -64,11 +83,16 @@ pub(crate) async fn read(
     unless_ended: &[Xid],
 ) -> Result<Option<Rows>> {
     let whole_up_to = if limits.small { SMALL_ROW.min(limits.bytes) } else { limits.bytes };
-    for sql in &READS[usize::from(limits.small)] {
+    let read = |sql| {
         let (async_commit, unless_ended) = (row::COLUMNS.len(), Some(unless_ended));
         let query = Query { sql, whole_up_to, async_commit, unless_ended };
-        let decode = |found: &_| row::decode(row::values(found));
-        let rows = read::read(pool, query, decode, shard, cursor, limits).await?;
+        read::read(pool, query, |found| row::decode(row::values(found)), shard, cursor, limits)
+    };
+    for sql in &READS[usize::from(limits.small)] {
+        let rows = match read(sql).await {
+            Err(error) if is_untranslatable(&error) => read(&READABLE_READ).await?,
+            rows => rows?,
+        };
         match rows.declined {
             None => return Ok(Some(rows)),
             Some(ENDED) => break,

@@ -128,3 +128,76 @@ async fn a_capture_that_would_fail_updates_or_block_commits_is_refused() {
     assert!(db.refusal("capture add t --via logical").await.contains("for a standby"));
     assert_eq!(db.value::<i64>("SELECT count(*) FROM pg_replication_slots").await, 0);
 }
+
+#[tokio::test]
+async fn a_large_value_that_is_renamed_before_its_change_is_read_still_arrives() {
+    let db = db_with_capture().await;
+    db.exec("INSERT INTO t VALUES (1, repeat('x', 9000)); UPDATE t SET id = id; ALTER TABLE t RENAME large TO body").await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let update = &db.captured().await[1].1;
+    assert_eq!(update["after"]["body"], "x".repeat(9000));
+    assert_eq!(update["source"]["not_in_wal"], serde_json::json!(["large", "body"]));
+}
+
+#[tokio::test]
+async fn the_slot_survives_a_failover() {
+    let db = Db::on_build("CURRENT", "").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY)").await;
+    db.run("capture add t --via logical").await;
+    let admin = db.connect_as("admin").await;
+    admin
+        .batch_execute("SELECT pg_create_physical_replication_slot('standby', true)")
+        .await
+        .unwrap();
+    let (standby, _link) = db.cluster().standby().await;
+    standby.configure("primary_slot_name = standby\nhot_standby_feedback = on\nsync_replication_slots = on\nwal_receiver_status_interval = 1");
+    standby.ctl(&["restart"]);
+    let copy = Db::open(standby.port, &db.name, Some(standby)).await;
+    let relay = db.relay(&Mode::Polling.to_stdout());
+    // The copy is kept only once the primary's slot has moved past what the standby started with.
+    crate::support::eventually("the standby has the slot", async || {
+        admin
+            .batch_execute("SELECT pg_current_xact_id(); SELECT pg_log_standby_snapshot()")
+            .await
+            .unwrap();
+        copy.value("SELECT count(*) = 1 FROM pg_replication_slots WHERE synced AND NOT temporary")
+            .await
+    })
+    .await;
+    db.exec("INSERT INTO t SELECT generate_series(1, 50)").await;
+    db.sees(50).await;
+    relay.stop().await;
+    db.exec("INSERT INTO t SELECT generate_series(51, 100)").await;
+    copy.until("SELECT count(*) = 100 FROM t").await;
+    db.cluster().ctl(&["stop", "-m", "immediate"]);
+    copy.cluster().ctl(&["promote"]);
+    copy.exec("INSERT INTO t SELECT generate_series(101, 150)").await;
+    let _relay = copy.relay(&Mode::Polling.to_stdout());
+    let ids = copy
+        .captured()
+        .await
+        .into_iter()
+        .map(|(_, change)| change["after"]["id"].as_i64().unwrap());
+    assert_eq!(Vec::from_iter(ids), Vec::from_iter(1..=150));
+    assert_eq!(copy.status().await["captures"][0]["state"], "ok");
+}
+
+#[tokio::test]
+async fn a_table_is_described_only_once_the_transaction_that_altered_it_is_visible() {
+    let db = Db::alone("").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY, secret text)").await;
+    db.run("capture add t --via logical --exclude secret").await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    db.slot_is_read().await;
+    db.cluster().configure("synchronous_standby_names = 'absent'\nsynchronous_commit = local");
+    db.cluster().ctl(&["reload"]);
+    db.until("current_setting('synchronous_standby_names') = 'absent'").await;
+    let writer = db.begin("SET synchronous_commit = on; ALTER TABLE t ADD later integer; INSERT INTO t VALUES (1, '', 2)").await;
+    let release = async {
+        db.until("SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'PgSleep'").await;
+        db.exec("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+            .await;
+    };
+    tokio::join!(writer.batch_execute("COMMIT"), release).0.unwrap();
+    assert_eq!(db.captured().await[0].1["after"], serde_json::json!({"id": 1, "later": 2}));
+}

@@ -9,7 +9,14 @@ use crate::support::{
     Broker, Db, Kind, Mode, Process, by_both_routes, eventually, example, port_of, setting, unique,
 };
 
-by_both_routes!(an_outbox_with_custom_column_names_publishes_only_inserts);
+by_both_routes!(
+    an_outbox_with_custom_column_names_publishes_only_inserts,
+    a_payload_arrives_byte_for_byte,
+    a_large_object_is_sent_as_its_content,
+);
+
+const COLUMNS: &str =
+    "id serial PRIMARY KEY, aggregatetype text DEFAULT 'Order', aggregateid text DEFAULT '7'";
 
 async fn an_outbox_with_custom_column_names_publishes_only_inserts(via: &str) {
     let db = Db::alone("").await;
@@ -37,6 +44,93 @@ async fn an_outbox_with_custom_column_names_publishes_only_inserts(via: &str) {
     );
     db.slot_is_read().await;
     assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 3);
+}
+
+async fn a_payload_arrives_byte_for_byte(via: &str) {
+    let db = Db::alone("").await;
+    let texts = [
+        r#"{"$type":"Paid","id":7,"sum":1.0e2}"#,
+        "{\r\n\t\"b\": \"é\",\n  \"a\": 1, \"a\": 2 }\n",
+        r#"["\u0000", "\ud800", "\u00e9"]"#,
+        "[1e131071,1e999999]",
+        " null",
+    ];
+    let broker = Broker::on(Kind::Kafka, &db, port_of("KAFKA"));
+    broker.create_topic(None).await;
+    broker.listen().await;
+    let _relay = db.relay(&format!(
+        "{}[sinks.raw]\ntype = 'kafka'\nbrokers = '127.0.0.1:{}'\ntopic = '{}'",
+        Mode::Polling.to_stdout(),
+        setting("KAFKA"),
+        broker.prefix
+    ));
+    let mut expected = Vec::new();
+    for (table, kind) in [("a", "json"), ("b", "text"), ("c", "varchar(99)")] {
+        db.exec(&format!("CREATE TABLE {table} ({COLUMNS}, payload {kind})")).await;
+        let insert = async || {
+            let insert = format!("INSERT INTO {table} (payload) SELECT unnest($1::text[])::{kind}");
+            db.client.execute(&insert, &[&&texts[..]]).await.unwrap();
+        };
+        insert().await;
+        db.run(&format!("capture add {table} --outbox --via {via} --backfill")).await;
+        insert().await;
+        // A trigger takes its slow way until it has been written again.
+        db.exec(&format!("ALTER TABLE {table} ADD extra integer")).await;
+        insert().await;
+        db.slot_is_read().await;
+        expected.extend(texts.repeat(3));
+    }
+    eventually("all have arrived", async || broker.seen().await.len() >= expected.len()).await;
+    let bodies =
+        broker.seen().await.into_iter().map(|seen| String::from_utf8(seen.body.unwrap()).unwrap());
+    assert_eq!(Vec::from_iter(bodies), expected);
+    let seen = db.sees(expected.len()).await;
+    assert!(seen.len() == expected.len() && seen[1].data == json!({"b": "é", "a": 2}));
+    assert!(
+        db.value::<bool>("SELECT count(*) = 9 FROM courier.stream WHERE payload -> 'sum' = '100'")
+            .await
+    );
+}
+
+async fn a_large_object_is_sent_as_its_content(via: &str) {
+    let db = Db::alone("").await;
+    db.exec(&format!("CREATE TABLE outbox ({COLUMNS}, payload oid)")).await;
+    db.run(&format!("capture add outbox --outbox --via {via}")).await;
+    db.exec(r#"INSERT INTO outbox (payload) VALUES (lo_from_bytea(0, '{"b":1,"a":2}')), (lo_from_bytea(0, '\xff00')), (12345)"#).await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let seen = db.sees(3).await;
+    let line = |at: usize| String::from_utf8_lossy(seen[at].body.as_ref().unwrap());
+    assert!(
+        line(0).ends_with(r#""data":{"b":1,"a":2}}"#)
+            && line(1).ends_with(r#""data_base64":"/wA="}"#),
+        "{seen:?}"
+    );
+    assert_eq!(
+        [&seen[2].headers["payload-left-out"], &seen[2].headers["large-object"]],
+        ["unreadable", "12345"]
+    );
+}
+
+#[tokio::test]
+async fn outboxes_in_the_wal_share_a_channel_in_commit_order() {
+    let db = Db::alone("").await;
+    for table in ["a", "b"] {
+        db.exec(&format!("CREATE TABLE {table} ({COLUMNS}, payload jsonb)")).await;
+        db.run(&format!("capture add {table} --outbox --via logical")).await;
+    }
+    let slow = db.begin("INSERT INTO a (payload) VALUES ('5')").await;
+    // The third is nested too deeply for the relay, which leaves it to the server.
+    let deep = format!("{}3{}", "[".repeat(110), "]".repeat(110));
+    for (table, payload) in [("b", "1"), ("a", "2"), ("b", &deep), ("a", "4")] {
+        db.exec(&format!("INSERT INTO {table} (payload) VALUES ('{payload}')")).await;
+    }
+    slow.batch_execute("INSERT INTO b (payload) VALUES ('6'); COMMIT").await.unwrap();
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let seen = db.sees(6).await;
+    assert_eq!(
+        String::from_iter(seen.iter().map(|seen| seen.data.to_string().replace(['[', ']'], ""))),
+        "123456"
+    );
 }
 
 /// Kafka Connect's key converters. Each is paired with the start of the line in

@@ -68,10 +68,13 @@ async fn replaying_the_changes_rebuilds_the_table(via: &str) {
     let operate = async {
         let add = format!("capture add t --via {via} --backfill");
         db.run(&format!("capture add t --via {via}")).await;
+        // By trigger, the backfill cannot finish while this row is locked.
         let blocker = db.begin("SELECT FROM t WHERE id = 3001 FOR UPDATE").await;
         let interrupted = db.command(&Vec::from_iter(add.split(' ')));
-        db.until("SELECT backfill_after = '{3000}' FROM courier.captures").await;
+        db.until("SELECT backfilled > 100 FROM courier.captures").await;
         drop((interrupted, blocker));
+        let is_finished = "SELECT backfill_until IS NULL FROM courier.captures";
+        let add = if db.value(is_finished).await { "capture list".into() } else { add };
         let relays = async {
             for _ in 0..3 {
                 let (_relay, had) = (db.relay(&Mode::Polling.to_stdout()), db.seen().len());
@@ -141,12 +144,9 @@ async fn captured_rows_match_to_jsonb(via: &str) {
     assert_eq!(captured.len(), 5);
     for (row, (channel, change)) in rows.iter().zip(&captured) {
         assert_eq!(channel, r#"My Shop.Order's %s:["2020-01-01T10:00:00+00:00", "é' "]"#);
-        assert!(
-            change["after"] == *row,
-            "{:.900}\n{:.900}",
-            change["after"].to_string(),
-            row.to_string()
-        );
+        let large = row["large"].as_str().unwrap();
+        let [after, row] = [&change["after"], row].map(|row| row.to_string().replace(large, "…"));
+        assert_eq!(after, row);
     }
     assert_eq!(captured[3].1["after"]["j"], json!(["\\u0000", "\\u0000"]));
     assert!(captured[3].1["after"].get("large").is_none_or(Value::is_string));
@@ -188,16 +188,17 @@ async fn keys_columns_and_partitions_may_change(via: &str) {
     db.run("capture remove t").await;
     db.exec("INSERT INTO t VALUES ('d', 4)").await;
     let left = "SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication)
-                     + (SELECT count(*) FROM pg_trigger WHERE tgfoid = 'courier.capture_change'::regproc) + (SELECT count(*) FROM courier.captures)";
+                     + (SELECT count(*) FROM pg_trigger WHERE tgname LIKE '!%')
+                     + (SELECT count(*) FROM pg_proc WHERE starts_with(proname, 'capture_change_')) + (SELECT count(*) FROM courier.captures)";
     assert_eq!((db.value::<i64>(left).await, db.captured().await.len()), (0, 8));
 }
 
 async fn adding_a_capture_never_blocks_writers_for_long(via: &str) {
     let db = Db::alone("").await;
-    db.exec("CREATE TABLE first (id integer PRIMARY KEY); CREATE TABLE t (id serial PRIMARY KEY); CREATE TABLE keyless (n integer); INSERT INTO keyless VALUES (1)").await;
+    db.exec("CREATE TABLE first (id integer PRIMARY KEY); CREATE TABLE t (id serial PRIMARY KEY)")
+        .await;
     db.run(&format!("capture add first --via {via}")).await;
     for (table, reason) in [
-        ("keyless", "no primary key"),
         ("missing", "no table"),
         ("t --exclude id", "cannot be left out"),
         ("t --exclude nope", "no column nope"),
@@ -208,7 +209,6 @@ async fn adding_a_capture_never_blocks_writers_for_long(via: &str) {
             "{table}"
         );
     }
-    db.exec("UPDATE keyless SET n = 2").await;
     let slow = db.begin("INSERT INTO t DEFAULT VALUES").await;
     let adding = db.command(&["capture", "add", "t", "--via", via]);
     // `capture add` is waiting for the slow transaction's lock. If it never withdrew its request,

@@ -1,9 +1,6 @@
 //! Dumps, restores, role settings and access levels.
 
-use std::path::Path;
-use std::process::Command;
-
-use crate::support::{Cluster, Db, Dump, Mode, Process, pg_command, setting, unique};
+use crate::support::{Cluster, Db, Dump, Mode, Process, pg_command, unique};
 use crate::upgrade::release;
 
 const EPOCH: &str = "SELECT epoch FROM courier.publish('a', '1')";
@@ -94,23 +91,7 @@ async fn doctor_fails_if_publishing_would() {
 
 #[tokio::test]
 async fn a_roles_transaction_timeout_stops_no_command_or_relay() {
-    let (cluster, programs) = (Cluster::without_data(), setting("CURRENT_PG_BIN"));
-    let program = |name: &str| Command::new(Path::new(&programs).join(name));
-    cluster.run(program("initdb").args([
-        "-D",
-        "data",
-        "-U",
-        "admin",
-        "-A",
-        "trust",
-        "-E",
-        "UTF8",
-        "--no-sync",
-    ]));
-    cluster.configure("listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nwal_level = logical\nfsync = off");
-    cluster.run(program("pg_ctl").args(["-D", "data", "-w", "-l", "log", "start"]));
-    let url = format!("postgres://admin@127.0.0.1:{}/postgres", cluster.port);
-    cluster.run(program("psql").args([&url, "-c", "CREATE ROLE app LOGIN REPLICATION"]));
+    let cluster = Cluster::of_build("CURRENT", "");
     let db = Db::create(cluster.port, Some(cluster)).await;
     db.exec("CREATE TABLE orders AS SELECT 1 AS id; ALTER TABLE orders ADD PRIMARY KEY (id)").await;
     let blocker = db.begin("SELECT pg_current_xact_id()").await;

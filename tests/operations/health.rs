@@ -177,17 +177,19 @@ async fn a_capture_that_sees_nothing_is_reported(via: &str) {
     let db = Db::alone("").await;
     db.exec("CREATE TABLE orders (id serial PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF orders DEFAULT").await;
     db.run(&format!("capture add orders --via {via}")).await;
-    let listener = Listener::start(&db, &Mode::Polling.to_stdout()).await;
     // Neither change is one that `status` knows to look for.
     let blind = match via {
         "trigger" => {
-            "CREATE OR REPLACE FUNCTION courier.capture_change() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'"
+            "CREATE OR REPLACE FUNCTION courier.is_unaltered(relation regclass, digest bigint, version integer) RETURNS boolean
+                 LANGUAGE sql AS 'SELECT false';
+             CREATE OR REPLACE FUNCTION courier.publish_row(
+                 spec jsonb, changed oid, operation text, old_row anyelement, new_row anyelement, superseded boolean
+             ) RETURNS void LANGUAGE sql AS ''"
         }
-        _ => {
-            "ALTER PUBLICATION \"pgcourier_courier tables\" SET (publish_via_partition_root = false)"
-        }
+        _ => "UPDATE courier.capture_slot SET commit_lsn = 'FF/0'",
     };
     db.exec(blind).await;
+    let listener = Listener::start(&db, &Mode::Polling.to_stdout()).await;
     eventually("the capture is reported", async || {
         db.connect().await.batch_execute("INSERT INTO orders DEFAULT VALUES").await.unwrap();
         db.run("status").await.contains("has captured nothing")

@@ -13,6 +13,8 @@ use super::{Proxy, free_port, scratch, setting};
 pub struct Cluster {
     pub port: u16,
     directory: TempDir,
+    /// The directory of its programs, unless it is of the version under test.
+    programs: Option<PathBuf>,
 }
 
 /// One of PostgreSQL's programs, of the version under test.
@@ -35,18 +37,43 @@ impl Cluster {
         cluster
     }
 
+    /// Starts a cluster of another build: `OLDEST`, `CURRENT` or `POSTGIS`.
+    pub fn of_build(build: &str, settings: &str) -> Self {
+        let mut cluster = Self::without_data();
+        cluster.programs = Some(setting(&format!("{build}_PG_BIN")).into());
+        let options = "-D data -U admin -A trust -E UTF8 --locale=C --no-sync";
+        cluster.run(cluster.program("initdb").args(options.split(' ')));
+        let usual = "listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nwal_level = logical\nfsync = off";
+        cluster.configure(&format!("{usual}\n{settings}"));
+        cluster.ctl(&["start"]);
+        let url = format!("postgres://admin@127.0.0.1:{}/postgres", cluster.port);
+        cluster.run(cluster.program("psql").args([
+            &url,
+            "-c",
+            "CREATE ROLE app LOGIN REPLICATION",
+        ]));
+        cluster
+    }
+
+    fn program(&self, name: &str) -> Command {
+        self.programs
+            .as_ref()
+            .map_or_else(|| pg_command(name), |programs| Command::new(programs.join(name)))
+    }
+
     /// A cluster with only a directory and a port. Run `initdb` or `pg_basebackup` to create
     /// `data`.
     pub fn without_data() -> Self {
         let directory = scratch();
         give_to_server(directory.path()).unwrap();
-        Self { port: free_port(), directory }
+        Self { port: free_port(), directory, programs: None }
     }
 
     /// A streaming standby, whose link to the primary runs through the proxy.
     pub async fn standby(&self) -> (Self, Proxy) {
-        let (standby, link) = (Self::without_data(), Proxy::to(self.port).await);
-        standby.run(pg_command("pg_basebackup").args([
+        let (mut standby, link) = (Self::without_data(), Proxy::to(self.port).await);
+        standby.programs.clone_from(&self.programs);
+        standby.run(self.program("pg_basebackup").args([
             "-D",
             "data",
             "-R",
@@ -57,7 +84,7 @@ impl Cluster {
             &format!("postgres://admin@127.0.0.1:{}", self.port),
         ]));
         let conninfo = format!(
-            "primary_conninfo = 'host=127.0.0.1 port={} user=admin application_name=standby'",
+            "primary_conninfo = 'host=127.0.0.1 port={} user=admin dbname=postgres application_name=standby'",
             link.port
         );
         std::fs::write(standby.data().join("postgresql.auto.conf"), conninfo).unwrap();
@@ -81,7 +108,7 @@ impl Cluster {
 
     /// Runs `pg_ctl` and waits for it.
     pub fn ctl(&self, arguments: &[&str]) {
-        self.run(pg_command("pg_ctl").args(["-D", "data", "-w", "-l", "log"]).args(arguments));
+        self.run(self.program("pg_ctl").args(["-D", "data", "-w", "-l", "log"]).args(arguments));
     }
 
     /// Runs `command` as the server's user, beside the data directory.
@@ -107,7 +134,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         let _ = self
-            .as_server(pg_command("pg_ctl").args(["stop", "-D", "data", "-w", "-m", "immediate"]))
+            .as_server(self.program("pg_ctl").args(["stop", "-D", "data", "-w", "-m", "immediate"]))
             .output();
     }
 }

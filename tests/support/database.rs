@@ -63,6 +63,20 @@ impl Db {
         Self::create(cluster.port, Some(cluster)).await.migrated().await
     }
 
+    /// Like [`Self::alone`], on [another build](Cluster::of_build) of PostgreSQL.
+    pub async fn on_build(build: &str, settings: &str) -> Self {
+        let cluster = Cluster::of_build(build, settings);
+        Self::create(cluster.port, Some(cluster)).await.migrated().await
+    }
+
+    /// A WIN1252 database on a cluster of its own, with no schema.
+    pub async fn western() -> Self {
+        let cluster = Cluster::start("");
+        let create = "CREATE DATABASE western OWNER app ENCODING WIN1252 TEMPLATE template0";
+        connect(cluster.port, "admin", "postgres").await.batch_execute(create).await.unwrap();
+        Self::open(cluster.port, "western", Some(cluster)).await
+    }
+
     pub async fn create(port: u16, cluster: Option<Cluster>) -> Self {
         let name = unique();
         let admin = connect(port, "admin", "postgres").await;
@@ -209,6 +223,16 @@ impl Db {
             .iter()
             .map(|row| (row.get(0), row.get(1)))
             .collect()
+    }
+
+    /// Waits until the trigger function of every capture has been written for its table as it is now.
+    pub async fn triggers_are_current(&self) {
+        self.until(
+            "SELECT count(*) = 0 FROM courier.captures WHERE via = 'trigger' AND NOT EXISTS (
+                 SELECT FROM pg_trigger JOIN pg_proc f ON f.oid = tgfoid
+                 WHERE tgrelid = relation AND strpos(prosrc, courier.columns_digest(relation)::text) > 0)",
+        )
+        .await;
     }
 
     /// Starts a relay with this configuration. All relays of a `Db` share their standard output.

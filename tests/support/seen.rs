@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 #[derive(Clone, Debug, Default)]
 pub struct Seen {
@@ -26,15 +27,19 @@ pub struct Seen {
 impl Seen {
     /// Reads the raw format if the headers say so, and otherwise an envelope.
     pub fn new(topic: &str, headers: BTreeMap<String, String>, body: Option<&[u8]>) -> Self {
-        let json: Value =
-            body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
         let seen = Self { topic: topic.into(), body: body.map(Into::into), ..Self::default() };
         if let Some(id) = headers.get("courier-id") {
             let offset = headers.get("courier-offset").map(|offset| offset.parse().unwrap());
             let (channel, epoch) =
                 (headers["courier-channel"].clone(), headers.get("courier-epoch").cloned());
-            return Self { id: id.clone(), channel, offset, epoch, data: json, headers, ..seen };
+            let data = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
+            return Self { id: id.clone(), channel, offset, epoch, data, headers, ..seen };
         }
+        // Field by field, because a payload can have a number or an escape that `Value` refuses.
+        let fields: BTreeMap<String, &RawValue> =
+            body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
+        let parse = |raw: &RawValue| serde_json::from_str::<Value>(raw.get()).unwrap_or_default();
+        let json = Value::from_iter(fields.into_iter().map(|(name, raw)| (name, parse(raw))));
         let text = |name: &str| json[name].as_str().map(String::from);
         Self {
             id: text("id").unwrap_or_default(),

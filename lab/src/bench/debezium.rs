@@ -13,7 +13,7 @@ use crate::process::{Process, sleep};
 use crate::{brokers, peers};
 
 /// With its default settings, Debezium waits up to 500 ms between polls and sends small batches.
-const TUNING: &str = "max.batch.size=8192
+pub const TUNING: &str = "max.batch.size=8192
     max.queue.size=32768
     max.queue.size.in.bytes=67108864
     poll.interval.ms=5

@@ -9,6 +9,7 @@ use futures_util::stream::LocalBoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use nix::sys::signal::Signal;
 use rdkafka::Message;
+use rdkafka::consumer::StreamConsumer;
 use tokio_postgres::{AsyncMessage, NoTls};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -19,10 +20,10 @@ use crate::{brokers, postgres};
 
 const WRITERS: usize = 8;
 /// A load's name, the microseconds between its commits, and the number of commits.
-type Load = (&'static str, u64, usize);
-const LOADS: [Load; 2] = [("idle", 71_000, 151), ("1,000/s", 1000, 6000)];
+pub type Load = (&'static str, u64, usize);
+pub const LOADS: [Load; 2] = [("idle", 71_000, 151), ("1,000/s", 1000, 6000)];
 /// Until a JVM has JIT-compiled its code for small requests, each takes three times as long.
-const WARM_UP: [Load; 1] = [("", 1000, 30_000)];
+pub const WARM_UP: [Load; 1] = [("", 1000, 30_000)];
 
 /// In these statements `$n` stands for the message's number, which the payload carries as `#123#`.
 const PUBLISH: &str = "SELECT courier.publish('orders:' || $n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
@@ -30,10 +31,17 @@ const NOTIFY: &str = "INSERT INTO plain VALUES ($n); SELECT pg_notify('floor', '
 const INSERT: &str = "INSERT INTO outbox (aggregateid, payload) VALUES ($n % 10000, jsonb_build_object('n', '#' || $n || '#', 'note', repeat('x', 230)))";
 
 /// The numbers that a subscriber sees.
-type Arrivals<'a> = LocalBoxStream<'a, Result<usize>>;
+pub type Arrivals<'a> = LocalBoxStream<'a, Result<usize>>;
 
 fn number_in(body: &[u8]) -> Result<usize> {
     Ok(str::from_utf8(body)?.split('#').nth(1).context("a message has no number")?.parse()?)
+}
+
+/// Skips records without a number, such as those from Debezium's warm-up.
+pub fn numbers_from(consumer: &StreamConsumer) -> Arrivals<'_> {
+    let numbers =
+        consumer.stream().map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
+    numbers.try_filter_map(async |number| Ok(number)).boxed_local()
 }
 
 pub async fn run(testbed: &Testbed) -> Result<()> {
@@ -51,13 +59,7 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
         .into_on_message()
         .map(|message| number_in(message.get_payload_bytes()))
         .boxed_local();
-    // Skip records without a number: Debezium's topic starts with those from its warm-up.
-    let [mut from_kafka, mut from_debezium] = consumers.each_ref().map(|consumer| {
-        let numbers = consumer
-            .stream()
-            .map(|record| Ok(number_in(record?.payload().unwrap_or_default()).ok()));
-        numbers.try_filter_map(async |number| Ok(number)).boxed_local()
-    });
+    let [mut from_kafka, mut from_debezium] = consumers.each_ref().map(numbers_from);
     for run in 0..=testbed.runs {
         let (for_redis, for_kafka) =
             if run == 0 { (&[][..], &WARM_UP[..]) } else { (&LOADS[..], &LOADS[..]) };
@@ -108,7 +110,7 @@ async fn forward(
     Ok((client, task))
 }
 
-async fn measure(
+pub async fn measure(
     testbed: &Testbed,
     route: &str,
     statement: &str,

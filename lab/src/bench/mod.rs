@@ -3,6 +3,8 @@
 
 mod backlog;
 mod broker_alone;
+mod capture;
+mod connect;
 mod counts;
 mod debezium;
 mod idle;
@@ -27,24 +29,29 @@ enum Part {
     /// More relays, and more sinks
     Growth,
     Wal,
+    /// Captured tables and outboxes, and backfills
+    Capture,
     Latency,
     Publish,
     /// Idling, starting, and replacing a leader
     Rest,
     /// Ten times the usual size; only if named
     Scale,
+    /// The capture part at ten times its usual size; only if named
+    CaptureScale,
 }
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to measure [default: all but scale]
+    /// What to measure [default: all but scale and capture-scale]
     parts: Vec<Part>,
     /// How many messages a backlog has
     #[arg(long, default_value_t = 1_000_000)]
     rows: u64,
     #[arg(long, default_value_t = 5)]
     runs: usize,
-    /// Measure only these backlog rows: copy, debezium, or a sink such as stdout or kafka-once
+    /// Measure only these rows. Of a backlog: copy, debezium, or a sink such as stdout or kafka-once.
+    /// Of capture: changes, outbox, backfill, delay, insert, and debezium to compare with
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Draw the backlog's figures into this SVG file
@@ -62,8 +69,9 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    let is_usual = |part| ![Part::Scale, Part::CaptureScale].contains(&part);
     let wants =
-        |part| options.parts.contains(&part) || (options.parts.is_empty() && part != Part::Scale);
+        |part| options.parts.contains(&part) || (options.parts.is_empty() && is_usual(part));
     let baseline = options.baseline.as_deref();
     if let Some(path) = baseline {
         ensure!(
@@ -119,6 +127,19 @@ pub async fn run(options: Options) -> Result<()> {
         }
         if wants(Part::Wal) {
             backlog::from_wal(&testbed, Shape::usual(rows.min(1_000_000) / 5)).await?;
+        }
+        if wants(Part::Capture) {
+            capture::run(&testbed, "", rows / 2, testbed.runs, &only).await?;
+        }
+        if wants(Part::CaptureScale) {
+            capture::run(
+                &testbed,
+                "ten times: ",
+                rows * 5,
+                1,
+                &["changes", "outbox", "backfill", "debezium"],
+            )
+            .await?;
         }
         if wants(Part::Latency) {
             latency::run(&testbed).await?;

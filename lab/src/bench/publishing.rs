@@ -60,6 +60,28 @@ async fn centrifugo(testbed: &Testbed) -> Result<Process> {
     Ok(server)
 }
 
+/// Runs `statement`, in which `:c` is a random number up to 10,000. Returns the transactions a second, and
+/// how many there were.
+pub async fn pgbench(testbed: &Testbed, statement: &str, seconds: u32) -> Result<(f64, f64)> {
+    let script = format!("\\set c random(1, 10000)\n{};", statement.replace(":c", "(:c)"));
+    let mut pgbench = postgres::program("pgbench")?;
+    pgbench
+        .args(format!("-n -M prepared -c 32 -j 2 -T {seconds} -f").split(' '))
+        .arg(testbed.file("script.sql", &script)?)
+        .arg(postgres::url(testbed.database.port));
+    let printed = output(pgbench).await?;
+    let figure = |label| {
+        printed
+            .split_once(label)
+            .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok())
+    };
+    ensure!(
+        figure("failed transactions: ").is_none_or(|failed| failed == 0.0),
+        "{statement} failed"
+    );
+    figure("tps = ").zip(figure("actually processed: ")).context("pgbench printed no result")
+}
+
 pub async fn run(testbed: &Testbed) -> Result<()> {
     testbed.reset(8).await?;
     testbed
@@ -83,39 +105,15 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
             "Centrifugo" => Some(centrifugo(testbed).await?),
             _ => None,
         };
-        let script = testbed.file(
-            "script.sql",
-            &format!(
-                "\\set c random(1, 10000)\n{};",
-                statement.replace("$p", PAYLOAD).replace(":c", "(:c)")
-            ),
-        )?;
-        let mut pgbench = postgres::program("pgbench")?;
-        pgbench
-            .args("-n -M prepared -c 32 -j 2 -T".split(' '))
-            .args([if run == 0 { "3" } else { "8" }, "-f"])
-            .arg(script)
-            .arg(postgres::url(testbed.database.port));
         let wal = testbed.number("pg_current_wal_insert_lsn() - '0/0'").await?;
-        let printed = output(pgbench).await?;
-        let figure = |label| {
-            printed
-                .split_once(label)
-                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok())
-        };
-        let (rate, count) = figure("tps = ")
-            .zip(figure("actually processed: "))
-            .context("pgbench printed no result")?;
+        let seconds = if run == 0 { 3 } else { 8 };
+        let (rate, count) = pgbench(testbed, &statement.replace("$p", PAYLOAD), seconds).await?;
         let wal = testbed.number("pg_current_wal_insert_lsn() - '0/0'").await? - wal;
         if read_by == RELAY {
             testbed
                 .until(&format!("SELECT sum(delivered) >= {count} FROM courier.cursors"))
                 .await?;
         }
-        ensure!(
-            figure("failed transactions: ").is_none_or(|failed| failed == 0.0),
-            "{name} failed"
-        );
         if let Some(reader) = &mut reader {
             reader.end(Signal::SIGKILL).await?;
         }

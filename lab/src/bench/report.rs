@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 /// A measurement, the measurements to compare it with (the lowest counts), and the goal for the
 /// ratio.
-const GOALS: [(&str, &[&str], &str); 20] = [
+const GOALS: [(&str, &[&str], &str); 29] = [
     ("kafka", &["debezium"], "5 or more"),
     ("kafka-once", &["kafka"], "0.7 or more"),
     ("stdout", &["copy"], "0.7 or more"),
@@ -26,6 +26,15 @@ const GOALS: [(&str, &[&str], &str); 20] = [
     ("publish", &["cf_map_publish"], "3 or more"),
     ("publish", &["plain INSERT"], "0.5 or more"),
     ("kafka: memory", &["debezium: memory"], "0.17 or less"),
+    ("changes", &["changes, Debezium"], "2 or more"),
+    ("outbox", &["outbox, Debezium"], "1.5 or more"),
+    ("backfill via logical", &["backfill, Debezium"], "1.5 or more"),
+    ("backfill via trigger", &["backfill, Debezium"], "1 or more"),
+    ("INSERT, captured by trigger", &["INSERT, not captured"], "0.42 or more"),
+    ("ten times: changes", &["ten times: changes, Debezium"], "2 or more"),
+    ("ten times: outbox", &["ten times: outbox, Debezium"], "1.5 or more"),
+    ("ten times: backfill via logical", &["ten times: backfill, Debezium"], "1.5 or more"),
+    ("ten times: backfill via trigger", &["ten times: backfill, Debezium"], "1 or more"),
 ];
 
 /// The prefix of a measurement's name when it was taken with the baseline binary.

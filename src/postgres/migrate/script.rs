@@ -47,6 +47,7 @@ const MIGRATIONS: &[Migration] = &[
     Migration { file: embed!("0020_relays"), oldest_relay: 1 },
     Migration { file: embed!("0021_replay"), oldest_relay: 1 },
     Migration { file: embed!("0022_health"), oldest_relay: 1 },
+    Migration { file: embed!("0023_capture"), oldest_relay: 1 },
 ];
 
 /// The current functions and views. A file comes after those that its views and its `LANGUAGE sql`
@@ -64,9 +65,16 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/reading"),
     embed!("definitions/timers"),
     embed!("definitions/maintenance"),
+    embed!("definitions/capture_catalog"),
+    embed!("definitions/capture_values"),
     embed!("definitions/capture"),
+    embed!("definitions/capture_trigger"),
+    embed!("definitions/capture_append"),
     embed!("definitions/capture_logical"),
+    embed!("definitions/capture_backfill"),
+    embed!("definitions/capture_health"),
     embed!("definitions/capture_setup"),
+    embed!("definitions/capture_first_release"),
     embed!("definitions/replay"),
     embed!("definitions/discards"),
     embed!("definitions/reshard"),

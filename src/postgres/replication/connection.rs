@@ -2,18 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{
     ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
 };
-use postgres_protocol::message::backend::{AuthenticationSaslBody, ErrorFields, Message};
+use postgres_protocol::message::backend::{
+    AuthenticationSaslBody, ErrorFields, ErrorResponseBody, Message,
+};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::config::ChannelBinding as Binding;
 use tokio_postgres::error::SqlState;
+use tokio_postgres::types::PgLsn;
 
 use crate::postgres::dial::{Stream, dial};
 use crate::postgres::{Client, Connector, DETECT_DISCONNECT, NO_TRANSACTION_TIMEOUT, Pool};
@@ -49,6 +52,11 @@ pub(crate) async fn obstacle_to_replication(client: &Client) -> Result<Option<(S
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct MissingObject(String);
+
+/// The server cannot turn a value into text, and will fail in the same way whenever it reaches it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Undecodable(String);
 
 /// A walsender session on the host that the SQL connections use.
 pub(crate) struct Replication {
@@ -176,9 +184,11 @@ impl Replication {
         }
     }
 
-    /// Starts streaming from `slot`, with these `options` for pgoutput.
-    pub(crate) async fn start(&mut self, slot: &str, options: &str) -> Result<()> {
-        let command = format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})");
+    /// Starts streaming from `slot`, with these `options` for pgoutput. Transactions that committed
+    /// before `from`, or before the position that was last confirmed, are left out.
+    pub(crate) async fn start(&mut self, slot: &str, from: u64, options: &str) -> Result<()> {
+        let from = PgLsn::from(from);
+        let command = format!("START_REPLICATION SLOT {slot} LOGICAL {from} ({options})");
         frontend::query(&command, &mut self.output)?;
         while self.exchange().await?.is_some() {}
         Ok(())
@@ -191,7 +201,7 @@ impl Replication {
                 Some(Message::CopyData(data)) => return Ok(data.into_bytes()),
                 Some(Message::ParameterStatus(_)) => {}
                 // PostgreSQL 18 only warns of a missing publication, and then sends none of its rows.
-                Some(Message::NoticeResponse(notice)) => bail!(text_of(notice.fields())?),
+                Some(Message::NoticeResponse(notice)) => bail!(field(notice.fields(), b'M')?),
                 _ => bail!("the server ended replication"),
             }
         }
@@ -228,15 +238,7 @@ impl Replication {
                 }
             } else if let Some(message) = Message::parse(&mut self.input)? {
                 let Message::ErrorResponse(error) = message else { return Ok(Some(message)) };
-                let text = text_of(error.fields())?;
-                let undefined = SqlState::UNDEFINED_OBJECT.code().as_bytes();
-                match error
-                    .fields()
-                    .any(|field| Ok((field.type_(), field.value_bytes()) == (b'C', undefined)))?
-                {
-                    true => bail!(MissingObject(text)),
-                    false => bail!(text),
-                }
+                return Err(server_error(&error)?);
             }
             if self.input.is_empty() && self.input.try_reclaim(16 * READ_SIZE) {
                 // Frees the buffer after a large row has made it grow.
@@ -253,7 +255,20 @@ impl Replication {
     }
 }
 
-fn text_of(mut fields: ErrorFields<'_>) -> Result<String> {
-    let message = fields.find(|field| Ok(field.type_() == b'M'))?;
-    Ok(message.map(|field| String::from_utf8_lossy(field.value_bytes()).into()).unwrap_or_default())
+fn server_error(error: &ErrorResponseBody) -> Result<anyhow::Error> {
+    let (text, code) = (field(error.fields(), b'M')?, field(error.fields(), b'C')?);
+    // The classes "data exception" and "program limit exceeded", raised while the plugin was running.
+    let is_about_a_value = ["22", "54"].iter().any(|class| code.starts_with(class))
+        && field(error.fields(), b'W')?.contains("pgoutput");
+    Ok(match code == SqlState::UNDEFINED_OBJECT.code() {
+        true => MissingObject(text).into(),
+        false if is_about_a_value => Undecodable(text).into(),
+        false => anyhow!(text),
+    })
+}
+
+/// One field of an error or a notice, or an empty string if it has none.
+fn field(mut fields: ErrorFields<'_>, tag: u8) -> Result<String> {
+    let found = fields.find(|field| Ok(field.type_() == tag))?;
+    Ok(found.map(|field| String::from_utf8_lossy(field.value_bytes()).into()).unwrap_or_default())
 }

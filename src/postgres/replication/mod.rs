@@ -3,5 +3,7 @@
 mod connection;
 mod receive;
 
-pub(crate) use connection::{MissingObject, Replication, SILENCE, obstacle_to_replication};
+pub(crate) use connection::{
+    MissingObject, Replication, SILENCE, Undecodable, obstacle_to_replication,
+};
 pub(crate) use receive::{Consumer, receive};

@@ -22,7 +22,7 @@ pub(crate) trait Consumer: Send {
     fn confirmed(&self) -> u64;
 
     /// Whether to [`flush`](Self::flush) before taking `frame`.
-    fn must_flush_before(&self, _frame: &Frame<'_>) -> bool {
+    fn must_flush_before(&mut self, _frame: &Frame<'_>) -> bool {
         false
     }
 

@@ -1,18 +1,28 @@
-//! Publishing the existing rows of a captured table, one step at a time. The work is done by
-//! `backfill_step` in `migrations/definitions/capture_setup.sql`.
+//! The steps of a backfill, which `migrations/definitions/capture_backfill.sql` explains.
 //!
-//! [`step`] uses a prepared statement, so the connection must not be a transaction pooler's.
+//! They use session locks and settings, so the connection must not be a transaction pooler's.
 
-use anyhow::Result;
-use tokio_postgres::types::Type;
+use anyhow::{Result, bail};
+use serde_json::Value;
+use tokio_postgres::CopyOutStream;
+use tokio_postgres::types::{PgLsn, Type};
 
-use crate::postgres::Client;
+use crate::postgres::{Client, Params};
+use crate::store::capture::built::{Built, TAKE_POSITIONS};
+use crate::store::capture::slot::{TEXT_FORMATS, WATERMARK};
 
-/// How far a backfill has got.
-pub(crate) struct Step {
-    /// The rows published since the backfill began, including those of an interrupted command.
-    pub(crate) published: u64,
-    pub(crate) finished: bool,
+/// Identifies a row of `backfill_ranges`.
+pub(crate) type RangeId = i64;
+
+/// The result of the SQL function `describe_range`.
+pub(crate) struct Range {
+    pub(crate) id: RangeId,
+    pub(crate) description: Value,
+    /// `txid` and `time`.
+    pub(crate) source: Value,
+    query: String,
+    careful_query: String,
+    storage: String,
 }
 
 /// Estimates the rows in the captured table and its partitions, from PostgreSQL's statistics.
@@ -25,11 +35,102 @@ pub(crate) async fn estimate_rows(client: &Client, capture: &str) -> Result<u64>
     Ok(client.ask(sql, &[(&capture, Type::TEXT)]).await?[0].get::<_, i64>(0) as u64)
 }
 
-/// Publishes up to `max_rows` more rows, and starts a backfill if none is in progress.
-///
-/// Fails with a lock error if the application has locked one of those rows.
-pub(crate) async fn step(client: &Client, capture: &str, max_rows: i32) -> Result<Step> {
-    let sql = "SELECT * FROM @schema@.backfill_step($1, $2)";
-    let row = client.query_one(sql, &[&capture, &max_rows]).await?;
-    Ok(Step { published: row.get::<_, i64>(0) as u64, finished: row.get(1) })
+async fn configure(client: &Client, capture: &str) -> Result<()> {
+    client
+        .batch(&format!(
+            "{TEXT_FORMATS}; SET row_security = off; SET enable_sort = off; SET jit = off"
+        ))
+        .await?;
+    let sql = "SELECT set_config('search_path', @schema@.backfill_search_path($1), false)";
+    client.query(sql, &[&capture]).await.map(drop)
+}
+
+/// Starts or resumes a backfill, once no other command is running one of this capture. Returns the ranges
+/// that are left.
+pub(crate) async fn begin(client: &Client, capture: &str) -> Result<Vec<RangeId>> {
+    configure(client, capture).await?;
+    client
+        .query("SELECT pg_advisory_lock(@schema@.lock_key('backfill ' || $1))::text", &[&capture])
+        .await?;
+    let ranges = client.query("SELECT @schema@.begin_backfill($1)", &[&capture]).await?;
+    Ok(ranges.iter().map(|row| row.get(0)).collect())
+}
+
+/// Prepares a connection from the pool for the functions below.
+pub(crate) async fn join(client: &Client, capture: &str) -> Result<()> {
+    configure(client, capture).await?;
+    let sql = "SELECT pg_advisory_lock_shared(@schema@.lock_key('backfill ranges ' || $1))::text";
+    client.query(sql, &[&capture]).await?;
+    // The timeout is well below the time after which PostgreSQL looks for a deadlock, by default.
+    client.batch("SET lock_timeout = '200ms'; SET synchronous_commit TO DEFAULT").await
+}
+
+/// Cuts about `rows` rows off the start of `range`. Returns `range` itself if it has no more than that.
+pub(crate) async fn cut(client: &Client, range: RangeId, rows: i32) -> Result<RangeId> {
+    Ok(client.query_one("SELECT @schema@.cut_range($1, $2)", &[&range, &rows]).await?.get(0))
+}
+
+pub(crate) async fn describe(client: &Client, id: RangeId) -> Result<Range> {
+    let row = client.query_one("SELECT * FROM @schema@.describe_range($1)", &[&id]).await?;
+    Ok(Range {
+        id,
+        description: row.try_get("description")?,
+        source: row.get("source"),
+        query: row.get("query"),
+        careful_query: row.get("careful_query"),
+        storage: row.get("storage"),
+    })
+}
+
+/// Each row's version and columns, as a line of COPY's text format in the database's own encoding.
+pub(crate) async fn read(client: &Client, range: &Range) -> Result<CopyOutStream> {
+    Ok(client
+        .raw
+        .copy_out(&format!("COPY ({}) TO STDOUT (ENCODING 'SQL_ASCII')", range.query))
+        .await?)
+}
+
+/// Each row's version, and its columns as one JSON object. Unlike [`read`], this works for any value.
+pub(crate) async fn read_as_json(client: &Client, range: &Range) -> Result<CopyOutStream> {
+    Ok(client.raw.copy_out(&format!("COPY ({}) TO STDOUT", range.careful_query)).await?)
+}
+
+/// Writes a watermark to the WAL, and returns its position.
+pub(crate) async fn write_watermark(client: &Client) -> Result<PgLsn> {
+    let sql = "SELECT pg_logical_emit_message(true, $1, ''), set_config('synchronous_commit', 'local', true)";
+    Ok(client.query_one(sql, &[&WATERMARK]).await?.get(0))
+}
+
+/// Whether all changes before `watermark` are in the stream. Fails if they never will be.
+pub(crate) async fn has_passed(client: &Client, watermark: PgLsn) -> Result<bool> {
+    // The first release's relay saves no position for a watermark, but it does confirm one.
+    let sql = "SELECT commit_lsn >= $1 OR confirmed_flush_lsn >= $1 FROM @schema@.capture_slot
+               JOIN @schema@.capture_slot_state USING (name) WHERE NOT lost";
+    match client.query(sql, &[&watermark]).await?.pop() {
+        Some(row) => Ok(row.get::<_, Option<bool>>(0) == Some(true)),
+        None => bail!("the capture's replication slot is lost"),
+    }
+}
+
+/// Publishes a range's rows, and returns how many the backfill has published so far. Returns `None` if the
+/// range must be read again, and fails with a lock error if the application has locked one of its rows.
+pub(crate) async fn append(
+    client: &Client,
+    range: &Range,
+    row_versions: &[i64],
+    mut messages: Built,
+) -> Result<Option<u64>> {
+    let positions: Vec<i64> =
+        client.query_one(TAKE_POSITIONS, &[&messages.positions_needed()]).await?.get(0);
+    let column_types = messages.set_positions(&positions)?;
+    let sql = "SELECT @schema@.append_range($1, $2, $3, $4, $5, $6)";
+    let params: Params<'_> = &[
+        &range.id,
+        &range.storage,
+        &row_versions,
+        &messages,
+        &messages.has_drafts(),
+        &column_types,
+    ];
+    Ok(client.query_one(sql, params).await?.get::<_, Option<i64>>(0).map(|count| count as u64))
 }

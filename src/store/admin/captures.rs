@@ -26,7 +26,7 @@ impl Spec {
         self.0.get("outbox").is_some()
     }
 
-    pub(crate) fn has_primary_key(&self) -> bool {
+    pub(crate) fn has_key(&self) -> bool {
         self.0["key"][0].is_string()
     }
 
@@ -133,4 +133,14 @@ pub(crate) async fn add(client: &Client, table: &str, via: &str, spec: &Spec) ->
 /// Ends the capture called `name`. This may lock its table for a moment.
 pub(crate) async fn remove(client: &Client, name: &str) -> Result<()> {
     client.ask("SELECT @schema@.remove_capture($1)::text", &[(&name, Type::TEXT)]).await.map(drop)
+}
+
+/// Clears the alarm about changes that the capture has missed, and returns whether it had one.
+pub(crate) async fn accept_missed_changes(
+    client: &Client,
+    name: &str,
+    removed_partitions: bool,
+) -> Result<bool> {
+    let sql = "SELECT @schema@.accept_missed_changes($1, $2) IS true";
+    Ok(client.ask(sql, &[(&name, Type::TEXT), (&removed_partitions, Type::BOOL)]).await?[0].get(0))
 }

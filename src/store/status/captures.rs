@@ -22,16 +22,29 @@ impl Capture {
             ("lost", _) => {
                 ("is missing changes, because its replication slot is lost".into(), publish_again)
             }
-            ("gap", _) => {
-                ("missed changes while its replication slot was lost".into(), publish_again)
-            }
+            ("gap", _) => match &self.gap_cause {
+                None => ("missed changes while its replication slot was lost".into(), publish_again),
+                Some(cause) => (
+                    format!("may have missed changes, because {cause}"),
+                    format!(
+                        "{publish_again}; if consumers do not need those changes, run: pgcourier capture accept {}",
+                        shell_quote(&self.name)
+                    ),
+                ),
+            },
+            ("bypassed", _) => (
+                format!("does not see the changes of rows in {}", self.bypassing.join(", ")),
+                "capture each table that inherits from it with pgcourier capture add; make an unlogged \
+                 partition logged; detach a foreign one"
+                    .into(),
+            ),
             ("dropped", _) => (
                 "belongs to a table that has been dropped".into(),
                 format!("to remove the capture, run: {remove}"),
             ),
             ("detached", _) => (
-                "is missing changes, because its trigger or PostgreSQL publication was removed or \
-                 disabled"
+                "is missing changes, because its trigger or PostgreSQL publication was removed, \
+                 disabled or altered"
                     .into(),
                 add_again,
             ),

@@ -111,6 +111,10 @@ pub(crate) struct Capture {
     pub(crate) slot: Option<String>,
     pub(crate) retained_bytes: Option<i64>,
     pub(crate) last_error: Option<String>,
+    /// How changes were missed, unless a lost slot was the cause.
+    pub(super) gap_cause: Option<String>,
+    /// The tables that hold some of its rows and are not captured.
+    pub(super) bypassing: Vec<String>,
 }
 
 /// Something that needs attention, and how to fix it.

@@ -1,0 +1,29 @@
+-- Captured tables: messages that a relay has built, the ranges of a backfill, column types by version,
+-- and why changes were missed.
+-- Definitions: 2140b2644fe119ebe5bc974e4355cd429d5e75f36322559b1671af3e544ebb0b
+
+CREATE TYPE @schema@.built_message AS (
+    id uuid, size integer, row_version bigint, channel text, key text, type text, headers jsonb,
+    payload jsonb, payload_bytes bytea
+);
+
+CREATE TABLE @schema@.backfill_ranges (
+    range_id  bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    capture   text COLLATE "C" NOT NULL REFERENCES @schema@.captures ON DELETE CASCADE,
+    key_order text NOT NULL,
+    after     text[],
+    until     text[] NOT NULL
+);
+
+CREATE TABLE @schema@.capture_columns (
+    entry          uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    capture        text COLLATE "C" NOT NULL,
+    since_position bigint NOT NULL,
+    column_types   jsonb NOT NULL
+);
+CREATE INDEX capture_columns_by_position ON @schema@.capture_columns (capture, since_position);
+
+ALTER TABLE @schema@.captures
+    ADD COLUMN gap_cause text,
+    ADD COLUMN watched jsonb,
+    ADD COLUMN accepts_removed_partitions boolean NOT NULL DEFAULT false;

@@ -1,0 +1,223 @@
+-- Backfill: publishing the rows that a captured table already has. src/capture/backfill.rs drives it.
+--
+-- What is left to publish is a set of key ranges, in backfill_ranges. Several connections each cut a small
+-- range off, read its rows without a lock, build their messages and append them. The append deletes the
+-- range, so an interrupted backfill neither repeats nor skips a row.
+--
+-- A backfilled row must not be delivered after a newer change of that row. So the append looks at the
+-- range again, and leaves out every row that has been updated or deleted since it was read. Such a row
+-- has a message of its own. What keeps a change from slipping in after that look depends on the route:
+--
+--   * By trigger, the look locks the rows until the append commits.
+--   * With logical capture no row is locked. Changes reach the stream only through append_from_slot, and
+--     an advisory lock keeps that waiting until the append commits.
+--
+-- With logical capture, a row must not overtake older changes either. Say it is read with n = 5 while the
+-- relay has appended the updates only up to n = 3. Consumers would see 5, 4, 5. So between reading and
+-- appending, the backfill writes a watermark to the WAL and waits until the relay has passed it.
+--
+-- These functions run with the caller's privileges, in a session that src/store/admin/backfill.rs prepares.
+
+-- The SQL for the order in which a backfill reads the table `t`: by key, or else by place in its file.
+--
+-- `key_order` changes when ranges stop meaning what they did: if a key column gets another type or
+-- collation, or a table without a key is rewritten.
+CREATE OR REPLACE FUNCTION @schema@.backfill_key(
+    c @schema@.captures, OUT columns text[], OUT types text[], OUT key_order text
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF c.spec -> 'key' = '[]' THEN
+        SELECT '{t.ctid}', '{tid}', string_agg(pg_relation_filenode(relid)::text, ' ' ORDER BY relid)
+        INTO columns, types, key_order FROM @schema@.tables_of(c.relation) AS relid;
+        key_order := concat('ctid ', @schema@.tables_version(), ' ', key_order);
+        RETURN;
+    END IF;
+    SELECT array_agg(format('t.%I::%s', name, type) ORDER BY place), array_agg(type ORDER BY place),
+           string_agg(concat_ws(' ', attnum, atttypid, attcollation), ', ' ORDER BY place)
+    INTO columns, types, key_order
+    FROM @schema@.key_columns(c.spec, c.relation) JOIN pg_attribute ON (attrelid, attname) = (c.relation::oid, name);
+    IF columns IS NULL THEN
+        PERFORM @schema@.refuse(format('cannot backfill %s: it no longer has the key that it was captured by', c.relation));
+    END IF;
+END $$;
+
+-- The SQL condition for the keys above `after`, up to and including `until`. A key is written as bytes,
+-- because the command could not be sent one that has no UTF-8 form.
+CREATE OR REPLACE FUNCTION @schema@.key_range(columns text[], types text[], after text[], until text[]) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT string_agg(format('(%s) %s (%s)', array_to_string(columns, ', '), operator, (
+               SELECT string_agg(format('convert_from(decode(%L, ''hex''), %L)::%s',
+                                        encode(convert_to(part, getdatabaseencoding()), 'hex'), getdatabaseencoding(), type), ', ')
+               FROM unnest(CASE operator WHEN '>' THEN after ELSE until END, types) AS k (part, type))), ' AND ')
+    FROM unnest('{>,<=}'::text[]) AS operator WHERE operator = '<=' OR after IS NOT NULL
+$$;
+
+-- The search_path on which the comparison operators of a capture's key are found. Without its
+-- extension's schema, a citext key would be compared as text, but sorted as citext.
+CREATE OR REPLACE FUNCTION @schema@.backfill_search_path(p_name text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat_ws(', ', 'pg_catalog', string_agg(DISTINCT operators::text, ', '), 'pg_temp')
+    FROM @schema@.captures c, @schema@.key_columns(c.spec, c.relation) WHERE c.name = p_name
+$$;
+
+-- The SQL for a number that identifies one version of the row `t`.
+CREATE OR REPLACE FUNCTION @schema@.row_version_expression() RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT 'hashtidextended(t.ctid, t.tableoid::bigint << 32 | t.xmin::text::bigint)'
+$$;
+
+-- Text that changes whenever rows may have changed, or got new versions, without a message.
+CREATE OR REPLACE FUNCTION @schema@.storage_of(relation oid) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat_ws(' ', @schema@.columns_digest(relation), sum(hashoidextended(pg_relation_filenode(relid), 0)))
+    FROM @schema@.tables_of(relation) AS relid
+$$;
+
+-- Starts a backfill unless one is under way. Returns the ranges that are left, with the first in key order
+-- first if only one connection has been working on them.
+CREATE OR REPLACE FUNCTION @schema@.begin_backfill(p_name text) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
+DECLARE
+    c @schema@.captures;
+    k record;
+BEGIN
+    -- The connections of an interrupted backfill hold this until their last statements have ended.
+    PERFORM pg_advisory_xact_lock(@schema@.lock_key('backfill ranges ' || p_name));
+    SELECT * INTO STRICT c FROM @schema@.captures WHERE name = p_name FOR NO KEY UPDATE;
+    k := @schema@.backfill_key(c);
+    -- What was missed so far is no reason for an alarm after this backfill.
+    IF c.backfill_until IS NULL OR EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = p_name AND key_order <> k.key_order) THEN
+        DELETE FROM @schema@.backfill_ranges WHERE capture = p_name;
+        IF c.spec -> 'key' = '[]' THEN
+            SELECT ARRAY[format('(%s,0)', max(pg_relation_size(relid)) / current_setting('block_size')::integer)]
+            INTO c.backfill_until FROM @schema@.tables_of(c.relation) AS relid;
+        ELSE
+            EXECUTE format('SELECT ARRAY[%s::text] FROM %s t ORDER BY %s DESC LIMIT 1', array_to_string(k.columns, '::text, '),
+                           @schema@.rows_of(c.relation), array_to_string(k.columns, ' DESC, ')) INTO c.backfill_until;
+        END IF;
+        UPDATE @schema@.captures
+        SET backfill_until = c.backfill_until, backfill_after = NULL, backfilled = 0, gap = false, gap_cause = NULL,
+            watched = @schema@.watched_state(c)
+        WHERE name = p_name RETURNING * INTO c;
+    END IF;
+    -- A backfill that the first release began has no ranges, and has come as far as backfill_after.
+    INSERT INTO @schema@.backfill_ranges (capture, key_order, after, until)
+    SELECT p_name, k.key_order, c.backfill_after, c.backfill_until
+    WHERE c.backfill_until IS NOT NULL AND NOT EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = p_name);
+    RETURN QUERY SELECT range_id FROM @schema@.backfill_ranges WHERE capture = p_name ORDER BY range_id DESC;
+END $$;
+
+-- A range and its capture. Fails if the backfill cannot go on.
+CREATE OR REPLACE FUNCTION @schema@.open_range(
+    p_range bigint, OUT r @schema@.backfill_ranges, OUT c @schema@.captures, OUT columns text[], OUT types text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    k record;
+BEGIN
+    SELECT * INTO r FROM @schema@.backfill_ranges WHERE range_id = p_range FOR UPDATE;
+    SELECT * INTO c FROM @schema@.captures WHERE name = r.capture AND backfill_until IS NOT NULL;
+    IF NOT FOUND THEN
+        PERFORM @schema@.refuse('the capture was removed, or its replication slot was replaced');
+    END IF;
+    k := @schema@.backfill_key(c);
+    IF k.key_order <> r.key_order THEN
+        PERFORM @schema@.refuse(format('the rows of %s are now in another order, so the backfill must start again', c.relation));
+    END IF;
+    columns := k.columns;
+    types := k.types;
+END $$;
+
+-- Cuts about `size` rows off the start of a range, as a new range. If it has no more than that, it is
+-- returned itself.
+CREATE OR REPLACE FUNCTION @schema@.cut_range(p_range bigint, size integer) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    o     record := @schema@.open_range(p_range);
+    r     @schema@.backfill_ranges := o.r;
+    bound text[] := r.until;
+    last  text[];
+    piece bigint;
+BEGIN
+    -- The append that follows is what has to be durable.
+    SET LOCAL synchronous_commit = off;
+    -- Places in a file have no index, so the search for the last one is limited to some pages.
+    IF o.columns = '{t.ctid}' THEN
+        bound := ARRAY[least(r.until[1]::tid, format('(%s,0)', coalesce((r.after[1]::point)[0], 0) + size / 32 + 1)::tid)::text];
+    END IF;
+    EXECUTE format('SELECT ARRAY[%s::text] FROM (SELECT t.ctid, t.* FROM %s t WHERE %s ORDER BY %s OFFSET %s LIMIT 1) t',
+                   array_to_string(o.columns, '::text, '), @schema@.rows_of((o.c).relation),
+                   @schema@.key_range(o.columns, o.types, r.after, bound), array_to_string(o.columns, ', '), size - 1) INTO last;
+    last := coalesce(last, bound);
+    IF last = r.until THEN
+        RETURN p_range;
+    END IF;
+    INSERT INTO @schema@.backfill_ranges (capture, key_order, after, until) VALUES (r.capture, r.key_order, r.after, last)
+    RETURNING range_id INTO piece;
+    UPDATE @schema@.backfill_ranges SET after = last WHERE range_id = p_range;
+    RETURN piece;
+END $$;
+
+-- How to read a range. `query` gives each row's version and then the columns in `description`. In
+-- `careful_query`, one JSON object takes the columns' place, which works for any value.
+CREATE OR REPLACE FUNCTION @schema@.describe_range(
+    p_range bigint, OUT query text, OUT careful_query text, OUT description jsonb, OUT storage text, OUT source jsonb
+) LANGUAGE plpgsql AS $$
+DECLARE
+    o    record := @schema@.open_range(p_range);
+    c    @schema@.captures := o.c;
+    rows text := format('FROM %s t WHERE %s ORDER BY %s', @schema@.rows_of(c.relation),
+                        @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until), array_to_string(o.columns, ', '));
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    storage := @schema@.storage_of(c.relation);
+    SELECT @schema@.describe_columns(c.relation, array_agg(convert_to(attname, getdatabaseencoding()) ORDER BY attnum),
+                                     array_agg(atttypid ORDER BY attnum), array_agg(atttypmod ORDER BY attnum), '{}')
+    INTO description FROM pg_attribute WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped;
+    SELECT format('SELECT %s %s', concat_ws(', ', @schema@.row_version_expression(), string_agg(
+               CASE WHEN (item -> 'is_hidden')::boolean THEN 'NULL' ELSE format('t.%I', item ->> 'name') END, ', ')), rows)
+    INTO query FROM jsonb_array_elements(description -> 'columns') AS item;
+    careful_query := format(
+        'SELECT %s, (@schema@.read_row(%L, %s, %s)).content - %L::text[] %s',
+        @schema@.row_version_expression(), c.spec, c.relation::oid, @schema@.whole_row(c.relation),
+        ARRAY(SELECT item ->> 'name' FROM jsonb_array_elements(description -> 'columns') AS item WHERE (item -> 'is_hidden')::boolean), rows);
+    source := @schema@.this_transaction();
+    -- Logical capture writes UTC as Z.
+    IF c.via = 'logical' THEN
+        source := jsonb_set(source, '{time}', to_jsonb(replace(source ->> 'time', '+00:00', 'Z')));
+    END IF;
+END $$;
+
+-- Appends the messages for a range's rows, and deletes the range. Returns how many rows the backfill has
+-- published so far. Returns null, and does nothing, if `storage` is out of date and the range must be read again.
+--
+-- By trigger, it fails at once if one of several rows is locked. It waits only for a single row, and then
+-- holds no other, so the application can never be the victim of a deadlock with a backfill.
+CREATE OR REPLACE FUNCTION @schema@.append_range(
+    p_range bigint, storage text, row_versions bigint[], messages @schema@.built_message[], has_drafts boolean,
+    column_types jsonb, OUT published bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    o     record := @schema@.open_range(p_range);
+    c     @schema@.captures := o.c;
+    count integer := cardinality(row_versions);
+BEGIN
+    -- An outbox's rows do not change as messages, so all of them are appended.
+    IF c.spec ? 'outbox' THEN
+        row_versions := NULL;
+    ELSE
+        IF c.via = 'logical' THEN
+            PERFORM pg_advisory_xact_lock_shared(@schema@.lock_key('append from slot'));
+        END IF;
+        EXECUTE format('SELECT ARRAY(SELECT %1$s FROM %2$s t WHERE %3$s AND %1$s IN (SELECT unnest($1)) IS true %4$s)',
+                       @schema@.row_version_expression(), @schema@.rows_of(c.relation),
+                       @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until),
+                       CASE WHEN c.via = 'logical' THEN '' WHEN count > 1 THEN 'FOR SHARE NOWAIT' ELSE 'FOR SHARE' END)
+        INTO row_versions USING row_versions;
+        IF cardinality(row_versions) = count THEN
+            row_versions := NULL;
+        END IF;
+    END IF;
+    IF storage <> @schema@.storage_of(c.relation) THEN
+        RETURN;
+    END IF;
+    published := @schema@.append_built(messages, row_versions, has_drafts, column_types);
+    DELETE FROM @schema@.backfill_ranges WHERE range_id = p_range;
+    UPDATE @schema@.captures SET backfilled = backfilled + published WHERE name = c.name RETURNING backfilled INTO published;
+    UPDATE @schema@.captures SET backfill_until = NULL, backfill_after = NULL
+    WHERE name = c.name AND NOT EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = c.name);
+END $$;

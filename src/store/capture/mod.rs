@@ -1,0 +1,5 @@
+//! The relay's statements for captured tables.
+
+pub(crate) mod built;
+pub(crate) mod checks;
+pub(crate) mod slot;
