@@ -1,6 +1,6 @@
 -- Captured tables: messages that a relay has built, the ranges of a backfill, column types by version,
 -- and why changes were missed.
--- Definitions: 2140b2644fe119ebe5bc974e4355cd429d5e75f36322559b1671af3e544ebb0b
+-- Definitions: 84d7ddb07e71c70f0b8837df90cb857eb167c4f819254c40293f515c7e648f3d
 
 CREATE TYPE @schema@.built_message AS (
     id uuid, size integer, row_version bigint, channel text, key text, type text, headers jsonb,
@@ -27,3 +27,5 @@ ALTER TABLE @schema@.captures
     ADD COLUMN gap_cause text,
     ADD COLUMN watched jsonb,
     ADD COLUMN accepts_removed_partitions boolean NOT NULL DEFAULT false;
+
+DROP FUNCTION IF EXISTS @schema@.completed(oid, @schema@.change, text[]);

@@ -1,7 +1,15 @@
 -- The capture functions that only the first release's binary calls, during an upgrade or after a
--- rollback. They can go when a migration raises oldest_relay above 16. So can key_columns(oid),
--- current_row(oid, jsonb) and completed(oid, change, text[]), which that release's trigger may be about to
--- call at the moment of an upgrade, and which nothing calls afterwards.
+-- rollback. They can go when a migration raises oldest_relay above 16.
+
+-- That release's trigger may be about to call these two at the moment of an upgrade.
+CREATE OR REPLACE FUNCTION @schema@.key_columns(relation oid)
+RETURNS TABLE (place bigint, name text, type text, equals text) LANGUAGE sql STABLE AS $$
+    SELECT place, name, type, format('OPERATOR(%s.=)', operators) FROM @schema@.key_columns('{}', relation)
+$$;
+
+CREATE OR REPLACE FUNCTION @schema@.current_row(relation oid, like_row jsonb) RETURNS jsonb LANGUAGE sql AS $$
+    SELECT @schema@.current_row('{}', relation, like_row)
+$$;
 
 -- Like to_jsonb, but does not fail on bad data. A json value can hold escapes that jsonb rejects,
 -- such as \u0000; these are kept as literal text. If that fails too, the whole value becomes a

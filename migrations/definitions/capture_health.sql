@@ -20,6 +20,11 @@ CREATE OR REPLACE FUNCTION @schema@.is_attached(c @schema@.captures) RETURNS boo
           AND NOT jsonb_strip_nulls(to_jsonb(r)) ?| '{prqual,prattrs}') END
 $$;
 
+-- Whether the WAL has the key of every row that changes in a captured table.
+CREATE OR REPLACE FUNCTION @schema@.is_identified(relation regclass) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT NOT EXISTS (SELECT FROM @schema@.captures c, @schema@.unidentified_tables(c.spec, c.relation) WHERE c.relation = $1)
+$$;
+
 -- The tables whose rows a query of the captured table returns, but whose changes nothing captures:
 -- tables that inherit from it, and partitions that are foreign or, for the WAL, unlogged.
 CREATE OR REPLACE FUNCTION @schema@.bypassing_tables(c @schema@.captures) RETURNS text[] LANGUAGE sql STABLE AS $$
@@ -194,8 +199,7 @@ CREATE OR REPLACE VIEW @schema@.capture_states AS
                     SELECT FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
                     WHERE n.nspname = (c.spec ->> 'schema')::name AND t.relname = (c.spec ->> 'table')::name AND t.relkind IN ('r', 'p')
                       AND t.oid <> c.relation) THEN 'replaced'
-                WHEN c.via = 'logical' AND NOT c.spec ? 'outbox'
-                    AND EXISTS (SELECT FROM @schema@.unidentified_tables(c.spec, c.relation)) THEN 'unidentified'
+                WHEN c.via = 'logical' AND NOT c.spec ? 'outbox' AND NOT @schema@.is_identified(c.relation) THEN 'unidentified'
                 WHEN NOT c.spec ? 'outbox' AND c.spec -> 'key' <> '[]' AND (
                     SELECT count(*) <> jsonb_array_length(c.spec -> 'key') OR NOT bool_and(coalesce(
                         k.name = was OR to_jsonb(a.attnum) = c.spec -> 'columns' -> was, false))
