@@ -26,6 +26,7 @@ CREATE INDEX capture_columns_by_position ON @schema@.capture_columns (capture, s
 ALTER TABLE @schema@.captures
     ADD COLUMN gap_cause text,
     ADD COLUMN watched jsonb,
+    ADD COLUMN stores_text boolean NOT NULL DEFAULT false,
     ADD COLUMN accepts_removed_partitions boolean NOT NULL DEFAULT false;
 
 DROP FUNCTION IF EXISTS @schema@.completed(oid, @schema@.change, text[]);

@@ -46,6 +46,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('replays', '{INSERT,UPDATE,DELETE}', NULL),
                      ('broker_losses', '{INSERT,UPDATE}', NULL),
                      ('broker_receipts', '{INSERT,UPDATE,DELETE}', NULL),
+                     ('stream', '{INSERT}', NULL),
                      ('releases', '{INSERT,DELETE}', NULL),
                      ('discards', '{DELETE}', NULL),
                      ('channels', '{UPDATE,DELETE}', NULL),

@@ -72,10 +72,27 @@ CREATE OR REPLACE FUNCTION @schema@.describe_columns(
     WHERE c.relation = p_relation
 $$;
 
--- Takes `count` values for source.position.
-CREATE OR REPLACE FUNCTION @schema@.take_positions(count integer) RETURNS bigint[]
+-- Waits until other sessions can see the rows of these committed transactions, whose ids have 32 bits.
+--
+-- A commit is in the WAL before it is visible: for a moment, or for as long as it waits for a standby.
+-- A row that is read from the table in between, to complete a change or for a backfill, would be older
+-- than a change that is already in the stream.
+CREATE OR REPLACE FUNCTION @schema@.await_commits(xids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WHILE EXISTS (
+        SELECT FROM unnest(xids) AS xid
+        WHERE (xid - (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)) & 4294967295 < 2147483648
+           OR xid IN (SELECT running::text::bigint & 4294967295 FROM pg_snapshot_xip(pg_current_snapshot()) AS running)
+    ) LOOP
+        PERFORM pg_sleep(0.002);
+    END LOOP;
+END $$;
+
+-- Takes `count` values for source.position, for changes of the transactions `xids`.
+CREATE OR REPLACE FUNCTION @schema@.take_positions(count integer, xids bigint[]) RETURNS bigint[]
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT ARRAY(SELECT nextval('@schema@.capture_position') FROM generate_series(1, count))
+    SELECT @schema@.await_commits(xids);
+    SELECT ARRAY(SELECT nextval('@schema@.capture_position') FROM generate_series(1, count));
 $$;
 
 -- Fills in the columns that the WAL does not have: large (TOASTed) values that an update did not
@@ -121,19 +138,23 @@ BEGIN
     RETURN QUERY SELECT * FROM @schema@.describe_change(spec - 'exclude', source, change);
 END $$;
 
+-- Each element of `column_types` has the arguments for record_column_types.
+CREATE OR REPLACE FUNCTION @schema@.prepare_append(column_types jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @schema@.record_column_types(t ->> 'capture', (t -> 'since')::bigint, t -> 'columns')
+    FROM jsonb_array_elements(column_types) AS t;
+    PERFORM @schema@.see_new_partitions();
+END $$;
+
 -- Inserts `messages` into the stream in order, and returns how many rows that made. With `row_versions`,
 -- it inserts only those whose row_version is among them.
---
--- Each element of `column_types` has the arguments for record_column_types.
 CREATE OR REPLACE FUNCTION @schema@.append_built(
     messages @schema@.built_message[], row_versions bigint[], has_drafts boolean, column_types jsonb, OUT appended bigint
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET work_mem = '16MB' AS $$
 DECLARE
     shards smallint[];
 BEGIN
-    PERFORM @schema@.record_column_types(t ->> 'capture', (t -> 'since')::bigint, t -> 'columns')
-    FROM jsonb_array_elements(column_types) AS t;
-    PERFORM @schema@.see_new_partitions();
+    PERFORM @schema@.prepare_append(column_types);
     IF has_drafts THEN
         messages := ARRAY(
             SELECT finished FROM unnest(messages) AS m, LATERAL (
@@ -155,3 +176,30 @@ BEGIN
     FROM (SELECT shard, count(*) FROM written GROUP BY shard) AS counted;
     PERFORM @schema@.ring(shard) FROM unnest(shards) AS shard;
 END $$;
+
+-- Appending with COPY, which costs the server two thirds as much as append_built.
+--
+-- The transaction is begin_copy, the COPY, and a last statement that is sent together with the COMMIT. Only
+-- that statement takes locks that others wait for, and checks that the messages are still wanted. So a
+-- client that freezes halfway is no worse than a publisher whose transaction stays open.
+
+-- The shard and the seq for a message on each of `channels`, and the created_at for all of them.
+-- `as_text` says that the captures of all of `tables` allow their JSON to be stored as text.
+CREATE OR REPLACE FUNCTION @schema@.begin_copy(
+    channels text[], tables oid[], column_types jsonb,
+    OUT shards smallint[], OUT seqs bigint[], OUT created_at timestamptz, OUT as_text boolean
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A reshard must not come between choosing the shards and the commit.
+    LOCK TABLE ONLY @schema@.stream IN ROW EXCLUSIVE MODE;
+    PERFORM @schema@.prepare_append(column_types);
+    shards := ARRAY(SELECT @schema@.shard_of(channel) FROM unnest(channels) AS channel);
+    seqs := ARRAY(SELECT nextval(@schema@.sequence_of(shard)) FROM unnest(shards) AS shard);
+    created_at := @schema@.stream_time();
+    as_text := (SELECT bool_and(stores_text) FROM @schema@.captures WHERE relation = ANY (tables)) IS true;
+END $$;
+
+-- Wakes the relays.
+CREATE OR REPLACE FUNCTION @schema@.end_copy() RETURNS bigint LANGUAGE sql AS $$
+    SELECT count(@schema@.ring(shard::smallint)) FROM generate_series(0, @schema@.shard_count() - 1) AS shard
+$$;

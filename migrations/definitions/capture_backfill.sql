@@ -9,8 +9,8 @@
 -- has a message of its own. What keeps a change from slipping in after that look depends on the route:
 --
 --   * By trigger, the look locks the rows until the append commits.
---   * With logical capture no row is locked. Changes reach the stream only through append_from_slot, and
---     an advisory lock keeps that waiting until the append commits.
+--   * With logical capture no row is locked. Every append of changes calls advance_capture, and an
+--     advisory lock keeps that waiting until the append commits.
 --
 -- With logical capture, a row must not overtake older changes either. Say it is read with n = 5 while the
 -- relay has appended the updates only up to n = 3. Consumers would see 5, 4, 5. So between reading and
@@ -182,42 +182,68 @@ BEGIN
     END IF;
 END $$;
 
--- Appends the messages for a range's rows, and deletes the range. Returns how many rows the backfill has
--- published so far. Returns null, and does nothing, if `storage` is out of date and the range must be read again.
+-- The versions of the rows that are in a range now, or of those among them that are `wanted`. No change of
+-- these rows can reach the stream until this transaction ends.
 --
 -- By trigger, it fails at once if one of several rows is locked. It waits only for a single row, and then
 -- holds no other, so the application can never be the victim of a deadlock with a backfill.
-CREATE OR REPLACE FUNCTION @schema@.append_range(
-    p_range bigint, storage text, row_versions bigint[], messages @schema@.built_message[], has_drafts boolean,
-    column_types jsonb, OUT published bigint
-) LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION @schema@.hold_rows(p_range bigint, wanted bigint[], OUT held bigint[]) LANGUAGE plpgsql AS $$
 DECLARE
-    o     record := @schema@.open_range(p_range);
-    c     @schema@.captures := o.c;
-    count integer := cardinality(row_versions);
+    o record := @schema@.open_range(p_range);
+    c @schema@.captures := o.c;
 BEGIN
-    -- An outbox's rows do not change as messages, so all of them are appended.
-    IF c.spec ? 'outbox' THEN
-        row_versions := NULL;
-    ELSE
-        IF c.via = 'logical' THEN
-            PERFORM pg_advisory_xact_lock_shared(@schema@.lock_key('append from slot'));
-        END IF;
-        EXECUTE format('SELECT ARRAY(SELECT %1$s FROM %2$s t WHERE %3$s AND %1$s IN (SELECT unnest($1)) IS true %4$s)',
-                       @schema@.row_version_expression(), @schema@.rows_of(c.relation),
-                       @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until),
-                       CASE WHEN c.via = 'logical' THEN '' WHEN count > 1 THEN 'FOR SHARE NOWAIT' ELSE 'FOR SHARE' END)
-        INTO row_versions USING row_versions;
-        IF cardinality(row_versions) = count THEN
-            row_versions := NULL;
-        END IF;
+    IF c.via = 'logical' THEN
+        PERFORM pg_advisory_xact_lock_shared(@schema@.lock_key('append from slot'));
     END IF;
-    IF storage <> @schema@.storage_of(c.relation) THEN
-        RETURN;
-    END IF;
-    published := @schema@.append_built(messages, row_versions, has_drafts, column_types);
-    DELETE FROM @schema@.backfill_ranges WHERE range_id = p_range;
-    UPDATE @schema@.captures SET backfilled = backfilled + published WHERE name = c.name RETURNING backfilled INTO published;
+    EXECUTE format('SELECT ARRAY(SELECT %1$s FROM %2$s t WHERE %3$s AND ($1 IS NULL OR %1$s IN (SELECT unnest($1))) %4$s)',
+                   @schema@.row_version_expression(), @schema@.rows_of(c.relation),
+                   @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until),
+                   CASE WHEN c.via = 'logical' THEN '' WHEN cardinality(wanted) = 1 THEN 'FOR SHARE' ELSE 'FOR SHARE NOWAIT' END)
+    INTO held USING wanted;
+END $$;
+
+-- Deletes a range of which `count` rows were published. Returns how many the backfill has published so far.
+CREATE OR REPLACE FUNCTION @schema@.close_range(p_range bigint, count bigint, OUT published bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    owner text;
+BEGIN
+    DELETE FROM @schema@.backfill_ranges WHERE range_id = p_range RETURNING capture INTO STRICT owner;
+    UPDATE @schema@.captures SET backfilled = backfilled + count WHERE name = owner RETURNING backfilled INTO published;
     UPDATE @schema@.captures SET backfill_until = NULL, backfill_after = NULL
-    WHERE name = c.name AND NOT EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = c.name);
+    WHERE name = owner AND NOT EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = owner);
+END $$;
+
+-- Appends the messages for those of a range's rows that have not changed, and closes the range. Returns
+-- null, and does nothing, if `storage` is out of date and the range must be read again.
+CREATE OR REPLACE FUNCTION @schema@.append_range(
+    p_range bigint, storage text, row_versions bigint[], messages @schema@.built_message[], has_drafts boolean, column_types jsonb
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    c @schema@.captures := (@schema@.open_range(p_range)).c;
+BEGIN
+    -- The updates of an outbox are not published, so all of its rows are appended.
+    row_versions := CASE WHEN NOT c.spec ? 'outbox' THEN @schema@.hold_rows(p_range, row_versions) END;
+    IF storage <> @schema@.storage_of(c.relation) THEN
+        RETURN NULL;
+    END IF;
+    RETURN @schema@.close_range(p_range, @schema@.append_built(messages, row_versions, has_drafts, column_types));
+END $$;
+
+-- The last statement of an append with COPY; see capture_append.sql. It fails if any of the range's `count`
+-- rows has changed, which `digest`, the XOR of their versions, shows.
+CREATE OR REPLACE FUNCTION @schema@.end_copy_of_range(p_range bigint, storage text, count bigint, digest bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    c @schema@.captures := (@schema@.open_range(p_range)).c;
+BEGIN
+    IF NOT c.spec ? 'outbox' THEN
+        IF digest IS DISTINCT FROM (SELECT bit_xor(version) FROM unnest(@schema@.hold_rows(p_range, NULL)) AS version) THEN
+            storage := NULL;
+        END IF;
+    END IF;
+    IF storage IS DISTINCT FROM @schema@.storage_of(c.relation) THEN
+        RAISE serialization_failure USING MESSAGE = 'rows have changed since the backfill read them, so it will read them again';
+    END IF;
+    PERFORM @schema@.end_copy();
+    RETURN @schema@.close_range(p_range, count);
 END $$;

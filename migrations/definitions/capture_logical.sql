@@ -1,5 +1,5 @@
--- Capture from the WAL. A relay decodes the changes, builds their messages and passes them to
--- append_from_slot, which inserts them into the stream and saves the WAL position in one transaction.
+-- Capture from the WAL. A relay decodes the changes, builds their messages, and inserts them into the
+-- stream in the same transaction as advance_capture saves the WAL position.
 
 -- The capture's replication slot, and whether it is lost: missing, invalidated by the server, or
 -- unreadable.
@@ -51,22 +51,6 @@ BEGIN
     END IF;
 END $$;
 
--- Waits until other sessions can see the rows of these committed transactions, whose ids have 32 bits.
---
--- A commit is in the WAL before it is visible: for a moment, or for as long as it waits for a standby.
--- A row that is read from the table in between, to complete a change or for a backfill, would be older
--- than a change that is already in the stream.
-CREATE OR REPLACE FUNCTION @schema@.await_commits(xids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    WHILE EXISTS (
-        SELECT FROM unnest(xids) AS xid
-        WHERE (xid - (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)) & 4294967295 < 2147483648
-           OR xid IN (SELECT running::text::bigint & 4294967295 FROM pg_snapshot_xip(pg_current_snapshot()) AS running)
-    ) LOOP
-        PERFORM pg_sleep(0.002);
-    END LOOP;
-END $$;
-
 -- describe_columns, for a relay that is reading the transaction `xid`, which may have altered the table.
 CREATE OR REPLACE FUNCTION @schema@.describe_relation(
     xid bigint, relation oid, names bytea[], types oid[], modifiers integer[], identifying boolean[]
@@ -104,16 +88,23 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.append_from_slot(
-    slot text, from_lsn pg_lsn, from_number bigint, to_lsn pg_lsn, to_number bigint, tables oid[], xids bigint[],
+    slot text, from_lsn pg_lsn, from_number bigint, to_lsn pg_lsn, to_number bigint, tables oid[],
     messages @schema@.built_message[], has_drafts boolean, column_types jsonb
 ) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 @row_text_settings@ AS $$
 BEGIN
-    PERFORM @schema@.await_commits(xids);
     PERFORM @schema@.advance_capture(slot, from_lsn, from_number, to_lsn, to_number, tables);
     RETURN @schema@.append_built(messages, NULL, has_drafts, column_types);
 END $$;
+
+-- The last statement of an append with COPY; see capture_append.sql.
+CREATE OR REPLACE FUNCTION @schema@.end_copy_from_slot(
+    slot text, from_lsn pg_lsn, from_number bigint, to_lsn pg_lsn, to_number bigint, tables oid[]
+) RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT @schema@.advance_capture(slot, from_lsn, from_number, to_lsn, to_number, tables);
+    SELECT @schema@.end_copy();
+$$;
 
 -- Gives up on the rest of the transaction that committed at `lsn`, because PostgreSQL cannot decode one of
 -- its rows. Nothing tells which tables it went on to change, so every logical capture gets the alarm.

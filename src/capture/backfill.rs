@@ -26,10 +26,12 @@ const FIRST_ROWS: i32 = 32;
 const MAX_ROWS: i32 = 4000;
 /// A range grows until its messages are this large, and is cut again if its rows are twice as large.
 const TARGET_BYTES: usize = 2 << 20;
-/// How long an append should take. By trigger its rows are locked meanwhile, which can delay the
-/// application. With logical capture it delays only the relay.
-const TARGET_TIME_BY_TRIGGER: Duration = Duration::from_millis(40);
-const TARGET_TIME_LOGICAL: Duration = Duration::from_millis(200);
+/// How long an append should take, and how long if its rows are locked throughout, which can delay the
+/// application.
+const TARGET_TIME: Duration = Duration::from_millis(200);
+const TARGET_TIME_WITH_LOCKS: Duration = Duration::from_millis(40);
+/// A failed optimistic append is wasted, so after one this many ranges do not try that.
+const CAUTIOUS_RANGES: u32 = 32;
 
 pub(crate) struct Capture<'a> {
     pub(crate) name: &'a str,
@@ -42,6 +44,8 @@ struct Backfill<'a> {
     /// The ranges that no connection is working on. The first in key order is last.
     ranges: Mutex<Vec<RangeId>>,
     published: Cell<u64>,
+    /// How many more ranges are appended in the way that tolerates changed rows.
+    cautious_for: Cell<u32>,
     /// Takes the number of rows published, and what the backfill is waiting for if anything.
     progress: &'a dyn Fn(u64, &'static str),
 }
@@ -76,8 +80,13 @@ pub(crate) async fn run(
     {
         clients.push(another);
     }
-    let backfill =
-        Backfill { capture, ranges: Mutex::new(ranges), published: Cell::new(0), progress };
+    let backfill = Backfill {
+        capture,
+        ranges: Mutex::new(ranges),
+        published: Cell::new(0),
+        cautious_for: Cell::new(0),
+        progress,
+    };
     tokio::select! {
         done = try_join_all(clients.iter().map(|client| backfill.work(client))) => done?,
         Err(error) = reader::stand_in(pool), if needs_slot => return Err(error),
@@ -138,14 +147,18 @@ impl Backfill<'_> {
             self.await_earlier_changes(client).await?;
         }
         let (start, bytes) = (Instant::now(), rows.messages.bytes());
-        let Some(published) = store::append(client, &range, &rows.versions, rows.messages).await?
+        let is_optimistic =
+            self.cautious_for.replace(self.cautious_for.get().saturating_sub(1)) == 0;
+        let appended =
+            store::append(client, &range, &rows.versions, rows.messages, is_optimistic).await;
+        let Some(published) = appended.inspect_err(|_| self.cautious_for.set(CAUTIOUS_RANGES))?
         else {
             return Ok(None);
         };
         self.published.set(self.published.get().max(published));
         (self.progress)(self.published.get(), "");
-        let target =
-            if is_logical || is_outbox { TARGET_TIME_LOGICAL } else { TARGET_TIME_BY_TRIGGER };
+        let holds_rows = !is_logical && !is_outbox && !is_optimistic;
+        let target = if holds_rows { TARGET_TIME_WITH_LOCKS } else { TARGET_TIME };
         let room =
             (target.div_duration_f64(start.elapsed())).min(TARGET_BYTES as f64 / bytes as f64);
         Ok(Some(((f64::from(size) * room.clamp(0.5, 2.0)).ceil() as i32).min(MAX_ROWS)))

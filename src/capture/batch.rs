@@ -11,7 +11,7 @@ use crate::postgres::pgoutput::{Frame, Old, Value};
 use crate::store::capture::slot::{ChangeId, Changes, Relation, WATERMARK};
 
 const MAX_MESSAGES: usize = 4000;
-const MAX_BYTES: usize = 2 << 20;
+const MAX_BYTES: usize = 3 << 19;
 /// PostgreSQL counts time from the year 2000, which is this long after the Unix epoch.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
 

@@ -52,7 +52,7 @@ pub(super) struct Origin<'a> {
 }
 
 pub(super) fn transaction_fields(txid: impl Serialize, time: impl Serialize) -> String {
-    format!(r#""txid": {}, "time": {}, "#, json!(txid), json!(time))
+    format!(r#""time": {}, "txid": {}, "#, json!(time), json!(txid))
 }
 
 /// Holds buffers that are reused from one change to the next.
@@ -133,7 +133,7 @@ impl Builder {
                 payload,
                 code,
                 [before, after],
-                &[&table.source, origin.transaction, r#""position": "#],
+                &[origin.transaction, &table.source, r#""position": "#],
             );
             let position = payload.len();
             payload.extend_from_slice(POSITION_ROOM);
@@ -144,6 +144,7 @@ impl Builder {
                 key: Some(&channel[table.name.len() + 1..]).filter(|key| !key.is_empty()),
                 kind: Some(kind),
                 payload: Some(payload),
+                is_printed: table.prints_as_jsonb,
                 positions: &[position],
                 ..Message::default()
             });
@@ -211,17 +212,17 @@ impl Builder {
     }
 }
 
-/// Writes a payload up to the last fields of its `source`.
+/// Writes a payload up to the last fields of its `source`, with its keys in jsonb's order.
 fn start_payload(payload: &mut Vec<u8>, op: &str, [before, after]: [&[u8]; 2], source: &[&str]) {
     payload.clear();
     payload.shrink_to(1 << 20);
     let parts = [
         br#"{"op": ""#,
         op.as_bytes(),
-        br#"", "before": "#,
-        before,
-        br#", "after": "#,
+        br#"", "after": "#,
         after,
+        br#", "before": "#,
+        before,
         br#", "source": {"#,
     ];
     for part in parts.into_iter().chain(source.iter().map(|part| part.as_bytes())) {

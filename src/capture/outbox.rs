@@ -94,6 +94,7 @@ pub(super) fn add_finished(
         headers: Some(&headers),
         payload: json.map(str::as_bytes),
         payload_bytes: bytes,
+        is_printed: json.is_some() && table.columns[payload].encoding != Some(Encoding::Json),
         ..Message::default()
     });
     Some(())

@@ -77,6 +77,10 @@ pub(super) struct Table {
     pub(super) column_types: Arc<serde_json::Value>,
     /// The fields of `source` that all its changes share, each followed by a comma.
     pub(super) source: String,
+    /// Whether its payloads come out exactly as jsonb would print them.
+    pub(super) prints_as_jsonb: bool,
+    /// The indexes of `columns`, in the order that jsonb keeps keys in. The server then need not sort them.
+    order: Vec<usize>,
     is_unicode: bool,
 }
 
@@ -125,11 +129,18 @@ impl Table {
             }
         }
         let mut source =
-            format!(r#""schema": {}, "table": {}, "#, json!(it.schema), json!(it.table));
+            format!(r#""table": {}, "schema": {}, "#, json!(it.table), json!(it.schema));
         if !it.withheld.is_empty() {
             source += &format!(r#""withheld": {}, "#, json!(it.withheld));
         }
+        let mut order = Vec::from_iter(0..it.columns.len());
+        order.sort_by_key(|at| (it.columns[*at].name.len(), &it.columns[*at].name));
+        let is_reprinted = |column: &Column| {
+            column.encoding == Some(Encoding::Json) || !(it.is_unicode || column.name.is_ascii())
+        };
         Ok(Self {
+            prints_as_jsonb: it.withheld.is_empty() && !it.columns.iter().any(is_reprinted),
+            order,
             relation: it.relation,
             name: it.name,
             columns: it.columns,
@@ -184,8 +195,10 @@ impl Row {
         self.json.clear();
         self.json.push(b'{');
         let (mut size, mut too_large) = (0, Vec::new());
-        for (at, (column, value)) in table.columns.iter().zip(values).enumerate() {
-            let span = match *value {
+        self.spans.resize(table.columns.len(), None);
+        for (at, value) in table.order.iter().filter_map(|at| Some((*at, values.get(*at)?))) {
+            let column = &table.columns[at];
+            self.spans[at] = match *value {
                 _ if column.is_hidden || !wanted(at) => None,
                 Value::Unchanged | Value::Binary(_) => None,
                 Value::Null => self.add(column, |out| {
@@ -201,7 +214,6 @@ impl Row {
                     self.add_text(table, column, bytes, size <= MAX_STRUCTURED_BYTES)
                 }
             };
-            self.spans.push(span);
         }
         if !too_large.is_empty() {
             self.is_marked = true;

@@ -51,6 +51,10 @@ pub(super) struct Add {
     /// Capture with a trigger, or from the WAL by logical decoding [default: trigger]
     #[arg(long, value_parser = ["trigger", "logical"])]
     via: Option<String>,
+    /// How the stream stores large batches of its JSON: text is faster, but is not in the column payload, and
+    /// the first release's relay sends it as bytes [default: jsonb, or what it was]
+    #[arg(long, value_parser = ["jsonb", "text"])]
+    store: Option<String>,
     /// Also publish the rows that are already in the table; resumes an interrupted backfill
     #[arg(long)]
     backfill: bool,
@@ -88,6 +92,9 @@ pub(super) async fn run(config: &Config, action: Action) -> Result<()> {
         Action::Add(options) => {
             lock_captures().await?;
             let capture = add(&client, &options).await?;
+            if let Some(store) = &options.store {
+                captures::set_stores_text(&client, &capture.name, store == "text").await?;
+            }
             captures::unlock(&client).await?;
             warn_of_bypasses(&client, &capture.name).await?;
             match options.backfill {

@@ -126,7 +126,7 @@ impl Client {
         Ok(self.raw.query_typed(&self.schema.sql(sql), params).await?)
     }
 
-    async fn prepared(&self, sql: &str) -> Result<Statement> {
+    pub(crate) async fn prepared(&self, sql: &str) -> Result<Statement> {
         let statements = || self.statements.lock();
         if let Some(statement) = statements().get(sql) {
             return Ok(statement.clone());

@@ -16,7 +16,7 @@ use super::{Client, Connector, explain};
 
 /// A proxy can keep a dead connection open for ever, so every query has a time limit.
 pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
-const SLOW_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const SLOW_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A connection keeps a buffer as large as the largest row that it has read. After a row larger than
 /// this it is *bloated*, and is closed as soon as the pool can do without it.

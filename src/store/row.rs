@@ -46,6 +46,9 @@ pub(crate) type Values<'f, 'a> = &'f dyn Fn(usize) -> Option<&'a [u8]>;
 /// How many bytes a message takes in memory beyond its `size`.
 pub(crate) const OVERHEAD: usize = 384;
 
+/// In place of an epoch, which a captured message does not have, this says that its `payload_bytes` are JSON.
+pub(crate) const JSON_EPOCH: &str = "json";
+
 /// The message, and how many bytes it counts for in a memory budget.
 pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(Message, usize)> {
     // Binary jsonb is a version byte and then the text.
@@ -56,7 +59,8 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     message.id = typed(value(2), &Type::UUID)?;
     message.channel = typed(value(3), &Type::TEXT)?;
     message.offset = typed(value(4), &Type::INT8)?;
-    message.epoch = typed(value(5), &Type::TEXT)?;
+    let is_text = message.offset.is_none() && value(5) == Some(JSON_EPOCH.as_bytes());
+    message.epoch = typed(value(5).filter(|_| !is_text), &Type::TEXT)?;
     message.key = typed(value(6), &Type::TEXT)?;
     message.kind = typed(value(7), &Type::TEXT)?;
     let headers = json(8).map(serde_json::from_slice).transpose();
@@ -65,6 +69,7 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     let payload = |column| match (json(column), value(column + 1)) {
         // A row of an outbox can have both. The bytes are then its JSON exactly as it was written.
         (Some(text), exact) => Some(Payload::Json(Bytes::copy_from_slice(exact.unwrap_or(text)))),
+        (None, Some(text)) if is_text => Some(Payload::Json(Bytes::copy_from_slice(text))),
         (None, bytes) => bytes.map(|bytes| Payload::Binary(Bytes::copy_from_slice(bytes))),
     };
     (message.payload, message.previous) = (payload(9), payload(14));

@@ -36,7 +36,7 @@ async fn keys_of_any_collation_or_extension_are_all_read(via: &str) {
 async fn pause_backfill(db: &Db, via: &str) -> (crate::support::Process, tokio_postgres::Client) {
     db.run(&format!("capture add t --via {via}")).await;
     db.exec(
-        "CREATE OR REPLACE FUNCTION courier.take_positions(count integer) RETURNS bigint[] LANGUAGE sql AS $$
+        "CREATE OR REPLACE FUNCTION courier.take_positions(count integer, xids bigint[]) RETURNS bigint[] LANGUAGE sql AS $$
              SELECT pg_advisory_xact_lock_shared(7) WHERE current_setting('row_security') = 'off';
              SELECT ARRAY(SELECT nextval('courier.capture_position') FROM generate_series(1, count)) $$ SET lock_timeout = 0",
     )

@@ -27,6 +27,8 @@ const UPDATE_ORDERS: &str =
     "UPDATE orders SET status = 'paid', paid = true WHERE id BETWEEN begun AND begun + 999";
 /// How many rows warm up Debezium's and Kafka's JVMs for each kind of work.
 const WARM_UP_ROWS: [u64; 2] = [400_000, 400_000];
+/// The values of `--store`.
+const STORES: [&str; 2] = ["jsonb", "text"];
 
 struct Bench<'a> {
     testbed: &'a Testbed,
@@ -76,15 +78,16 @@ pub async fn run(
     let wants = |name| only.is_empty() || only.contains(&name);
     let debezium = if wants("debezium") { Some(Connect::start(testbed).await?) } else { None };
     let bench = Bench { testbed, debezium, prefix };
-    let rounds = || {
-        WARM_UP_ROWS.map(|rows| (rows, false)).into_iter().chain((0..runs).map(|_| (rows, true)))
+    let rounds = |count| {
+        WARM_UP_ROWS.map(|rows| (rows, false)).into_iter().chain((0..count).map(|_| (rows, true)))
     };
     for work in ["changes", "outbox"].into_iter().filter(|work| wants(work)) {
-        for (rows, is_timed) in rounds() {
-            bench.drain_wal(work, rows, is_timed).await?;
+        for ((rows, is_timed), store) in rounds(STORES.len() * runs).zip(STORES.into_iter().cycle())
+        {
+            bench.drain_wal(work, store, rows, is_timed).await?;
         }
     }
-    for (rows, is_timed) in rounds().filter(|_| wants("backfill")) {
+    for (rows, is_timed) in rounds(runs).filter(|_| wants("backfill")) {
         bench.backfill(rows, is_timed).await?;
     }
     if wants("delay") {
@@ -131,7 +134,7 @@ impl Bench<'_> {
     }
 
     /// Both products drain the same backlog of WAL. Our time includes starting the relay.
-    async fn drain_wal(&self, work: &str, rows: u64, is_timed: bool) -> Result<()> {
+    async fn drain_wal(&self, work: &str, store: &str, rows: u64, is_timed: bool) -> Result<()> {
         let (testbed, name, timed) = (self.testbed, unique(), is_timed.then_some(rows));
         let (table, options, properties) = match work {
             "outbox" => {
@@ -142,7 +145,7 @@ impl Bench<'_> {
             _ => ("orders", "", JSON_EVENTS.into()),
         };
         self.reset().await?;
-        self.capture(&format!("{table} --via logical{options}")).await?;
+        self.capture(&format!("{table} --via logical --store {store}{options}")).await?;
         let ours = Topic::create(testbed, unique()).await?;
         let theirs = Topic::create(testbed, format!("{name}.public.{table}")).await?;
         if let Some(debezium) = &self.debezium {
@@ -173,7 +176,7 @@ impl Bench<'_> {
         let meter = Meter::start(Some(&testbed.kafka.process))?;
         let mut relay = testbed.relay(&testbed.sink("kafka", &ours.name))?;
         ours.reaches(rows).await?;
-        self.report(work, meter, &relay, 0.0, timed)?;
+        self.report(&format!("{work} as {store}"), meter, &relay, 0.0, timed)?;
         relay.end(Signal::SIGTERM).await?;
         theirs.delete(testbed, if self.debezium.is_some() { rows } else { 0 }).await?;
         ours.delete(testbed, rows).await
@@ -204,9 +207,11 @@ impl Bench<'_> {
             debezium.remove(&name).await?;
             topic.delete(testbed, rows).await?;
         }
-        for via in ["logical", "trigger"] {
+        for (via, store) in
+            ["logical", "trigger"].into_iter().flat_map(|via| STORES.map(|store| (via, store)))
+        {
             testbed.reset(8).await?;
-            self.capture(&format!("orders --via {via}")).await?;
+            self.capture(&format!("orders --via {via} --store {store}")).await?;
             let topic = Topic::create(testbed, unique()).await?;
             let mut relay =
                 testbed.start_leader("polling", &testbed.sink("kafka", &topic.name)).await?;
@@ -222,7 +227,7 @@ impl Bench<'_> {
             }
             ensure!(command.exit_code()? == Some(0), "{}", std::fs::read_to_string(log)?);
             topic.reaches(rows).await?;
-            let name = format!("backfill via {via}");
+            let name = format!("backfill via {via} as {store}");
             self.report(&name, meter, &relay, earlier, is_timed.then_some(rows))?;
             if is_timed {
                 testbed.report.add(

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 /// A measurement, the measurements to compare it with (the lowest counts), and the goal for the
 /// ratio.
-const GOALS: [(&str, &[&str], &str); 29] = [
+const GOALS: [(&str, &[&str], &str); 21] = [
     ("kafka", &["debezium"], "5 or more"),
     ("kafka-once", &["kafka"], "0.7 or more"),
     ("stdout", &["copy"], "0.7 or more"),
@@ -26,15 +26,16 @@ const GOALS: [(&str, &[&str], &str); 29] = [
     ("publish", &["cf_map_publish"], "3 or more"),
     ("publish", &["plain INSERT"], "0.5 or more"),
     ("kafka: memory", &["debezium: memory"], "0.17 or less"),
-    ("changes", &["changes, Debezium"], "2 or more"),
-    ("outbox", &["outbox, Debezium"], "1.5 or more"),
-    ("backfill via logical", &["backfill, Debezium"], "1.5 or more"),
-    ("backfill via trigger", &["backfill, Debezium"], "1 or more"),
     ("INSERT, captured by trigger", &["INSERT, not captured"], "0.42 or more"),
-    ("ten times: changes", &["ten times: changes, Debezium"], "2 or more"),
-    ("ten times: outbox", &["ten times: outbox, Debezium"], "1.5 or more"),
-    ("ten times: backfill via logical", &["ten times: backfill, Debezium"], "1.5 or more"),
-    ("ten times: backfill via trigger", &["ten times: backfill, Debezium"], "1 or more"),
+];
+
+/// Each kind of capture, Debezium's measurement of the same work, and the goal for the ratio. Each is measured
+/// with both ways of storing, and at two sizes.
+const CAPTURE_GOALS: [(&str, &str, f64); 4] = [
+    ("changes", "changes", 2.0),
+    ("outbox", "outbox", 1.5),
+    ("backfill via logical", "backfill", 1.5),
+    ("backfill via trigger", "backfill", 1.0),
 ];
 
 /// The prefix of a measurement's name when it was taken with the baseline binary.
@@ -103,6 +104,17 @@ impl Report {
                 self.median(name).zip(others.min_by(|a, b| a.0.total_cmp(&b.0)))
             {
                 println!("| {name} | {other} | {:.2} | {goal} |", ours / theirs);
+            }
+        }
+        for (size, store) in
+            [("", "jsonb"), ("", "text"), ("ten times: ", "jsonb"), ("ten times: ", "text")]
+        {
+            for (work, other, goal) in CAPTURE_GOALS {
+                let (name, other) =
+                    (format!("{size}{work} as {store}"), format!("{size}{other}, Debezium"));
+                if let Some((ours, theirs)) = self.median(&name).zip(self.median(&other)) {
+                    println!("| {name} | {other} | {:.2} | {goal} or more |", ours / theirs);
+                }
             }
         }
     }

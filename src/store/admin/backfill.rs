@@ -3,12 +3,14 @@
 //! They use session locks and settings, so the connection must not be a transaction pooler's.
 
 use anyhow::{Result, bail};
+use postgres_protocol::escape::escape_literal;
 use serde_json::Value;
 use tokio_postgres::CopyOutStream;
 use tokio_postgres::types::{PgLsn, Type};
 
 use crate::postgres::{Client, Params};
-use crate::store::capture::built::{Built, TAKE_POSITIONS};
+use crate::store::capture::built::Built;
+use crate::store::capture::bulk;
 use crate::store::capture::slot::{TEXT_FORMATS, WATERMARK};
 
 /// Identifies a row of `backfill_ranges`.
@@ -20,6 +22,7 @@ pub(crate) struct Range {
     pub(crate) description: Value,
     /// `txid` and `time`.
     pub(crate) source: Value,
+    relation: u32,
     query: String,
     careful_query: String,
     storage: String,
@@ -62,7 +65,8 @@ pub(crate) async fn join(client: &Client, capture: &str) -> Result<()> {
     let sql = "SELECT pg_advisory_lock_shared(@schema@.lock_key('backfill ranges ' || $1))::text";
     client.query(sql, &[&capture]).await?;
     // The timeout is well below the time after which PostgreSQL looks for a deadlock, by default.
-    client.batch("SET lock_timeout = '200ms'; SET synchronous_commit TO DEFAULT").await
+    client.batch("SET lock_timeout = '200ms'; SET synchronous_commit TO DEFAULT").await?;
+    client.batch("SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'").await
 }
 
 /// Cuts about `rows` rows off the start of `range`. Returns `range` itself if it has no more than that.
@@ -71,11 +75,12 @@ pub(crate) async fn cut(client: &Client, range: RangeId, rows: i32) -> Result<Ra
 }
 
 pub(crate) async fn describe(client: &Client, id: RangeId) -> Result<Range> {
-    let row = client.query_one("SELECT * FROM @schema@.describe_range($1)", &[&id]).await?;
+    let row = client.query_one("SELECT *, (description ->> 'relation')::oid AS relation FROM @schema@.describe_range($1)", &[&id]).await?;
     Ok(Range {
         id,
         description: row.try_get("description")?,
         source: row.get("source"),
+        relation: row.get("relation"),
         query: row.get("query"),
         careful_query: row.get("careful_query"),
         storage: row.get("storage"),
@@ -112,17 +117,30 @@ pub(crate) async fn has_passed(client: &Client, watermark: PgLsn) -> Result<bool
     }
 }
 
-/// Publishes a range's rows, and returns how many the backfill has published so far. Returns `None` if the
-/// range must be read again, and fails with a lock error if the application has locked one of its rows.
+/// Publishes those of a range's rows that have not changed, and returns how many the backfill has published
+/// so far. Returns `None` if the range must be read again, and fails with a lock error if the application has
+/// locked one of its rows.
+///
+/// `optimistic` makes it cheaper, but it may then also fail, as busy, if any of the rows has changed.
 pub(crate) async fn append(
     client: &Client,
     range: &Range,
     row_versions: &[i64],
     mut messages: Built,
+    optimistic: bool,
 ) -> Result<Option<u64>> {
-    let positions: Vec<i64> =
-        client.query_one(TAKE_POSITIONS, &[&messages.positions_needed()]).await?.get(0);
-    let column_types = messages.set_positions(&positions)?;
+    let column_types = messages.take_positions(client, &[]).await?;
+    if optimistic && bulk::suits(&messages) {
+        let (storage, digest) =
+            (escape_literal(&range.storage), row_versions.iter().fold(0, |all, one| all ^ one));
+        let last =
+            format!("end_copy_of_range({}, {storage}, {}, '{digest}')", range.id, messages.len());
+        return Ok(Some(
+            bulk::append(client, &messages, &[range.relation], &column_types, &last)
+                .await?
+                .parse()?,
+        ));
+    }
     let sql = "SELECT @schema@.append_range($1, $2, $3, $4, $5, $6)";
     let params: Params<'_> = &[
         &range.id,

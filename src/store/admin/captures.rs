@@ -144,3 +144,8 @@ pub(crate) async fn accept_missed_changes(
     let sql = "SELECT @schema@.accept_missed_changes($1, $2) IS true";
     Ok(client.ask(sql, &[(&name, Type::TEXT), (&removed_partitions, Type::BOOL)]).await?[0].get(0))
 }
+
+pub(crate) async fn set_stores_text(client: &Client, name: &str, stores_text: bool) -> Result<()> {
+    let sql = "UPDATE @schema@.captures SET stores_text = $2 WHERE name = $1";
+    client.ask(sql, &[(&name, Type::TEXT), (&stores_text, Type::BOOL)]).await.map(drop)
+}

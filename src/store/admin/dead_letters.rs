@@ -28,10 +28,12 @@ const SUMMARY: &str = "
      WHERE d.holds AND w.holds AND w.sink = d.sink AND w.channel = d.channel AND w.seq > d.seq) AS waiting,
     d.error, d.attempts, d.parked_at, d.attempted_at, d.retry_at";
 
-/// The fields that only `show` returns.
-const CONTENT: &str =
-    "d.epoch, d.key, d.type, d.headers, d.removed, d.created_at, d.payload AS data,
-    translate(encode(d.payload_bytes, 'base64'), E'\\n', '') AS data_base64, d.previous,
+/// The fields that only `show` returns. For the epoch `json`, see [`crate::store::row::JSON_EPOCH`].
+const CONTENT: &str = "
+    nullif(d.epoch, 'json') AS epoch, d.key, d.type, d.headers, d.removed, d.created_at,
+    CASE WHEN d.epoch = 'json' THEN convert_from(d.payload_bytes, 'UTF8')::jsonb ELSE d.payload END AS data,
+    CASE WHEN d.payload IS NULL AND d.epoch IS DISTINCT FROM 'json'
+         THEN translate(encode(d.payload_bytes, 'base64'), E'\\n', '') END AS data_base64, d.previous,
     translate(encode(d.previous_bytes, 'base64'), E'\\n', '') AS previous_base64";
 
 /// The id names no dead letter, more than one, or one that cannot be retried or discarded.

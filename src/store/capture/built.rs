@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 use tokio_postgres::types::{IsNull, Kind, ToSql, Type, to_sql_checked};
 use uuid::Uuid;
 
-/// Gives the values for [`Built::set_positions`].
-pub(crate) const TAKE_POSITIONS: &str = "SELECT @schema@.take_positions($1)";
+use crate::postgres::Client;
 
 /// Stands for a `source.position` in a payload, and has room for any `bigint`. Positions are taken only
 /// just before the append, because a later change of a row must have a higher one, whoever appends it.
 pub(crate) const POSITION_ROOM: &[u8] = &[b' '; 19];
+
+const FIELDS: usize = 9;
 
 #[derive(Default)]
 pub(crate) struct Message<'a> {
@@ -33,6 +34,9 @@ pub(crate) struct Message<'a> {
     pub(crate) headers: Option<&'a [u8]>,
     pub(crate) payload: Option<&'a [u8]>,
     pub(crate) payload_bytes: Option<&'a [u8]>,
+    /// Whether it may be stored as text: `payload` is exactly as jsonb prints it, or `payload_bytes` has
+    /// the text to deliver.
+    pub(crate) is_printed: bool,
     /// Where in `payload` each [`POSITION_ROOM`] starts.
     pub(crate) positions: &'a [usize],
 }
@@ -40,7 +44,10 @@ pub(crate) struct Message<'a> {
 #[derive(Default)]
 pub(crate) struct Built {
     elements: Vec<u8>,
-    count: usize,
+    /// Each message's [`Message::is_printed`], and whether it has a position.
+    pub(super) traits: Vec<(bool, bool)>,
+    /// Random bytes for ids. Asking the kernel for each id would take longer than building its message.
+    entropy: Vec<u8>,
     has_drafts: bool,
     /// Where in `elements` each [`POSITION_ROOM`] starts.
     positions: Vec<usize>,
@@ -50,7 +57,7 @@ pub(crate) struct Built {
 
 impl Built {
     pub(crate) fn len(&self) -> usize {
-        self.count
+        self.traits.len()
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -75,8 +82,9 @@ impl Built {
         let start = self.elements.len();
         // The element's length, which is filled in below, and its number of fields.
         self.elements.put_u32(0);
-        self.elements.put_u32(9);
-        self.field(&Type::UUID, Some(id.unwrap_or_else(Uuid::new_v4).as_bytes()));
+        self.elements.put_u32(FIELDS as u32);
+        let id = id.unwrap_or_else(|| self.random_id());
+        self.field(&Type::UUID, Some(id.as_bytes()));
         self.field(&Type::INT4, Some(&(size as i32).to_be_bytes()));
         self.field(&Type::INT8, row_version.map(i64::to_be_bytes).as_ref().map(|it| &it[..]));
         for text in [channel, key, kind] {
@@ -89,8 +97,20 @@ impl Built {
         self.field(&Type::BYTEA, payload_bytes);
         let length = (self.elements.len() - start - 4) as u32;
         self.elements[start..start + 4].copy_from_slice(&length.to_be_bytes());
-        self.count += 1;
+        self.traits.push((message.is_printed, !positions.is_empty()));
         self.has_drafts |= channel.is_none();
+    }
+
+    fn random_id(&mut self) -> Uuid {
+        if self.entropy.is_empty() {
+            self.entropy.resize(1024, 0);
+            if openssl::rand::rand_bytes(&mut self.entropy).is_err() {
+                self.entropy.clear();
+                return Uuid::new_v4();
+            }
+        }
+        let bytes = std::array::from_fn(|_| self.entropy.pop().unwrap_or_default());
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
     }
 
     fn field(&mut self, kind: &Type, value: Option<&[u8]>) {
@@ -103,14 +123,16 @@ impl Built {
         self.elements.extend_from_slice(value);
     }
 
-    pub(crate) fn positions_needed(&self) -> i32 {
-        self.positions.len() as i32
-    }
-
-    /// Writes `values` into the payloads. Returns the `column_types` argument of `append_built`.
-    pub(crate) fn set_positions(&mut self, values: &[i64]) -> Result<Value> {
+    /// Takes the positions, once the transactions `xids` are visible, and writes them into the payloads.
+    /// Returns the argument of the SQL function `prepare_append`.
+    pub(crate) async fn take_positions(&mut self, client: &Client, xids: &[i64]) -> Result<Value> {
+        let (sql, count) = ("SELECT @schema@.take_positions($1, $2)", self.positions.len() as i32);
+        let values: Vec<i64> = match (count, xids) {
+            (0, []) => Vec::new(),
+            _ => client.query_one(sql, &[&count, &xids]).await?.get(0),
+        };
         ensure!(values.len() == self.positions.len(), "the wrong number of positions was taken");
-        for (&start, value) in self.positions.iter().zip(values) {
+        for (&start, value) in self.positions.iter().zip(&values) {
             write!(&mut self.elements[start..start + POSITION_ROOM.len()], "{value}")?;
         }
         let declared = self.column_types.iter().filter_map(|(capture, columns, first)| {
@@ -118,12 +140,26 @@ impl Built {
         });
         Ok(declared.collect())
     }
+
+    /// Each message's fields in the order of `built_message`, each as its length and its bytes.
+    pub(super) fn fields(&self) -> impl Iterator<Item = [&[u8]; FIELDS]> {
+        let mut rest = &self.elements[..];
+        (0..self.traits.len()).map(move |_| {
+            rest = &rest[8..];
+            std::array::from_fn(|_| {
+                let length = i32::from_be_bytes(std::array::from_fn(|at| rest[4 + at])).max(0);
+                let field;
+                (field, rest) = rest[4..].split_at(4 + length as usize);
+                field
+            })
+        })
+    }
 }
 
 /// Shows only the count, so that logging a statement's parameters cannot leak a payload.
 impl std::fmt::Debug for Built {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Built({} messages)", self.count)
+        write!(f, "Built({} messages)", self.traits.len())
     }
 }
 
@@ -135,7 +171,9 @@ impl ToSql for Built {
     ) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
         let Kind::Array(element) = kind.kind() else { return Err("not an array".into()) };
         // One dimension, no nulls, the elements' type, and the dimension's length and lower bound.
-        [1, 0, element.oid(), self.count as u32, 1].into_iter().for_each(|word| out.put_u32(word));
+        [1, 0, element.oid(), self.traits.len() as u32, 1]
+            .into_iter()
+            .for_each(|word| out.put_u32(word));
         out.extend_from_slice(&self.elements);
         Ok(IsNull::No)
     }

@@ -1,12 +1,15 @@
 //! The permanent slot of logical capture, and appending what is read from it.
 
 use anyhow::Result;
+use postgres_protocol::escape::escape_literal;
 use serde_json::Value;
 use tokio_postgres::types::PgLsn;
 
-use super::built::{Built, TAKE_POSITIONS};
+use super::built::Built;
+use super::bulk;
 use crate::postgres::pgoutput::Column;
-use crate::postgres::{Client, DETECT_DISCONNECT, Params, Pool, Replication};
+use crate::postgres::pool::SLOW_QUERY_TIMEOUT;
+use crate::postgres::{Client, DETECT_DISCONNECT, Params, Pool, Replication, within};
 
 /// Makes values' text independent of the role's settings.
 pub(crate) const TEXT_FORMATS: &str = "
@@ -150,27 +153,36 @@ pub(crate) async fn append(
     (from, to): (ChangeId, ChangeId),
     Changes { mut messages, tables, xids }: Changes,
 ) -> Result<()> {
-    let positions = match messages.positions_needed() {
-        0 => Vec::new(),
-        count => pool.query_one(TAKE_POSITIONS, &[&count]).await?.get(0),
+    let pooled = pool.borrow().await?;
+    let (client, from_lsn, to_lsn) = (pooled.client(), PgLsn::from(from.0), PgLsn::from(to.0));
+    let append = async {
+        let column_types = messages.take_positions(client, &xids).await?;
+        if bulk::suits(&messages) {
+            let (slot, oids) =
+                (escape_literal(slot), Vec::from_iter(tables.iter().map(u32::to_string)).join(","));
+            let last = format!(
+                "end_copy_from_slot({slot}, '{from_lsn}', {}, '{to_lsn}', {}, '{{{oids}}}')",
+                from.1, to.1
+            );
+            return bulk::append(client, &messages, &tables, &column_types, &last).await.map(drop);
+        }
+        let sql = "SELECT @schema@.append_from_slot($1, $2, $3, $4, $5, $6, $7, $8, $9)";
+        let params: Params<'_> = &[
+            &slot,
+            &from_lsn,
+            &from.1,
+            &to_lsn,
+            &to.1,
+            &tables,
+            &messages,
+            &messages.has_drafts(),
+            &column_types,
+        ];
+        client.query(sql, params).await.map(drop)
     };
-    let column_types = messages.set_positions(&positions)?;
-    let sql = "SELECT @schema@.append_from_slot($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
-    let (from_lsn, to_lsn, has_drafts) =
-        (PgLsn::from(from.0), PgLsn::from(to.0), messages.has_drafts());
-    let params: Params<'_> = &[
-        &slot,
-        &from_lsn,
-        &from.1,
-        &to_lsn,
-        &to.1,
-        &tables,
-        &xids,
-        &messages,
-        &has_drafts,
-        &column_types,
-    ];
-    pool.query_slow(sql, params).await.map(drop)
+    within(SLOW_QUERY_TIMEOUT, append).await?;
+    pooled.hand_back();
+    Ok(())
 }
 
 /// Records that the rest of a transaction will not be appended, and raises the alarm.
