@@ -152,32 +152,38 @@ BEGIN
     RETURN piece;
 END $$;
 
--- How to read a range. `query` gives each row's version and then the columns in `description`. In
--- `careful_query`, one JSON object takes the columns' place, which works for any value.
-CREATE OR REPLACE FUNCTION @schema@.describe_range(
-    p_range bigint, OUT query text, OUT careful_query text, OUT description jsonb, OUT storage text, OUT source jsonb
-) LANGUAGE plpgsql AS $$
+-- How to read a capture's rows, for as long as `storage` is current. `columns` is a select list of the row's
+-- version and then the columns in `description`. In `as_json`, one JSON object takes the columns' place, which
+-- works for any value.
+CREATE OR REPLACE FUNCTION @schema@.describe_backfill(
+    p_name text, OUT relation oid, OUT storage text, OUT description jsonb, OUT columns text, OUT as_json text
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    o    record := @schema@.open_range(p_range);
-    c    @schema@.captures := o.c;
-    rows text := format('FROM %s t WHERE %s ORDER BY %s', @schema@.rows_of(c.relation),
-                        @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until), array_to_string(o.columns, ', '));
+    c @schema@.captures;
 BEGIN
-    SET LOCAL synchronous_commit = off;
+    SELECT * INTO STRICT c FROM @schema@.captures WHERE name = p_name;
+    relation := c.relation;
     storage := @schema@.storage_of(c.relation);
     SELECT @schema@.describe_columns(c.relation, array_agg(convert_to(attname, getdatabaseencoding()) ORDER BY attnum),
                                      array_agg(atttypid ORDER BY attnum), array_agg(atttypmod ORDER BY attnum), '{}')
     INTO description FROM pg_attribute WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped;
-    SELECT format('SELECT %s %s', concat_ws(', ', @schema@.row_version_expression(), string_agg(
-               CASE WHEN (item -> 'is_hidden')::boolean THEN 'NULL' ELSE format('t.%I', item ->> 'name') END, ', ')), rows)
-    INTO query FROM jsonb_array_elements(description -> 'columns') AS item;
-    careful_query := format(
-        'SELECT %s, (@schema@.read_row(%L, %s, %s)).content - %L::text[] %s',
-        @schema@.row_version_expression(), c.spec, c.relation::oid, @schema@.whole_row(c.relation),
-        ARRAY(SELECT item ->> 'name' FROM jsonb_array_elements(description -> 'columns') AS item WHERE (item -> 'is_hidden')::boolean), rows);
+    SELECT concat_ws(', ', @schema@.row_version_expression(), string_agg(CASE WHEN is_hidden THEN 'NULL' ELSE format('t.%I', name) END, ', ')),
+           format('%s, (@schema@.read_row(%L, %s, %s)).content - %L::text[]', @schema@.row_version_expression(), c.spec, relation,
+                  @schema@.whole_row(relation), coalesce(array_agg(name) FILTER (WHERE is_hidden), '{}'))
+    INTO columns, as_json FROM jsonb_to_recordset(description -> 'columns') AS item (name text, is_hidden boolean);
+END $$;
+
+-- The rest of a query for a range's rows after its select list, and the `source` for their messages.
+CREATE OR REPLACE FUNCTION @schema@.describe_range(p_range bigint, OUT clauses text, OUT source jsonb) LANGUAGE plpgsql AS $$
+DECLARE
+    o record := @schema@.open_range(p_range);
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    clauses := format('FROM %s t WHERE %s ORDER BY %s', @schema@.rows_of((o.c).relation),
+                      @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until), array_to_string(o.columns, ', '));
     source := @schema@.this_transaction();
     -- Logical capture writes UTC as Z.
-    IF c.via = 'logical' THEN
+    IF (o.c).via = 'logical' THEN
         source := jsonb_set(source, '{time}', to_jsonb(replace(source ->> 'time', '+00:00', 'Z')));
     END IF;
 END $$;

@@ -45,9 +45,8 @@ $$;
 -- if the spec says so.
 CREATE OR REPLACE FUNCTION @schema@.key_columns(spec jsonb, relation oid)
 RETURNS TABLE (place bigint, name text, type text, operators regnamespace) LANGUAGE sql STABLE AS $$
-    SELECT * FROM @schema@.index_columns((
-        SELECT indexrelid FROM pg_index
-        WHERE indrelid = relation AND CASE WHEN spec ? 'keyed_by_identity' THEN indisreplident ELSE indisprimary END))
+    SELECT k.* FROM pg_index, @schema@.index_columns(indexrelid) AS k
+    WHERE indrelid = relation AND CASE WHEN spec ? 'keyed_by_identity' THEN indisreplident ELSE indisprimary END ORDER BY k.place
 $$;
 
 -- The table or partitions for which the WAL would not have the key of an updated or deleted row. For a

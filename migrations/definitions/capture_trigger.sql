@@ -24,6 +24,11 @@ CREATE OR REPLACE FUNCTION @schema@.trigger_function(capture text) RETURNS text 
     SELECT '@schema@.capture_change_' || to_hex(hashtextextended(capture COLLATE "C", 0))
 $$;
 
+-- The time at which the client's statement began, as text that no setting affects.
+CREATE OR REPLACE FUNCTION @schema@.this_statement() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT encode(timestamptz_send(statement_timestamp()), 'hex')
+$$;
+
 -- Publishes a row again if this statement may have changed it once more. `superseded` says that the
 -- new row has been updated, deleted or locked since.
 --
@@ -36,7 +41,7 @@ CREATE OR REPLACE FUNCTION @schema@.recheck_row(spec jsonb, relation oid, before
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     setting    text := 'pgcourier.published_' || relation::text;
-    statement  text := statement_timestamp()::text;
+    statement  text := @schema@.this_statement();
     earlier    text := CASE current_setting(setting, true) WHEN statement || 'r' THEN 'r' WHEN statement || 'd' THEN 'd' END;
     to_recheck jsonb[] := '{}';
     published  jsonb;
@@ -67,7 +72,8 @@ END $$;
 -- Publishes the change of any row of `changed`, which is a captured table or one of its partitions.
 CREATE OR REPLACE FUNCTION @schema@.publish_row(
     spec jsonb, changed oid, operation text, old_row anyelement, new_row anyelement, superseded boolean
-) RETURNS void LANGUAGE plpgsql AS $$
+) RETURNS void LANGUAGE plpgsql
+@row_text_settings@ AS $$
 DECLARE
     relation oid := coalesce(pg_partition_root(changed), changed);
     change   @schema@.change := ROW(
@@ -89,8 +95,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.capture_change() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-@row_text_settings@ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF TG_OP IN ('INSERT', 'UPDATE') THEN
         PERFORM @schema@.publish_row(TG_ARGV[0]::jsonb, TG_RELID, TG_OP, OLD, NEW, NEW.xmax::text <> '0');
@@ -139,9 +144,9 @@ DECLARE
     hidden  text[] := @schema@.excluded(c.spec, c.relation, present);
     keys    text[] := ARRAY(SELECT jsonb_array_elements_text(c.spec -> 'key'));
     source  text := format(
-        $s$jsonb_build_object('schema', %L, 'table', %L, 'position', nextval('@schema@.capture_position'),
-                    'txid', pg_current_xact_id()::text::bigint & 4294967295, 'time', clock_timestamp()%s)$s$,
-        c.spec ->> 'schema', c.spec ->> 'table',
+        $s$jsonb_build_object('time', clock_timestamp(), 'txid', pg_current_xact_id()::text::bigint & 4294967295,
+                    'table', %L, 'schema', %L, 'position', nextval('@schema@.capture_position')%s)$s$,
+        c.spec ->> 'table', c.spec ->> 'schema',
         ', ''withheld'', ' || quote_literal(nullif(hidden[jsonb_array_length(c.spec -> 'exclude') + 1:], '{}')) || '::text[]');
     key_of  text[];
 BEGIN
@@ -161,13 +166,13 @@ BEGIN
     RETURN format($s$
         BEGIN
             IF TG_OP = 'INSERT' THEN
-                body := jsonb_build_object('op', 'c', 'before', NULL, 'after', %2$s, 'source', %3$s);
+                body := jsonb_build_object('op', 'c', 'after', %2$s, 'before', NULL, 'source', %3$s);
                 row_key := %5$s;
             ELSIF TG_OP = 'UPDATE' THEN
-                body := jsonb_build_object('op', 'u', 'before', %1$s, 'after', %2$s, 'source', %3$s);
+                body := jsonb_build_object('op', 'u', 'after', %2$s, 'before', %1$s, 'source', %3$s);
                 row_key := CASE WHEN %4$s = %5$s THEN %5$s END;
             ELSE
-                body := jsonb_build_object('op', 'd', 'before', %1$s, 'after', NULL, 'source', %3$s);
+                body := jsonb_build_object('op', 'd', 'after', NULL, 'before', %1$s, 'source', %3$s);
                 row_key := %4$s;
             END IF;
             bytes := @schema@.printed_size(body);
@@ -188,7 +193,7 @@ BEGIN
             IF TG_OP = 'DELETE' THEN
                 PERFORM @schema@.recheck_row(TG_ARGV[0]::jsonb, %1$s, body -> 'before', NULL, false);
             ELSIF NEW.xmax = '0' THEN
-                ignored := set_config('pgcourier.published_%1$s', statement_timestamp()::text || 'r', true) IS NULL;
+                ignored := set_config('pgcourier.published_%1$s', @schema@.this_statement() || 'r', true) IS NULL;
             ELSE
                 PERFORM @schema@.recheck_row(TG_ARGV[0]::jsonb, %1$s, NULL, body -> 'after', true);
             END IF;$s$, c.relation::oid) END);
@@ -232,6 +237,11 @@ DECLARE
     is_current  text := format('%s = %s AND @schema@.is_unaltered(%2$L, %L, %s)',
         CASE WHEN partitioned THEN 'pg_partition_root(TG_RELID)::oid' ELSE 'TG_RELID' END, c.relation::oid,
         @schema@.columns_digest(c.relation), (@schema@.schema_version()).version);
+    -- Each setting costs every row, and most tables need only two.
+    settings    text := CASE WHEN EXISTS (
+        SELECT FROM pg_attribute WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped AND (attgenerated = 'v' OR atttypid <> ALL (
+            '{int2,int4,int8,numeric,float4,float8,bool,text,varchar,bpchar,uuid,json,jsonb,date,timestamp,timestamptz}'::regtype[])))
+        THEN $s$@row_text_settings@$s$ ELSE 'SET TimeZone = UTC SET extra_float_digits = 1' END;
     statements  text;
 BEGIN
     IF EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc(name) AND strpos(prosrc, is_current) > 0) THEN
@@ -243,7 +253,7 @@ BEGIN
     END IF;
     EXECUTE format($create$
         CREATE OR REPLACE FUNCTION %s() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-        @row_text_settings@ AS %L$create$, name, format($body$
+        %s AS %L$create$, name, settings, format($body$
 #variable_conflict use_column
 DECLARE
     body    jsonb;

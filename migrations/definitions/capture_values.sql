@@ -199,7 +199,8 @@ END $$;
 -- JSON null if the table has no key or cannot be read, for example because its owner has changed or a
 -- row-level security policy applies.
 CREATE OR REPLACE FUNCTION @schema@.current_row(spec jsonb, relation oid, like_row jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET row_security = off AS $$
+LANGUAGE plpgsql SET row_security = off
+@row_text_settings@ AS $$
 DECLARE
     query  text;
     stored jsonb;

@@ -18,7 +18,7 @@ use super::reader;
 use super::table::Table;
 use crate::postgres::pgoutput::Value;
 use crate::postgres::{Client, Pool, copy, is_busy};
-use crate::store::admin::backfill::{self as store, Range, RangeId};
+use crate::store::admin::backfill::{self as store, Layout, Range, RangeId};
 use crate::store::capture::built::Built;
 
 const CONNECTIONS: usize = 4;
@@ -100,6 +100,7 @@ impl Backfill<'_> {
         store::join(client, self.capture.name).await?;
         // Ranges that this connection could not publish at their size, as a stack like the shared one.
         let (mut own, mut size) = (Vec::new(), FIRST_ROWS);
+        let mut known = None;
         loop {
             let next = match own.is_empty() {
                 true => cut(client, &mut *self.ranges.lock().await, size).await,
@@ -114,7 +115,7 @@ impl Backfill<'_> {
                 }
                 Err(error) => return Err(error),
             };
-            match self.publish(client, range, size).await {
+            match self.publish(client, range, size, &mut known).await {
                 Ok(Some(next_size)) => {
                     size = next_size;
                     continue;
@@ -126,21 +127,35 @@ impl Backfill<'_> {
                 _ => {}
             }
             own.push(range);
+            // The table may have been altered.
+            known = None;
             size = (size / 2).max(1);
         }
     }
 
     /// Publishes a range that was cut at `size` rows. Returns the size for the next, or `None` if this one
     /// must be tried again in smaller parts.
-    async fn publish(&self, client: &Client, range: RangeId, size: i32) -> Result<Option<i32>> {
-        let mut range = store::describe(client, range).await?;
-        let table = Table::new(range.description.take())?;
-        let rows = match read(client, &range, &table, false).await {
+    async fn publish(
+        &self,
+        client: &Client,
+        range: RangeId,
+        size: i32,
+        known: &mut Option<(Layout, Table)>,
+    ) -> Result<Option<i32>> {
+        let (layout, table) = match known {
+            Some(known) => known,
+            None => {
+                let (layout, description) = store::layout(client, self.capture.name).await?;
+                known.insert((layout, Table::new(description)?))
+            }
+        };
+        let range = store::describe(client, range, layout).await?;
+        let rows = match read(client, &range, table, false).await {
             Ok(Some(rows)) => rows,
             Err(error) if is_busy(&error) => return Err(error),
             // The server may be unable to print one of the values, or the table was just altered.
             _ if size > 1 => return Ok(None),
-            _ => read(client, &range, &table, true).await?.context("a row is too large")?,
+            _ => read(client, &range, table, true).await?.context("a row is too large")?,
         };
         let Capture { is_logical, is_outbox, .. } = self.capture;
         if is_logical && !is_outbox && !rows.versions.is_empty() {
@@ -194,14 +209,11 @@ async fn cut(client: &Client, ranges: &mut Vec<RangeId>, size: i32) -> Result<Op
 /// and limits the size of each.
 async fn read(
     client: &Client,
-    range: &Range,
+    range: &Range<'_>,
     table: &Table,
     as_json: bool,
 ) -> Result<Option<Rows>> {
-    let mut lines = pin!(match as_json {
-        true => store::read_as_json(client, range).await?,
-        false => store::read(client, range).await?,
-    });
+    let mut lines = pin!(store::read(client, range, as_json).await?);
     let transaction = transaction_fields(&range.source["txid"], &range.source["time"]);
     let (mut rows, mut builder) = (Rows::default(), Builder::default());
     if table.outbox.is_none() {

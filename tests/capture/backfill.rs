@@ -107,3 +107,33 @@ async fn a_logical_backfill_locks_no_row_and_follows_earlier_changes() {
     };
     assert_eq!([history("public.t:1"), history("public.t:2")], ["u1 u2 r2 ", "r0 u9 "]);
 }
+
+#[tokio::test]
+async fn json_that_is_stored_as_text_is_delivered_as_jsonb_would_be() {
+    let db = Db::alone("").await;
+    db.exec(
+        r#"CREATE TABLE t (id integer PRIMARY KEY, "Note é" text, at timestamptz, f float8, list numeric[], j jsonb);
+           INSERT INTO t SELECT n, E'"\t\x01', now(), n * 1e-9, '{1.50,NULL}', '{"bb": 1, "a": [{}]}' FROM generate_series(1, 3000) n;
+           CREATE TABLE outbox (id integer, aggregatetype text, aggregateid text, payload json)"#,
+    )
+    .await;
+    db.run("capture add t --via logical --store text --backfill").await;
+    db.run("capture add outbox --outbox --via logical --store text").await;
+    db.exec(r#"UPDATE t SET f = 1; INSERT INTO outbox SELECT n, 'o', '1', '{"b":1,"a":2}' FROM generate_series(1, 3000) n"#).await;
+    let _relay = db.relay(&Mode::Logical.to_stdout());
+    let seen = db.sees(9000).await;
+    assert!(seen.iter().all(|seen| seen.epoch.is_none() && seen.data.is_object()));
+    assert_eq!(
+        seen.iter()
+            .filter(|seen| seen.body.as_ref().unwrap().ends_with(br#""data":{"b":1,"a":2}}"#))
+            .count(),
+        3000
+    );
+    let stored = "
+        SELECT count(DISTINCT type) = 2 AND count(*) FILTER (WHERE type IS NULL) > 0 AND bool_and(type IS NULL OR json = json::jsonb::text)
+        FROM courier.stream, convert_from(payload_bytes, 'UTF8') AS json WHERE payload IS NULL";
+    assert!(db.value::<bool>(stored).await);
+
+    db.run("capture add t --store jsonb --backfill").await;
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM (SELECT payload FROM courier.stream ORDER BY created_at DESC LIMIT 3000) s WHERE payload IS NULL").await, 0);
+}

@@ -16,16 +16,21 @@ use crate::store::capture::slot::{TEXT_FORMATS, WATERMARK};
 /// Identifies a row of `backfill_ranges`.
 pub(crate) type RangeId = i64;
 
+/// How to read the table, from the SQL function `describe_backfill`. An append notices if it is out of date.
+pub(crate) struct Layout {
+    relation: u32,
+    storage: String,
+    columns: String,
+    as_json: String,
+}
+
 /// The result of the SQL function `describe_range`.
-pub(crate) struct Range {
-    pub(crate) id: RangeId,
-    pub(crate) description: Value,
+pub(crate) struct Range<'a> {
+    id: RangeId,
+    layout: &'a Layout,
+    clauses: String,
     /// `txid` and `time`.
     pub(crate) source: Value,
-    relation: u32,
-    query: String,
-    careful_query: String,
-    storage: String,
 }
 
 /// Estimates the rows in the captured table and its partitions, from PostgreSQL's statistics.
@@ -74,30 +79,39 @@ pub(crate) async fn cut(client: &Client, range: RangeId, rows: i32) -> Result<Ra
     Ok(client.query_one("SELECT @schema@.cut_range($1, $2)", &[&range, &rows]).await?.get(0))
 }
 
-pub(crate) async fn describe(client: &Client, id: RangeId) -> Result<Range> {
-    let row = client.query_one("SELECT *, (description ->> 'relation')::oid AS relation FROM @schema@.describe_range($1)", &[&id]).await?;
-    Ok(Range {
-        id,
-        description: row.try_get("description")?,
-        source: row.get("source"),
-        relation: row.get("relation"),
-        query: row.get("query"),
-        careful_query: row.get("careful_query"),
-        storage: row.get("storage"),
-    })
+/// Also returns what the SQL function `describe_columns` says of the table.
+pub(crate) async fn layout(client: &Client, capture: &str) -> Result<(Layout, Value)> {
+    let row = client.query_one("SELECT * FROM @schema@.describe_backfill($1)", &[&capture]).await?;
+    let [storage, columns, as_json] = ["storage", "columns", "as_json"].map(|name| row.get(name));
+    Ok((
+        Layout { relation: row.get("relation"), storage, columns, as_json },
+        row.try_get("description")?,
+    ))
 }
 
-/// Each row's version and columns, as a line of COPY's text format in the database's own encoding.
-pub(crate) async fn read(client: &Client, range: &Range) -> Result<CopyOutStream> {
-    Ok(client
-        .raw
-        .copy_out(&format!("COPY ({}) TO STDOUT (ENCODING 'SQL_ASCII')", range.query))
-        .await?)
+pub(crate) async fn describe<'a>(
+    client: &Client,
+    id: RangeId,
+    layout: &'a Layout,
+) -> Result<Range<'a>> {
+    let row = client.query_one("SELECT * FROM @schema@.describe_range($1)", &[&id]).await?;
+    Ok(Range { id, layout, clauses: row.get("clauses"), source: row.get("source") })
 }
 
-/// Each row's version, and its columns as one JSON object. Unlike [`read`], this works for any value.
-pub(crate) async fn read_as_json(client: &Client, range: &Range) -> Result<CopyOutStream> {
-    Ok(client.raw.copy_out(&format!("COPY ({}) TO STDOUT", range.careful_query)).await?)
+/// Each row as a line of COPY's text format: its version, and then its columns in the database's own
+/// encoding. With `as_json`, one JSON object takes the columns' place, which works for any value.
+pub(crate) async fn read(
+    client: &Client,
+    range: &Range<'_>,
+    as_json: bool,
+) -> Result<CopyOutStream> {
+    let (columns, encoding) = match as_json {
+        true => (&range.layout.as_json, "UTF8"),
+        false => (&range.layout.columns, "SQL_ASCII"),
+    };
+    let sql =
+        format!("COPY (SELECT {columns} {}) TO STDOUT (ENCODING '{encoding}')", range.clauses);
+    Ok(client.raw.copy_out(&sql).await?)
 }
 
 /// Writes a watermark to the WAL, and returns its position.
@@ -124,19 +138,21 @@ pub(crate) async fn has_passed(client: &Client, watermark: PgLsn) -> Result<bool
 /// `optimistic` makes it cheaper, but it may then also fail, as busy, if any of the rows has changed.
 pub(crate) async fn append(
     client: &Client,
-    range: &Range,
+    range: &Range<'_>,
     row_versions: &[i64],
     mut messages: Built,
     optimistic: bool,
 ) -> Result<Option<u64>> {
     let column_types = messages.take_positions(client, &[]).await?;
     if optimistic && bulk::suits(&messages) {
-        let (storage, digest) =
-            (escape_literal(&range.storage), row_versions.iter().fold(0, |all, one| all ^ one));
+        let (storage, digest) = (
+            escape_literal(&range.layout.storage),
+            row_versions.iter().fold(0, |all, one| all ^ one),
+        );
         let last =
             format!("end_copy_of_range({}, {storage}, {}, '{digest}')", range.id, messages.len());
         return Ok(Some(
-            bulk::append(client, &messages, &[range.relation], &column_types, &last)
+            bulk::append(client, &messages, &[range.layout.relation], &column_types, &last)
                 .await?
                 .parse()?,
         ));
@@ -144,7 +160,7 @@ pub(crate) async fn append(
     let sql = "SELECT @schema@.append_range($1, $2, $3, $4, $5, $6)";
     let params: Params<'_> = &[
         &range.id,
-        &range.storage,
+        &range.layout.storage,
         &row_versions,
         &messages,
         &messages.has_drafts(),
