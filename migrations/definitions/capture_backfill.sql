@@ -41,13 +41,19 @@ BEGIN
     END IF;
 END $$;
 
+-- The text with these bytes. Unlike convert_from, whose result has the collation "C", it leaves the
+-- collation of a comparison to the column that it is compared with.
+CREATE OR REPLACE FUNCTION @schema@.text_from_hex(hex text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN convert_from(decode(hex, 'hex'), getdatabaseencoding());
+END $$;
+
 -- The SQL condition for the keys above `after`, up to and including `until`. A key is written as bytes,
 -- because the command could not be sent one that has no UTF-8 form.
 CREATE OR REPLACE FUNCTION @schema@.key_range(columns text[], types text[], after text[], until text[]) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT string_agg(format('(%s) %s (%s)', array_to_string(columns, ', '), operator, (
-               SELECT string_agg(format('convert_from(decode(%L, ''hex''), %L)::%s',
-                                        encode(convert_to(part, getdatabaseencoding()), 'hex'), getdatabaseencoding(), type), ', ')
+               SELECT string_agg(format('@schema@.text_from_hex(%L)::%s', encode(convert_to(part, getdatabaseencoding()), 'hex'), type), ', ')
                FROM unnest(CASE operator WHEN '>' THEN after ELSE until END, types) AS k (part, type))), ' AND ')
     FROM unnest('{>,<=}'::text[]) AS operator WHERE operator = '<=' OR after IS NOT NULL
 $$;
@@ -157,7 +163,7 @@ END $$;
 -- works for any value.
 CREATE OR REPLACE FUNCTION @schema@.describe_backfill(
     p_name text, OUT relation oid, OUT storage text, OUT description jsonb, OUT columns text, OUT as_json text
-) LANGUAGE plpgsql STABLE AS $$
+) LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     c @schema@.captures;
 BEGIN

@@ -45,8 +45,16 @@ $$;
 -- if the spec says so.
 CREATE OR REPLACE FUNCTION @schema@.key_columns(spec jsonb, relation oid)
 RETURNS TABLE (place bigint, name text, type text, operators regnamespace) LANGUAGE sql STABLE AS $$
-    SELECT k.* FROM pg_index, @schema@.index_columns(indexrelid) AS k
-    WHERE indrelid = relation AND CASE WHEN spec ? 'keyed_by_identity' THEN indisreplident ELSE indisprimary END ORDER BY k.place
+    SELECT k.* FROM (
+        SELECT indexrelid FROM pg_index
+        WHERE indrelid = relation AND CASE
+            WHEN NOT spec ? 'keyed_by_identity' THEN indisprimary
+            WHEN indisreplident THEN true
+            -- The table may have been given REPLICA IDENTITY FULL since.
+            ELSE indisunique AND indpred IS NULL AND indexprs IS NULL
+                AND spec -> 'key' = (SELECT jsonb_agg(name ORDER BY place) FROM @schema@.index_columns(indexrelid)) END
+        ORDER BY indisreplident DESC LIMIT 1) AS i, @schema@.index_columns(indexrelid) AS k
+    ORDER BY k.place
 $$;
 
 -- The table or partitions for which the WAL would not have the key of an updated or deleted row. For a

@@ -40,25 +40,32 @@ $$;
 CREATE OR REPLACE FUNCTION @schema@.watched_state(c @schema@.captures) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_object(
         'database', concat_ws(' ', @schema@.cluster_id(), @schema@.tables_version(), c.relation::oid),
+        'name', (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = c.relation),
         'columns', (SELECT jsonb_object_agg(attnum, xmin::text) FROM pg_attribute WHERE attrelid = c.relation AND attnum > 0),
         'publication', (
             SELECT concat_ws(' ', p.xmin, r.oid) FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
             WHERE prrelid = c.relation AND pubname = @schema@.capture_publication(c.spec ? 'outbox')),
         'tables', coalesce(jsonb_object_agg(t.oid, jsonb_build_object(
             'file', t.relfilenode, 'has_rows', t.relpages > 0 OR pg_stat_get_tuples_inserted(t.oid) > 0,
+            'attached', (SELECT xmin::text FROM pg_inherits WHERE inhrelid = t.oid AND t.oid <> c.relation),
+            'is_logged', c.via = 'trigger' OR t.relpersistence = 'p',
             'trigger', (SELECT xmin::text FROM pg_trigger WHERE tgrelid = t.oid AND tgname = @schema@.capture_trigger('')))), '{}'))
     FROM @schema@.tables_of(c.relation) AS relid JOIN pg_class t ON t.oid = relid WHERE t.relkind = 'r'
 $$;
 
 -- Whether a partition had rows when it was attached. The first row in its file is taken to be its oldest.
+--
+-- If one transaction created and attached it, only that transaction's own earlier rows count. A lower
+-- transaction id proves nothing then: it may be that of the transaction whose savepoint did both.
 CREATE OR REPLACE FUNCTION @schema@.came_with_rows(partition oid, OUT had_rows boolean) LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format(
         'WITH RECURSIVE links AS (
              SELECT xmin AS x, cmin AS c, inhparent FROM pg_inherits WHERE inhrelid = $1
              UNION ALL SELECT i.xmin, i.cmin, i.inhparent FROM pg_inherits i JOIN links ON i.inhrelid = links.inhparent)
-         SELECT bool_or(age(r.x) > age(l.x) OR (r.x = l.x AND r.c::text::bigint < l.c::text::bigint)) IS true
-         FROM (SELECT xmin AS x, cmin AS c FROM %s LIMIT 1) AS r, links l', @schema@.rows_of(partition))
+         SELECT bool_or((age(r.x) > age(l.x) AND age(created.xmin) > age(l.x)) OR (r.x = l.x AND r.c::text::bigint < l.c::text::bigint)) IS true
+         FROM (SELECT xmin AS x, cmin AS c FROM %s LIMIT 1) AS r, links l, pg_attribute created
+         WHERE (created.attrelid, created.attnum) = ($1, -1)', @schema@.rows_of(partition))
     INTO had_rows USING partition;
 EXCEPTION WHEN insufficient_privilege THEN
     had_rows := pg_relation_size(partition) > 0;
@@ -68,16 +75,20 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.missed_changes(c @schema@.captures, now jsonb) RETURNS text LANGUAGE sql AS $$
     WITH tables AS (
         SELECT key::oid AS relid, was.value AS was, present.value AS present, was.value -> 'file' <> present.value -> 'file' AS has_new_file,
-               -- VACUUM FULL and ALTER TABLE give a new file too, but they count its rows.
-               (SELECT reltuples < 0 FROM pg_class WHERE oid = key::oid) AS is_uncounted
+               -- VACUUM FULL and ALTER TABLE give a new file too, but they count its rows if it has an index.
+               (SELECT reltuples < 0 FROM pg_class WHERE oid = key::oid) AS is_uncounted,
+               (SELECT relhasindex FROM pg_class WHERE oid = key::oid) AS has_index
         FROM jsonb_each(c.watched -> 'tables') AS was FULL JOIN jsonb_each(now -> 'tables') AS present USING (key)
     ), causes AS (
         SELECT CASE
             WHEN was ->> 'trigger' <> present ->> 'trigger' THEN 'its trigger was disabled or replaced'
             WHEN was IS NULL THEN CASE WHEN @schema@.came_with_rows(relid)
                 THEN format('partition %s was attached with rows in it', relid::regclass) END
+            WHEN was ->> 'attached' <> present ->> 'attached' THEN format('partition %s was detached for a while', relid::regclass)
+            WHEN was -> 'is_logged' <> present -> 'is_logged' THEN format('partition %s was unlogged', relid::regclass)
             WHEN c.spec ? 'outbox' THEN NULL
-            WHEN has_new_file AND NOT is_uncounted AND was -> 'has_rows' = 'true' AND NOT now -> 'columns' @> (c.watched -> 'columns')
+            WHEN has_new_file AND NOT (is_uncounted AND has_index) AND was -> 'has_rows' = 'true'
+                AND NOT now -> 'columns' @> (c.watched -> 'columns')
                 THEN 'ALTER TABLE has rewritten its rows'
             WHEN c.accepts_removed_partitions OR was -> 'has_rows' = 'false' THEN NULL
             WHEN present IS NULL THEN 'a partition was detached or dropped'
@@ -86,6 +97,9 @@ CREATE OR REPLACE FUNCTION @schema@.missed_changes(c @schema@.captures, now json
                 THEN format('partition %s was truncated', relid::regclass) END AS cause
         FROM tables
         UNION ALL SELECT 'its PostgreSQL publication was altered' WHERE c.watched ->> 'publication' <> now ->> 'publication'
+        UNION ALL SELECT format('another table has taken the name %s from it, and is not captured', c.watched ->> 'name')
+        WHERE c.watched -> 'name' <> now -> 'name' AND EXISTS (
+            SELECT FROM pg_class WHERE format('%s.%I', relnamespace::regnamespace, relname) = c.watched ->> 'name' AND relkind IN ('r', 'p'))
     )
     -- A restore changes every oid and xmin.
     SELECT min(cause) FROM causes WHERE c.watched -> 'database' = now -> 'database'
@@ -104,6 +118,19 @@ BEGIN
     LOOP
         EXECUTE format('ALTER TABLE %s REPLICA IDENTITY FULL', relation);
     END LOOP;
+END $$;
+
+-- Takes a table out of the publication if that makes PostgreSQL 18 fail its updates, and says so if it did.
+CREATE OR REPLACE FUNCTION @schema@.detach_if_harmful(c @schema@.captures) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF c.spec ? 'outbox' OR current_setting('server_version_num')::integer < 180000 OR NOT EXISTS (
+        SELECT FROM @schema@.tables_of(c.relation) AS relid JOIN pg_class t ON t.oid = relid JOIN pg_attribute ON attrelid = relid
+        WHERE relkind = 'r' AND relreplident = 'f' AND attgenerated <> '' AND NOT attisdropped
+    ) THEN
+        RETURN NULL;
+    END IF;
+    EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', @schema@.capture_publication(false), c.relation);
+    RETURN 'PostgreSQL fails the updates of a published table that has both REPLICA IDENTITY FULL and a generated column';
 END $$;
 
 -- Looks for missed changes, and keeps a capture working and fast. The relay calls it every few seconds.
@@ -126,10 +153,14 @@ BEGIN
         RETURN;
     END IF;
     state := @schema@.watched_state(c);
-    cause := @schema@.missed_changes(c, state);
+    IF state <> c.watched THEN
+        cause := @schema@.missed_changes(c, state);
+    END IF;
     BEGIN
         IF c.via = 'logical' THEN
             PERFORM @schema@.ensure_identity(c);
+            cause := coalesce(@schema@.detach_if_harmful(c), cause, CASE
+                WHEN NOT c.spec ? 'outbox' AND NOT @schema@.is_identified(c.relation) THEN 'its replica identity did not have its key' END);
         ELSE
             PERFORM @schema@.write_trigger_function(c);
             PERFORM @schema@.grant_trigger_function(c);
@@ -148,7 +179,7 @@ BEGIN
         NULL;
     END;
     UPDATE @schema@.captures SET watched = state, gap = gap OR cause IS NOT NULL, gap_cause = coalesce(cause, gap_cause)
-    WHERE name = p_name AND watched IS DISTINCT FROM state;
+    WHERE name = p_name AND (watched IS DISTINCT FROM state OR cause <> coalesce(gap_cause, ''));
     DELETE FROM @schema@.capture_columns r WHERE capture = p_name AND since_position <> ALL (ARRAY(
         SELECT lower(positions) FROM @schema@.capture_versions WHERE capture = p_name));
 END $$;

@@ -56,7 +56,8 @@ CREATE OR REPLACE FUNCTION @schema@.describe_relation(
     xid bigint, relation oid, names bytea[], types oid[], modifiers integer[], identifying boolean[]
 ) RETURNS jsonb LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT @schema@.await_commits(ARRAY[xid]);
-    SELECT @schema@.describe_columns(relation, names, types, modifiers, identifying);
+    SELECT @schema@.describe_columns(relation, names, types, modifiers, identifying)
+    FROM @schema@.captures c WHERE c.relation = $2 AND via = 'logical';
 $$;
 
 -- Moves the saved position. Fails unless it is still where the caller last saw it, so that two relays

@@ -233,10 +233,10 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
 DECLARE
     name        text := @schema@.trigger_function(c.name);
     partitioned boolean := (SELECT relkind = 'p' FROM pg_class WHERE oid = c.relation);
-    -- After a restore the oid is another table's, or nobody's.
-    is_current  text := format('%s = %s AND @schema@.is_unaltered(%2$L, %L, %s)',
+    -- After a restore the oid is another table's, or nobody's. The comment tells apart captures of one name.
+    is_current  text := format('%s = %s AND @schema@.is_unaltered(%2$L, %L, %s) /* %s */',
         CASE WHEN partitioned THEN 'pg_partition_root(TG_RELID)::oid' ELSE 'TG_RELID' END, c.relation::oid,
-        @schema@.columns_digest(c.relation), (@schema@.schema_version()).version);
+        @schema@.columns_digest(c.relation), (@schema@.schema_version()).version, jsonb_hash_extended(c.spec, 0));
     -- Each setting costs every row, and most tables need only two.
     settings    text := CASE WHEN EXISTS (
         SELECT FROM pg_attribute WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped AND (attgenerated = 'v' OR atttypid <> ALL (

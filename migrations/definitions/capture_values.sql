@@ -15,11 +15,16 @@ CREATE OR REPLACE FUNCTION @schema@.max_row_size() RETURNS integer LANGUAGE sql 
 
 -- The bytes that the numbers of more than 400 digits in `content` take as text. jsonb stores 1e131071
 -- in 8 bytes and prints every digit, so printing 100 kB of it would take a gigabyte of memory.
+--
+-- It fails if `content` is nested over 1,000 deep. Near the limit of the server's stack, a value that passed
+-- here could fail later, where errors are not caught.
 CREATE OR REPLACE FUNCTION @schema@.size_of_long_numbers(content jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     long CONSTANT jsonpath := 'strict $.** ? (@ > 1e400 || @ < -1e400)';
 BEGIN
-    IF NOT content @? long THEN
+    IF content @? 'strict $.**{1000}' THEN
+        RAISE statement_too_complex;
+    ELSIF NOT content @? long THEN
         RETURN 0;
     END IF;
     RETURN (SELECT sum(octet_length(number::text))
@@ -55,7 +60,7 @@ CREATE OR REPLACE FUNCTION @schema@.exact_json(value anyelement) RETURNS jsonb L
 BEGIN
     -- Built-in types have oids below 16384.
     IF pg_typeof(value)::oid >= 16384
-        AND value::text COLLATE "C" ~ '\m01(..0000[46CE]0|(07([0-9A-F]{2})*01)?1[01]0000[028A]0)' THEN
+        AND value::text COLLATE "C" ~ E'\\m01(..0000[46CE]0|(07([0-9A-F]{2})*01)?1[01]0000[028A]0)' THEN
         IF @schema@.has_geometry(pg_typeof(value)) THEN
             RAISE data_exception USING MESSAGE = 'GeoJSON cannot hold this geometry';
         END IF;
@@ -169,15 +174,16 @@ CREATE OR REPLACE FUNCTION @schema@.whole_row(relation oid) RETURNS text LANGUAG
 $$;
 
 -- Adds columns that are known only by their text to the row `content`. Each element of `texts` is a
--- column's name, its type's oid, and its text as hexadecimal bytes. If the type no longer accepts the
--- text, as with an enum label that was renamed since, the value is marked as_text.
+-- column's name, its type's oid, and either its text or null and that text's bytes in hexadecimal. If the
+-- type no longer accepts the text, as with an enum label that was renamed since, the value is marked as_text.
 CREATE OR REPLACE FUNCTION @schema@.with_texts(content jsonb, texts jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     size integer := pg_column_size(content);
     c    record;
 BEGIN
     FOR c IN
-        SELECT t ->> 0 AS name, (t ->> 1)::oid::regtype AS type, decode(t ->> 2, 'hex') AS bytes
+        SELECT t ->> 0 AS name, (t ->> 1)::oid::regtype AS type,
+               coalesce(convert_to(t ->> 2, getdatabaseencoding()), decode(t ->> 3, 'hex')) AS bytes
         FROM jsonb_array_elements(texts) AS t
     LOOP
         BEGIN

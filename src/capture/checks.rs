@@ -1,7 +1,7 @@
 //! Checking that no change passes a capture by, and keeping triggers up to date with their tables. Only
 //! the relay that holds the maintenance lock does it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -11,18 +11,23 @@ use crate::store::capture::checks;
 use crate::tasks::catch_panic;
 
 const INTERVAL: Duration = Duration::from_secs(5);
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// Each attempt to lock a table pauses its writers for a moment, so only one round in this many may try.
 const ROUNDS_PER_LOCK: u32 = 12;
 
 /// Runs for ever.
 pub(super) async fn run(pool: &Pool) {
     let mut retry = Alarm::new("checking the captures").retry();
+    let mut pause = INTERVAL;
     for number in (0..ROUNDS_PER_LOCK).cycle() {
-        tokio::time::sleep(INTERVAL).await;
+        tokio::time::sleep(pause).await;
+        let start = Instant::now();
         match catch_panic(round(pool, number == 0)).await {
             Ok(()) => retry.worked(),
             Err(error) => _ = retry.failed(&explain(&error)),
         }
+        // With hundreds of captures, this keeps the checks to a twentieth of one connection's time.
+        pause = (20 * start.elapsed()).clamp(INTERVAL, MAX_INTERVAL);
     }
 }
 

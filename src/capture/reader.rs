@@ -55,11 +55,14 @@ pub(super) async fn stand_in(pool: &Pool) -> Result<Infallible> {
         until_relay(false).await?;
         tokio::select! {
             started = until_relay(true) => started?,
-            result = read(pool, &mut retry) => match result {
-                // A relay that has just started may have been first to take the slot.
-                Err(error) if !capture::has_relay(pool).await? => return Err(error),
-                _ => tokio::time::sleep(INTERVAL / 2).await,
-            },
+            result = read(pool, &mut retry) => {
+                tokio::time::sleep(INTERVAL / 2).await;
+                // Another backfill, or a relay that has just started, may have been first to take the slot.
+                let is_taken = usable_slot(pool).await?.is_some_and(|slot| slot.is_being_read);
+                if !is_taken && !capture::has_relay(pool).await? {
+                    result?;
+                }
+            }
         }
     }
 }

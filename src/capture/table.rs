@@ -15,8 +15,10 @@ use crate::postgres::pgoutput::Value;
 /// Above this, a row's arrays and JSON are left to the server. They can be several times as large as
 /// jsonb, whose size is limited.
 const MAX_STRUCTURED_BYTES: usize = 8 << 20;
+/// `0,` takes 12 bytes in a jsonb array.
+const JSONB_GROWTH: usize = 6;
 /// The SQL function `max_row_size`.
-pub(super) const MAX_ROW_BYTES: usize = 100_000_000;
+const MAX_ROW_BYTES: usize = 100_000_000;
 
 /// The result of the SQL function `describe_columns`.
 #[derive(Deserialize)]
@@ -48,6 +50,12 @@ pub(super) struct Column {
     /// `"name": `
     #[serde(skip)]
     label: Vec<u8>,
+}
+
+impl Column {
+    fn is_structured(&self) -> bool {
+        self.is_array || matches!(self.encoding, Some(Encoding::Json | Encoding::Jsonb))
+    }
 }
 
 /// The results of the SQL function `payload_type`.
@@ -167,7 +175,7 @@ pub(super) struct Row {
     /// Where each column's value is in `json`.
     spans: Vec<Option<Range<usize>>>,
     /// The other columns, as the SQL function `with_texts` takes them.
-    pub(super) texts: Vec<(String, u32, String)>,
+    pub(super) texts: Vec<(String, u32, Option<String>, Option<String>)>,
     /// Whether it has a mark, which the server moves to `source`.
     is_marked: bool,
 }
@@ -194,7 +202,7 @@ impl Row {
         self.clear();
         self.json.clear();
         self.json.push(b'{');
-        let (mut size, mut too_large) = (0, Vec::new());
+        let (mut size, mut stored_size, mut too_large) = (0, 0, Vec::new());
         self.spans.resize(table.columns.len(), None);
         for (at, value) in table.order.iter().filter_map(|at| Some((*at, values.get(*at)?))) {
             let column = &table.columns[at];
@@ -205,13 +213,21 @@ impl Row {
                     out.extend_from_slice(b"null");
                     Some(())
                 }),
-                Value::Text(bytes) if size + bytes.len() > MAX_ROW_BYTES => {
-                    too_large.push(&column.name);
-                    None
-                }
                 Value::Text(bytes) => {
-                    size += bytes.len();
-                    self.add_text(table, column, bytes, size <= MAX_STRUCTURED_BYTES)
+                    let is_small = size + bytes.len() <= MAX_STRUCTURED_BYTES;
+                    // What it can take inside the jsonb that the server is sent, whose size is limited.
+                    let stored = bytes.len()
+                        * match column.is_structured() && is_small {
+                            true => JSONB_GROWTH,
+                            false if !table.is_unicode && !bytes.is_ascii() => 2,
+                            false => 1,
+                        };
+                    if stored_size + stored > MAX_ROW_BYTES {
+                        too_large.push(&column.name);
+                        continue;
+                    }
+                    (size, stored_size) = (size + bytes.len(), stored_size + stored);
+                    self.add_text(table, column, bytes, is_small)
                 }
             };
         }
@@ -239,8 +255,9 @@ impl Row {
             (encoding, text) => encoding.write(text, out),
         });
         if span.is_none() {
-            let hex = format!("{:x}", bytes::Bytes::copy_from_slice(bytes));
-            self.texts.push((column.name.clone(), column.type_oid, hex));
+            let text = table.text(bytes).map(String::from);
+            let hex = text.is_none().then(|| format!("{:x}", bytes::Bytes::copy_from_slice(bytes)));
+            self.texts.push((column.name.clone(), column.type_oid, text, hex));
         }
         span
     }

@@ -49,6 +49,11 @@ async fn every_way_past_a_capture_raises_an_alarm(via: &str) {
         ("truncated", "TRUNCATE $t_a", "was truncated"),
         ("rewritten", "ALTER TABLE $t ALTER n TYPE bigint USING n * 100", "rewritten"),
         ("swapped", "ALTER TABLE $t RENAME TO $t_old; CREATE TABLE $t (LIKE $t_old)", "replaced"),
+        (
+            "moved",
+            "ALTER TABLE $t DETACH PARTITION $t_a; DELETE FROM $t_a; ALTER TABLE $t ATTACH PARTITION $t_a DEFAULT",
+            "gap",
+        ),
         ("paused", for_a_moment, "gap: its"),
         ("stopped", for_good, "detached"),
     ];
@@ -88,6 +93,7 @@ async fn routine_maintenance_raises_no_alarm(via: &str) {
     let cases = [
         "CREATE TABLE $t_c PARTITION OF $t DEFAULT; INSERT INTO $t VALUES (10)",
         "CREATE TABLE $t_c (LIKE $t); ALTER TABLE $t ATTACH PARTITION $t_c DEFAULT; INSERT INTO $t VALUES (10)",
+        "SELECT pg_current_xact_id(); DO 'BEGIN CREATE TABLE $t_c PARTITION OF $t DEFAULT; EXCEPTION WHEN duplicate_table THEN END'; INSERT INTO $t VALUES (10)",
         "TRUNCATE $t",
         "VACUUM FULL $t_a",
         "ALTER TABLE $t ADD note text; ALTER TABLE $t RENAME n TO m; CREATE INDEX ON $t (m)",

@@ -1,6 +1,6 @@
 //! Publishing the rows that a table already has.
 
-use crate::support::{Db, Mode, by_both_routes};
+use crate::support::{Cluster, Db, Mode, by_both_routes};
 
 by_both_routes!(
     keys_of_any_collation_or_extension_are_all_read,
@@ -10,22 +10,35 @@ by_both_routes!(
 );
 
 async fn keys_of_any_collation_or_extension_are_all_read(via: &str) {
-    let db = Db::alone("").await;
+    let cluster = Cluster::of_build("CURRENT", "");
+    let create =
+        "CREATE DATABASE english OWNER app TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE en";
+    Db::create(cluster.port, None)
+        .await
+        .connect_as("admin")
+        .await
+        .batch_execute(create)
+        .await
+        .unwrap();
+    let db = Db::open(cluster.port, "english", Some(cluster)).await.migrated().await;
     db.exec(
         "CREATE SCHEMA ext; CREATE EXTENSION citext SCHEMA ext; CREATE DOMAIN name1 AS ext.citext; CREATE DOMAIN name2 AS name1;
          CREATE TYPE size AS ENUM ('small', 'large');
          CREATE TABLE few (id ext.citext PRIMARY KEY); INSERT INTO few VALUES ('adam'), ('bea'), ('Zoe');
+         CREATE TABLE plain (id text PRIMARY KEY); INSERT INTO plain TABLE few;
+         CREATE TABLE mixed (a text COLLATE \"sv-x-icu\", b varchar COLLATE \"C\", c text, PRIMARY KEY (a, b, c));
+         INSERT INTO mixed SELECT * FROM unnest('{a,B,z,ä,Z,_,1}'::text[]) a, unnest('{a,B,z,ä,Z,_,1}'::text[]) b, unnest('{a,B,z,ä,Z,_,1}'::text[]) c;
          CREATE TABLE many (s size, id name2, n float8, PRIMARY KEY (s, id, n));
          INSERT INTO many SELECT (enum_range(NULL::size))[n % 2 + 1], chr(65 + n % 26 + n % 3 / 2 * 32), n / 7.0 FROM generate_series(1, 3000) n",
     )
     .await;
-    for (table, rows) in [("few", 3), ("many", 3000)] {
+    for (table, rows) in [("few", 3), ("plain", 3), ("mixed", 343), ("many", 3000)] {
         let output = db.run(&format!("capture add {table} --via {via} --backfill")).await;
         assert!(output.contains(&format!("backfilled {rows} rows")), "{output}");
     }
     assert!(
         db.value::<bool>(
-            "SELECT count(*) = 3003 AND count(DISTINCT channel) = 3003 FROM courier.stream"
+            "SELECT count(*) = 3349 AND count(DISTINCT channel) = 3349 FROM courier.stream"
         )
         .await
     );
@@ -136,4 +149,21 @@ async fn json_that_is_stored_as_text_is_delivered_as_jsonb_would_be() {
 
     db.run("capture add t --store jsonb --backfill").await;
     assert_eq!(db.value::<i64>("SELECT count(*) FROM (SELECT payload FROM courier.stream ORDER BY created_at DESC LIMIT 3000) s WHERE payload IS NULL").await, 0);
+}
+
+#[tokio::test]
+async fn two_logical_backfills_share_the_slot_while_no_relay_runs() {
+    let db = Db::alone("").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY); INSERT INTO t VALUES (1); CREATE TABLE u (id integer PRIMARY KEY); INSERT INTO u VALUES (1)").await;
+    db.run("capture add u --via logical").await;
+    let (first, gate) = pause_backfill(&db, "logical").await;
+    let second = db.command(&["capture", "add", "u", "--backfill"]);
+    db.until("SELECT count(*) = 2 FROM pg_locks WHERE objid = 7 AND NOT granted").await;
+    crate::support::eventually("the second has tried to take the slot", async || {
+        db.cluster().log().contains("is active for PID")
+    })
+    .await;
+    drop(gate);
+    tokio::join!(first.ends_with(0), second.ends_with(0));
+    assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 2);
 }

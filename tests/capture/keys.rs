@@ -28,6 +28,8 @@ async fn an_identity_index_serves_as_the_key(via: &str) {
         Vec::from_iter(changes).join(" "),
         format!("r.t:a u.t:a d.t:a c.t:b d.t:b c.u:{key} d.u:{key}")
     );
+    db.exec("ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('c')").await;
+    assert!(db.run("capture add t --backfill").await.contains("backfilled 1 row"));
     db.status_says("nothing needs attention").await;
 }
 
@@ -61,4 +63,15 @@ async fn a_table_that_loses_its_replica_identity_can_soon_be_updated_again() {
     db.exec("DELETE FROM t").await;
     assert_eq!(db.captured().await[0].0, "public.t:1");
     assert_eq!(db.status().await["captures"][0]["state"], "rekeyed");
+}
+
+#[tokio::test]
+async fn a_capture_that_comes_to_fail_its_tables_updates_is_stopped() {
+    let db = Db::on_build("CURRENT", "").await;
+    db.exec("CREATE TABLE t (n integer); INSERT INTO t VALUES (1)").await;
+    db.run("capture add t --via logical").await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    db.exec("ALTER TABLE t ADD twice integer GENERATED ALWAYS AS (n * 2)").await;
+    assert!(db.status_says("and a generated column").await.contains("capture add t --via trigger"));
+    db.exec("UPDATE t SET n = 2").await;
 }

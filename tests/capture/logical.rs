@@ -201,3 +201,17 @@ async fn a_table_is_described_only_once_the_transaction_that_altered_it_is_visib
     tokio::join!(writer.batch_execute("COMMIT"), release).0.unwrap();
     assert_eq!(db.captured().await[0].1["after"], serde_json::json!({"id": 1, "later": 2}));
 }
+
+#[tokio::test]
+async fn unread_changes_are_not_appended_once_the_table_is_captured_by_trigger() {
+    let db = db_with_capture().await;
+    db.exec("CREATE TABLE u (id integer PRIMARY KEY)").await;
+    db.run("capture add u --via logical").await;
+    db.exec("INSERT INTO t VALUES (1, 'old')").await;
+    db.run("capture remove t").await;
+    db.run("capture add t --via trigger").await;
+    db.exec("UPDATE t SET large = 'new'").await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let captured = db.captured().await;
+    assert!(captured.len() == 1 && captured[0].1["after"]["large"] == "new");
+}

@@ -8,6 +8,7 @@ by_both_routes!(
     a_geometry_that_geojson_cannot_hold_travels_as_text,
     bytes_without_a_utf8_form_travel_as_hex,
     a_number_that_is_huge_as_text_stops_nothing,
+    json_of_any_depth_is_captured,
     generated_columns_have_their_values,
     column_types_are_recorded_by_version,
 );
@@ -34,6 +35,7 @@ async fn a_geometry_that_geojson_cannot_hold_travels_as_text(via: &str) {
         "GEOMETRYCOLLECTION(POINT(1 1), TRIANGLE((0 0, 0 1, 1 1, 0 0)))",
     ];
     let insert = "INSERT INTO t (shape, list, secret) SELECT g, ARRAY[g], 'CIRCULARSTRING(0 0, 1 1, 2 0)' FROM unnest($1::text[]::geometry[]) g";
+    db.exec("SET standard_conforming_strings = off").await;
     db.client.execute(insert, &[&[&["SRID=4326;POINT(1 2)"], &odd[..]].concat()]).await.unwrap();
     db.run("capture add t --backfill").await;
     let _relay = db.relay(&Mode::Polling.to_stdout());
@@ -120,6 +122,25 @@ async fn a_number_that_is_huge_as_text_stops_nothing(via: &str) {
     db.run("capture add t --backfill").await;
     assert_eq!(check(&changes(&db.captured().await, "r")), 4);
     db.status_says("nothing needs attention").await;
+}
+
+async fn json_of_any_depth_is_captured(via: &str) {
+    let db = Db::alone("max_stack_depth = 500kB").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY, j jsonb); CREATE TABLE source (LIKE t)").await;
+    db.run(&format!("capture add t --via {via}")).await;
+    // Every twentieth depth, up to where PostgreSQL itself gives up.
+    db.exec(
+        "DO $$ BEGIN FOR depth IN 900 .. 9000 BY 20 LOOP
+             BEGIN INSERT INTO source VALUES (depth, (repeat('[', depth) || repeat(']', depth))::jsonb);
+             EXCEPTION WHEN statement_too_complex THEN EXIT; END;
+         END LOOP; END $$; INSERT INTO t TABLE source",
+    )
+    .await;
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    db.slot_is_read().await;
+    let same = "SELECT count(*) > 20 AND bool_and(payload #>> '{after,j}' = j::text) IS true AND count(*) = count(key)
+                FROM t LEFT JOIN courier.stream ON key = t.id::text";
+    assert!(db.value::<bool>(same).await);
 }
 
 async fn generated_columns_have_their_values(via: &str) {

@@ -129,13 +129,13 @@ pub async fn run(options: Options) -> Result<()> {
             backlog::from_wal(&testbed, Shape::usual(rows.min(1_000_000) / 5)).await?;
         }
         if wants(Part::Capture) {
-            capture::run(&testbed, "", rows / 2, testbed.runs, &only).await?;
+            capture::run(&testbed, "", rows * 3 / 10, testbed.runs, &only).await?;
         }
         if wants(Part::CaptureScale) {
             capture::run(
                 &testbed,
                 "ten times: ",
-                rows * 5,
+                rows * 3,
                 1,
                 &["changes", "outbox", "backfill", "debezium"],
             )

@@ -18,7 +18,7 @@ const PAYLOAD: &str =
 const RELAY: &str = "relay";
 
 /// Each method's name, the process that reads its messages during the run, and its statement.
-const METHODS: [(&str, &str, &str); 8] = [
+const METHODS: [(&str, &str, &str); 7] = [
     ("plain INSERT", "", "INSERT INTO uncaptured (aggregateid, payload) VALUES (:c, $p)"),
     ("its two writes alone", "", "SELECT bare('orders:' || :c, $p)"),
     ("publish, with no relay", "", "SELECT courier.publish('orders:' || :c, $p)"),
@@ -27,11 +27,6 @@ const METHODS: [(&str, &str, &str); 8] = [
         "publish, unsequenced",
         RELAY,
         "SELECT courier.publish('orders:' || :c, $p, sequenced => false)",
-    ),
-    (
-        "INSERT with trigger capture",
-        RELAY,
-        "INSERT INTO captured (aggregateid, payload) VALUES (:c, $p)",
     ),
     (
         "cf_stream_publish",
@@ -84,10 +79,7 @@ pub async fn pgbench(testbed: &Testbed, statement: &str, seconds: u32) -> Result
 
 pub async fn run(testbed: &Testbed) -> Result<()> {
     testbed.reset(8).await?;
-    testbed
-        .sql(&format!("CREATE TABLE uncaptured {OUTBOX}; CREATE TABLE captured {OUTBOX}; {BARE}"))
-        .await?;
-    output(testbed.command("capture add captured")).await?;
+    testbed.sql(&format!("CREATE TABLE uncaptured {OUTBOX}; {BARE}")).await?;
     // Run 0 is a warm-up. It creates the channels' rows and takes the full-page writes that follow
     // the checkpoint.
     for (run, (name, read_by, statement)) in
@@ -128,13 +120,8 @@ pub async fn run(testbed: &Testbed) -> Result<()> {
 /// The time per row when one session writes a thousand rows in each statement.
 async fn in_bulk(testbed: &Testbed) -> Result<()> {
     let shape = Shape::usual(20_000);
-    let insert =
-        |table| format!("INSERT INTO {table} (aggregateid, payload) SELECT c, payload FROM @rows");
-    let methods = [
-        ("plain INSERT", insert("uncaptured")),
-        ("INSERT with trigger capture", insert("captured")),
-        ("publish_batch", PUBLISH_BATCH.into()),
-    ];
+    let insert = "INSERT INTO uncaptured (aggregateid, payload) SELECT c, payload FROM @rows";
+    let methods = [("plain INSERT", insert), ("publish_batch", PUBLISH_BATCH)];
     for (name, statement) in (0..testbed.runs).flat_map(|_| &methods) {
         let start = Instant::now();
         shape.load(testbed, statement).await?;

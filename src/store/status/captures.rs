@@ -42,6 +42,10 @@ impl Capture {
                 "belongs to a table that has been dropped".into(),
                 format!("to remove the capture, run: {remove}"),
             ),
+            ("detached", _) if self.gap_cause.as_ref().is_some_and(|cause| cause.contains("generated column")) => (
+                format!("was stopped, because {}", self.gap_cause.as_deref().unwrap_or_default()),
+                add_again.replace("--via logical", "--via trigger"),
+            ),
             ("detached", _) => (
                 "is missing changes, because its trigger or PostgreSQL publication was removed, \
                  disabled or altered"
