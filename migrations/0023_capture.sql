@@ -1,6 +1,6 @@
 -- Captured tables: messages that a relay has built, the ranges of a backfill, column types by version,
 -- and why changes were missed.
--- Definitions: 84d7ddb07e71c70f0b8837df90cb857eb167c4f819254c40293f515c7e648f3d
+-- Definitions: 0b540fe22a0c33f15b5462c1db4752237f20e642b544ecc62dce612ec8fc823d
 
 CREATE TYPE @schema@.built_message AS (
     id uuid, size integer, row_version bigint, channel text, key text, type text, headers jsonb,
