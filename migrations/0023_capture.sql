@@ -1,6 +1,6 @@
 -- Captured tables: messages that a relay has built, the ranges of a backfill, column types by version,
 -- and why changes were missed.
--- Definitions: 0b540fe22a0c33f15b5462c1db4752237f20e642b544ecc62dce612ec8fc823d
+-- Definitions: 17a54de8fa773406cd575c2a1b092d5ccd84bcdfdaf18dc927ba1f443636c167
 
 CREATE TYPE @schema@.built_message AS (
     id uuid, size integer, row_version bigint, channel text, key text, type text, headers jsonb,

@@ -76,6 +76,9 @@ $$;
 -- number proves it harmless: the column was added later, or is a renamed column that was not
 -- excluded. A dump and restore can renumber the columns. After that, only the first of those can be
 -- proved.
+--
+-- A name that the table did have is left out if it now has an excluded column's number, unless a restore
+-- explains that: it lowers numbers, the excluded column's too, and never raises one.
 CREATE OR REPLACE FUNCTION @schema@.excluded(spec jsonb, relation oid, content jsonb) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -89,7 +92,14 @@ BEGIN
             SELECT FROM pg_attribute a WHERE attrelid = relation AND attname = name AND (attnum > last OR (
                 attnum NOT IN (SELECT (first -> hidden)::smallint FROM unnest(names) AS hidden)
                 AND last <= (SELECT relnatts FROM pg_class WHERE oid = relation) AND NOT EXISTS (
-                    SELECT FROM pg_attribute WHERE attrelid = relation AND attnum < (first -> attname::text)::smallint)))));
+                    SELECT FROM pg_attribute WHERE attrelid = relation AND attnum < (first -> attname::text)::smallint))))
+        UNION ALL
+        SELECT attname::text FROM pg_attribute, unnest(names) AS hidden
+        WHERE attrelid = relation AND attnum = (first -> hidden)::smallint AND attname <> ALL (names)
+          AND first ? attname AND content ? attname AND last <= (SELECT relnatts FROM pg_class WHERE oid = relation)
+          AND NOT (SELECT bool_or(m.attname = hidden AND m.attnum < was) AND NOT bool_or(m.attnum > was)
+                   FROM pg_attribute m, LATERAL (SELECT (first -> m.attname::text)::smallint) AS numbered (was)
+                   WHERE m.attrelid = relation AND was IS NOT NULL));
 END $$;
 
 -- A number that changes whenever one of a table's columns does.

@@ -228,8 +228,11 @@ CREATE OR REPLACE VIEW @schema@.capture_states AS
                 -- As when a migration builds a new table and swaps the names.
                 WHEN EXISTS (
                     SELECT FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
-                    WHERE n.nspname = (c.spec ->> 'schema')::name AND t.relname = (c.spec ->> 'table')::name AND t.relkind IN ('r', 'p')
-                      AND t.oid <> c.relation) THEN 'replaced'
+                    WHERE n.nspname = (c.spec ->> 'schema')::name AND t.relname = (c.spec ->> 'table')::name AND t.relkind IN ('r', 'p', 'f', 'v')
+                      -- A view of the captured table passes writes on to it.
+                      AND t.oid <> c.relation AND NOT EXISTS (
+                          SELECT FROM pg_rewrite r JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
+                          WHERE r.ev_class = t.oid AND d.refobjid = c.relation)) THEN 'replaced'
                 WHEN c.via = 'logical' AND NOT c.spec ? 'outbox' AND NOT @schema@.is_identified(c.relation) THEN 'unidentified'
                 WHEN NOT c.spec ? 'outbox' AND c.spec -> 'key' <> '[]' AND (
                     SELECT count(*) <> jsonb_array_length(c.spec -> 'key') OR NOT bool_and(coalesce(

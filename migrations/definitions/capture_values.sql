@@ -56,16 +56,21 @@ $$;
 -- PostGIS casts a geometry to GeoJSON, which drops M coordinates and turns triangles into polygons. A
 -- geometry's text is hexadecimal EWKB: the byte 01, then a little-endian type whose bit 0x40000000
 -- means M. Types 0x10 and 0x11 are TIN and TRIANGLE, and 0x07 is a collection, which may hold them.
+-- Bit 0x20000000 means that an SRID follows. GeoJSON assumes 4326 (E6100000), and drops one that it cannot name.
 CREATE OR REPLACE FUNCTION @schema@.exact_json(value anyelement) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    converted jsonb := to_jsonb(value);
 BEGIN
     -- Built-in types have oids below 16384.
-    IF pg_typeof(value)::oid >= 16384
-        AND value::text COLLATE "C" ~ E'\\m01(..0000[46CE]0|(07([0-9A-F]{2})*01)?1[01]0000[028A]0)' THEN
+    IF pg_typeof(value)::oid >= 16384 AND (
+        value::text COLLATE "C" ~ E'\\m01(..0000[46CE]0|(07([0-9A-F]{2})*01)?1[01]0000[028A]0)'
+        OR (value::text COLLATE "C" ~ E'\\m01..0000[2A]0(?!E6100000)' AND NOT converted @? 'lax $.**.crs')
+    ) THEN
         IF @schema@.has_geometry(pg_typeof(value)) THEN
             RAISE data_exception USING MESSAGE = 'GeoJSON cannot hold this geometry';
         END IF;
     END IF;
-    RETURN to_jsonb(value);
+    RETURN converted;
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.with_mark(content jsonb, mark text, name text) RETURNS jsonb LANGUAGE sql STABLE AS $$

@@ -21,7 +21,7 @@ use crate::tasks::catch_panic;
 /// How often we check whether there is a slot to read.
 const INTERVAL: Duration = Duration::from_secs(1);
 /// An append that failed before will fail again soon after reconnecting. So the last error is
-/// cleared only when a connection has worked for this long.
+/// cleared only when a connection has worked for this long, and has got further than the one before.
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
 /// How long we wait for another reader to release the slot, before that counts as an error.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -103,7 +103,7 @@ async fn read(pool: &Pool, retry: &mut Retry) -> Result<()> {
     let error = tokio::select! {
         Err(error) = receive(&mut connection, &mut decoder) => error,
         Err(error) = &mut appending => return Err(error),
-        result = watch(pool, &slot.name, &appender, retry) => return result,
+        result = watch(pool, &slot, &appender, retry) => return result,
     };
     // A restore loads rows before it creates the publications again. The server decodes by the catalog as
     // it was then, so the slot will fail at those rows for ever.
@@ -128,18 +128,23 @@ async fn read(pool: &Pool, retry: &mut Retry) -> Result<()> {
     Ok(())
 }
 
-/// Returns when the slot called `name` is no longer the one to read. Until then it tells the appender how
+/// Returns when `started` is no longer the one to read. Until then it tells the appender how
 /// far the standbys are, and clears the last error.
-async fn watch(pool: &Pool, name: &str, appender: &Appender<'_>, retry: &mut Retry) -> Result<()> {
+async fn watch(
+    pool: &Pool,
+    started: &Slot,
+    appender: &Appender<'_>,
+    retry: &mut Retry,
+) -> Result<()> {
     let mut healthy_at = Some(Instant::now() + HEALTHY_AFTER);
     loop {
         tokio::time::sleep(INTERVAL).await;
         let appended = appender.appended();
-        let Some(slot) = usable_slot(pool).await?.filter(|slot| slot.name == name) else {
+        let Some(slot) = usable_slot(pool).await?.filter(|slot| slot.name == started.name) else {
             return Ok(());
         };
         appender.note_standbys(appended, slot.standbys);
-        if healthy_at.take_if(|at| *at < Instant::now()).is_some() {
+        if healthy_at.take_if(|at| *at < Instant::now() && appended > started.confirmed).is_some() {
             retry.worked();
             capture::report(pool, None).await?;
         }

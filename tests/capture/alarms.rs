@@ -50,6 +50,11 @@ async fn every_way_past_a_capture_raises_an_alarm(via: &str) {
         ("rewritten", "ALTER TABLE $t ALTER n TYPE bigint USING n * 100", "rewritten"),
         ("swapped", "ALTER TABLE $t RENAME TO $t_old; CREATE TABLE $t (LIKE $t_old)", "replaced"),
         (
+            "viewed",
+            "ALTER TABLE $t RENAME TO $t_old; CREATE TABLE $t_new (LIKE $t_old); CREATE VIEW $t AS TABLE $t_new",
+            "replaced",
+        ),
+        (
             "moved",
             "ALTER TABLE $t DETACH PARTITION $t_a; DELETE FROM $t_a; ALTER TABLE $t ATTACH PARTITION $t_a DEFAULT",
             "gap",
@@ -97,7 +102,7 @@ async fn routine_maintenance_raises_no_alarm(via: &str) {
         "TRUNCATE $t",
         "VACUUM FULL $t_a",
         "ALTER TABLE $t ADD note text; ALTER TABLE $t RENAME n TO m; CREATE INDEX ON $t (m)",
-        "ALTER TABLE $t RENAME TO $t_renamed",
+        "ALTER TABLE $t RENAME TO $t_renamed; CREATE VIEW $t AS TABLE $t_renamed",
     ];
     for (number, change) in cases.iter().enumerate() {
         capture_partitioned(&db, &format!("t{number}"), via).await;

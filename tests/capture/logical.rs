@@ -215,3 +215,14 @@ async fn unread_changes_are_not_appended_once_the_table_is_captured_by_trigger()
     let captured = db.captured().await;
     assert!(captured.len() == 1 && captured[0].1["after"]["large"] == "new");
 }
+
+#[tokio::test]
+async fn an_update_with_two_huge_rows_stops_nothing() {
+    let db = Db::alone("").await;
+    db.exec("CREATE TABLE t (n integer, v jsonb); INSERT INTO t SELECT 1, jsonb_agg(1e131071) FROM generate_series(1, 600)").await;
+    db.run("capture add t --via logical").await;
+    db.exec("UPDATE t SET n = 2; INSERT INTO t VALUES (3)").await;
+    let _relay =
+        db.relay(&format!("relay.lease = '1m'\n{}channels = 'none'", Mode::Polling.to_stdout()));
+    db.until("SELECT count(*) = 2 FROM courier.stream").await;
+}

@@ -9,6 +9,7 @@ by_both_routes!(
     bytes_without_a_utf8_form_travel_as_hex,
     a_number_that_is_huge_as_text_stops_nothing,
     json_of_any_depth_is_captured,
+    an_excluded_column_stays_hidden_under_another_columns_name,
     generated_columns_have_their_values,
     column_types_are_recorded_by_version,
 );
@@ -30,6 +31,7 @@ async fn a_geometry_that_geojson_cannot_hold_travels_as_text(via: &str) {
     let odd = [
         "CIRCULARSTRING(0 0, 1 1, 2 0)",
         "POINTM(1 2 99)",
+        "SRID=99999;POINT(1 2)",
         "SRID=4326;LINESTRING ZM (1 2 3 4, 5 6 7 8)",
         "TRIANGLE((0 0, 0 1, 1 1, 0 0))",
         "GEOMETRYCOLLECTION(POINT(1 1), TRIANGLE((0 0, 0 1, 1 1, 0 0)))",
@@ -47,7 +49,7 @@ async fn a_geometry_that_geojson_cannot_hold_travels_as_text(via: &str) {
         db.value("SELECT array_agg(shape::text ORDER BY id) FROM t WHERE id > 1").await;
     for rows in [changes(&captured, "c"), changes(&captured, "r")] {
         assert!(
-            rows.len() == 6 && rows[0]["after"] == point && point["shape"]["type"] == "Point",
+            rows.len() == 7 && rows[0]["after"] == point && point["shape"]["type"] == "Point",
             "{rows:?}"
         );
         for (row, text) in rows[1..].iter().zip(&texts) {
@@ -141,6 +143,31 @@ async fn json_of_any_depth_is_captured(via: &str) {
     let same = "SELECT count(*) > 20 AND bool_and(payload #>> '{after,j}' = j::text) IS true AND count(*) = count(key)
                 FROM t LEFT JOIN courier.stream ON key = t.id::text";
     assert!(db.value::<bool>(same).await);
+}
+
+async fn an_excluded_column_stays_hidden_under_another_columns_name(via: &str) {
+    let db = Db::alone("").await;
+    for (table, change) in [
+        ("dropped", "DROP note; ALTER TABLE dropped RENAME secret TO note"),
+        (
+            "swapped",
+            "RENAME note TO x; ALTER TABLE swapped RENAME secret TO note; ALTER TABLE swapped RENAME x TO secret",
+        ),
+    ] {
+        db.exec(&format!("CREATE TABLE {table} (id integer PRIMARY KEY, note text, secret text DEFAULT 'hush', seen integer DEFAULT 1)")).await;
+        db.run(&format!("capture add {table} --via {via} --exclude secret")).await;
+        db.exec(&format!("ALTER TABLE {table} {change}; INSERT INTO {table} VALUES (1)")).await;
+        db.run(&format!("capture add {table} --backfill")).await;
+    }
+    let _relay = db.relay(&Mode::Polling.to_stdout());
+    let captured = db.captured().await;
+    assert_eq!(captured.len(), 4);
+    for (_, change) in captured {
+        assert_eq!(
+            (&change["after"], &change["source"]["withheld"]),
+            (&json!({"id": 1, "seen": 1}), &json!(["note"]))
+        );
+    }
 }
 
 async fn generated_columns_have_their_values(via: &str) {

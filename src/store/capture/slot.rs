@@ -38,6 +38,8 @@ pub(crate) struct Slot {
     pub(crate) secret: String,
     /// The last change that is in the stream.
     pub(crate) appended: ChangeId,
+    /// The position before which the server may recycle the WAL.
+    pub(crate) confirmed: u64,
     /// Whether PostgreSQL has dropped or invalidated it, or it is [unreadable](mark_unreadable).
     pub(crate) lost: bool,
     pub(crate) could_be_synchronous: bool,
@@ -95,7 +97,7 @@ impl Relation {
 pub(crate) async fn slot(pool: &Pool) -> Result<Option<Slot>> {
     // A standby reports a catalog_xmin only while it has logical slots. `failover` is new in PostgreSQL 17.
     let sql = format!(
-        "SELECT name, secret::text, commit_lsn, number, lost, {COULD_BE_SYNCHRONOUS} AS synchronous,
+        "SELECT name, secret::text, commit_lsn, number, confirmed_flush_lsn, lost, {COULD_BE_SYNCHRONOUS} AS synchronous,
                 format('%I,%I', @schema@.capture_publication(true), @schema@.capture_publication(false)) AS publications,
                 active_pid IS NOT NULL AS is_being_read, failover IS false AS lacks_failover, received,
                 CASE WHEN received IS NOT NULL THEN pg_current_wal_flush_lsn() END AS flushed
@@ -111,6 +113,7 @@ pub(crate) async fn slot(pool: &Pool) -> Result<Option<Slot>> {
             name: row.get("name"),
             secret: row.get("secret"),
             appended: (position("commit_lsn").unwrap_or_default(), row.get("number")),
+            confirmed: position("confirmed_flush_lsn").unwrap_or_default(),
             lost: row.get("lost"),
             could_be_synchronous: row.get("synchronous"),
             is_being_read: row.get("is_being_read"),

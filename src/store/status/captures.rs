@@ -72,8 +72,8 @@ impl Capture {
                 "is on a table with no usable replica identity, so updates to the table can fail"
                     .into(),
                 format!(
-                    "run ALTER TABLE {} REPLICA IDENTITY DEFAULT; or, to stop capturing it, run: \
-                     {remove}",
+                    "run ALTER TABLE {} REPLICA IDENTITY DEFAULT, or FULL if it had no primary key when \
+                     it was captured; or, to stop capturing it, run: {remove}",
                     self.relation
                 ),
             ),
