@@ -124,9 +124,11 @@ impl Installation {
 
 async fn stop_without_errors(relay: Process) {
     let log = relay.stop().await.log();
-    // After a rejection the release reconnects to Kafka, and logs that as an error.
+    // After a rejection the release reconnects to Kafka, and logs that as an error. If a reshard
+    // restarts its session at that moment, it logs the rejection as one too, and parks it afterwards.
+    let expected = ["refused an earlier record", "too large: "];
     let mut errors = log.lines().filter(|line| line.contains("ERROR"));
-    assert!(errors.all(|line| line.contains("refused an earlier record")), "{log}");
+    assert!(errors.all(|line| expected.iter().any(|cause| line.contains(cause))), "{log}");
 }
 
 async fn the_current_binary_delivers_all_that_the_release_left_once(mode: Mode) {
