@@ -2,7 +2,7 @@
 --
 -- A captured table's trigger calls a function that is written for that table, with its columns, key
 -- and name as constants. It checks that the table is still as it was, and handles ordinary rows only.
--- It passes everything else to publish_row, which is right for any row and several times slower:
+-- It passes everything else to publish_row, which is right for any row but slower:
 --
 --     capture_change_<hash> --- the table has changed, or the row is unusual ---> publish_row
 --     capture_change ------------------------------------------------------------> publish_row
