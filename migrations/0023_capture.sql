@@ -1,6 +1,6 @@
 -- Captured tables: messages that a relay has built, the ranges of a backfill, column types by version,
 -- and why changes were missed.
--- Definitions: 17a54de8fa773406cd575c2a1b092d5ccd84bcdfdaf18dc927ba1f443636c167
+-- Definitions: 9ce78681d55345951513d53a0e11d0fc6d4d737f2f5079d1dd72d784baba4dd6
 
 CREATE TYPE @schema@.built_message AS (
     id uuid, size integer, row_version bigint, channel text, key text, type text, headers jsonb,

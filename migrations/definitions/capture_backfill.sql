@@ -195,23 +195,29 @@ BEGIN
 END $$;
 
 -- The versions of the rows that are in a range now, or of those among them that are `wanted`. No change of
--- these rows can reach the stream until this transaction ends.
+-- these rows can reach the stream until this transaction ends. `held` is null for an outbox, whose updates are
+-- not published, so that all of its rows are to be appended. `is_current` is false if `storage` is out of date.
 --
 -- By trigger, it fails at once if one of several rows is locked. It waits only for a single row, and then
 -- holds no other, so the application can never be the victim of a deadlock with a backfill.
-CREATE OR REPLACE FUNCTION @schema@.hold_rows(p_range bigint, wanted bigint[], OUT held bigint[]) LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION @schema@.hold_rows(
+    p_range bigint, storage text, wanted bigint[], OUT held bigint[], OUT is_current boolean
+) LANGUAGE plpgsql AS $$
 DECLARE
     o record := @schema@.open_range(p_range);
     c @schema@.captures := o.c;
 BEGIN
-    IF c.via = 'logical' THEN
-        PERFORM pg_advisory_xact_lock_shared(@schema@.lock_key('append from slot'));
+    IF NOT c.spec ? 'outbox' THEN
+        IF c.via = 'logical' THEN
+            PERFORM pg_advisory_xact_lock_shared(@schema@.lock_key('append from slot'));
+        END IF;
+        EXECUTE format('SELECT ARRAY(SELECT %1$s FROM %2$s t WHERE %3$s AND ($1 IS NULL OR %1$s IN (SELECT unnest($1))) %4$s)',
+                       @schema@.row_version_expression(), @schema@.rows_of(c.relation),
+                       @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until),
+                       CASE WHEN c.via = 'logical' THEN '' WHEN cardinality(wanted) = 1 THEN 'FOR SHARE' ELSE 'FOR SHARE NOWAIT' END)
+        INTO held USING wanted;
     END IF;
-    EXECUTE format('SELECT ARRAY(SELECT %1$s FROM %2$s t WHERE %3$s AND ($1 IS NULL OR %1$s IN (SELECT unnest($1))) %4$s)',
-                   @schema@.row_version_expression(), @schema@.rows_of(c.relation),
-                   @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until),
-                   CASE WHEN c.via = 'logical' THEN '' WHEN cardinality(wanted) = 1 THEN 'FOR SHARE' ELSE 'FOR SHARE NOWAIT' END)
-    INTO held USING wanted;
+    is_current := storage = @schema@.storage_of(c.relation);
 END $$;
 
 -- Deletes a range of which `count` rows were published. Returns how many the backfill has published so far.
@@ -231,14 +237,12 @@ CREATE OR REPLACE FUNCTION @schema@.append_range(
     p_range bigint, storage text, row_versions bigint[], messages @schema@.built_message[], has_drafts boolean, column_types jsonb
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    c @schema@.captures := (@schema@.open_range(p_range)).c;
+    h record := @schema@.hold_rows(p_range, storage, row_versions);
 BEGIN
-    -- The updates of an outbox are not published, so all of its rows are appended.
-    row_versions := CASE WHEN NOT c.spec ? 'outbox' THEN @schema@.hold_rows(p_range, row_versions) END;
-    IF storage <> @schema@.storage_of(c.relation) THEN
+    IF NOT h.is_current THEN
         RETURN NULL;
     END IF;
-    RETURN @schema@.close_range(p_range, @schema@.append_built(messages, row_versions, has_drafts, column_types));
+    RETURN @schema@.close_range(p_range, @schema@.append_built(messages, h.held, has_drafts, column_types));
 END $$;
 
 -- The last statement of an append with COPY; see capture_append.sql. It fails if any of the range's `count`
@@ -246,14 +250,9 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.end_copy_of_range(p_range bigint, storage text, count bigint, digest bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
-    c @schema@.captures := (@schema@.open_range(p_range)).c;
+    h record := @schema@.hold_rows(p_range, storage, NULL);
 BEGIN
-    IF NOT c.spec ? 'outbox' THEN
-        IF digest IS DISTINCT FROM (SELECT bit_xor(version) FROM unnest(@schema@.hold_rows(p_range, NULL)) AS version) THEN
-            storage := NULL;
-        END IF;
-    END IF;
-    IF storage IS DISTINCT FROM @schema@.storage_of(c.relation) THEN
+    IF NOT h.is_current OR (h.held IS NOT NULL AND digest IS DISTINCT FROM (SELECT bit_xor(version) FROM unnest(h.held) AS version)) THEN
         RAISE serialization_failure USING MESSAGE = 'rows have changed since the backfill read them, so it will read them again';
     END IF;
     PERFORM @schema@.end_copy();

@@ -52,13 +52,12 @@ impl StandbyLimit {
         let Some(Standbys { received, primary_flushed }) = standbys else {
             return *self = Self::default();
         };
-        self.limit.get_or_insert(0);
-        for _ in 0..2 {
-            if let Some((limit, _)) = self.next.take_if(|(_, needed)| *needed <= received) {
-                self.limit = Some(limit);
-            }
-            self.next.get_or_insert((appended, primary_flushed));
+        if received >= primary_flushed {
+            return *self = Self { limit: Some(appended), next: None };
         }
+        let reached = self.next.take_if(|(_, needed)| *needed <= received);
+        self.limit = reached.map(|(limit, _)| limit).or(self.limit).or(Some(0));
+        self.next.get_or_insert((appended, primary_flushed));
     }
 }
 

@@ -6,13 +6,10 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::message::MAX_NAME_BYTES;
-use super::table::{PayloadType, Roles, Row, Table};
+use super::table::{MAX_STRUCTURED_BYTES, PayloadType, Roles, Row, Table};
 use super::value::{Encoding, is_plain_json, write_string};
 use crate::postgres::pgoutput::Value;
 use crate::store::capture::built::{Built, Message};
-
-/// A larger payload in a text column is left to the server, since jsonb may have no room for it.
-const MAX_TEXT_BYTES: usize = 8 << 20;
 
 impl Roles {
     /// Whether the message needs this column.
@@ -77,7 +74,7 @@ pub(super) fn add_finished(
             decoded = from_hex(text)?;
             (None, Some(&decoded[..]))
         }
-        Some((_, text)) if text.len() > MAX_TEXT_BYTES => return None,
+        Some((_, text)) if text.len() > MAX_STRUCTURED_BYTES => return None,
         Some((PayloadType::Text, text)) if serde_json::from_str::<IgnoredAny>(text).is_err() => {
             headers.extend_from_slice(if id.is_some() { b", " } else { b"" });
             headers.extend_from_slice(br#""content-type": "text/plain; charset=utf-8""#);
@@ -112,7 +109,8 @@ fn message_id(capture: &str, id: &str) -> Uuid {
 
 /// Decodes a `bytea`'s text, such as `\x00ff`. The server is left to judge one that may be too large.
 fn from_hex(text: &str) -> Option<Vec<u8>> {
-    let digits = text.strip_prefix("\\x").filter(|digits| digits.len() <= 2 * MAX_TEXT_BYTES)?;
+    let digits =
+        text.strip_prefix("\\x").filter(|digits| digits.len() <= 2 * MAX_STRUCTURED_BYTES)?;
     let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
     digits
         .as_bytes()

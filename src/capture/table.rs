@@ -14,7 +14,7 @@ use crate::postgres::pgoutput::Value;
 
 /// Above this, a row's arrays and JSON are left to the server. They can be several times as large as
 /// jsonb, whose size is limited.
-const MAX_STRUCTURED_BYTES: usize = 8 << 20;
+pub(super) const MAX_STRUCTURED_BYTES: usize = 8 << 20;
 /// `0,` takes 12 bytes in a jsonb array.
 const JSONB_GROWTH: usize = 6;
 /// The SQL function `max_row_size`.

@@ -174,11 +174,8 @@ async fn check_existing(
                 || requested_spec(client, options, &via).await?.has_same_columns(&spec)),
         "{name} is already captured with different options\nhint: to change them, run pgcourier capture remove first"
     );
-    let captures = status::load(client).await?.captures;
-    let broken = captures.iter().find(|found| {
-        found.name == name && ["detached", "rekeyed", "unidentified"].contains(&&*found.state)
-    });
-    if let Some(status::Problem { problem, fix, .. }) = broken.and_then(Capture::problem) {
+    let broken = problem_in(client, &name, &["detached", "rekeyed", "unidentified"]).await?;
+    if let Some(status::Problem { problem, fix, .. }) = broken {
         bail!(Fatal::new(problem, fix));
     }
     if via == "logical" {
@@ -226,11 +223,22 @@ async fn add_new(client: &Client, options: &Add) -> Result<Existing> {
     Ok(Existing { name: name.into(), via: via.into(), spec })
 }
 
+/// What is wrong with the capture `name`, if it is in one of these `states`.
+async fn problem_in(
+    client: &Client,
+    name: &str,
+    states: &[&str],
+) -> Result<Option<status::Problem>> {
+    let captures = status::load(client).await?.captures;
+    let found = captures.iter().find(|found| found.name == name && states.contains(&&*found.state));
+    Ok(found.and_then(Capture::problem))
+}
+
 /// Says so if some of the table's rows are in tables that the capture does not cover.
 async fn warn_of_bypasses(client: &Client, name: &str) -> Result<()> {
-    let captures = status::load(client).await?.captures;
-    let bypassed = captures.iter().find(|found| found.name == name && found.state == "bypassed");
-    if let Some(status::Problem { problem, fix, .. }) = bypassed.and_then(Capture::problem) {
+    if let Some(status::Problem { problem, fix, .. }) =
+        problem_in(client, name, &["bypassed"]).await?
+    {
         eprintln!("warning: {problem}\nhint: {fix}");
     }
     Ok(())

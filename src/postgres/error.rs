@@ -1,20 +1,23 @@
 //! Recognising the server errors that callers act on.
 
+use tokio_postgres::error::SqlState;
+
+fn code(error: &anyhow::Error) -> Option<&SqlState> {
+    error.downcast_ref().and_then(tokio_postgres::Error::code)
+}
+
 /// Whether the server refused because the role lacks a privilege.
 pub(crate) fn is_denied(error: &anyhow::Error) -> bool {
-    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
-    code == Some(&tokio_postgres::error::SqlState::INSUFFICIENT_PRIVILEGE)
+    code(error) == Some(&SqlState::INSUFFICIENT_PRIVILEGE)
 }
 
 /// Whether the statement conflicted with another session, so that it may work a moment later: a lock
 /// timeout, an object in use, a serialization failure or a deadlock.
 pub(crate) fn is_busy(error: &anyhow::Error) -> bool {
-    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
-    code.is_some_and(|code| ["55P03", "55006", "40001", "40P01"].contains(&code.code()))
+    code(error).is_some_and(|code| ["55P03", "55006", "40001", "40P01"].contains(&code.code()))
 }
 
 /// Whether the server has text that it cannot convert from the database's encoding to UTF-8.
 pub(crate) fn is_untranslatable(error: &anyhow::Error) -> bool {
-    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
-    code == Some(&tokio_postgres::error::SqlState::UNTRANSLATABLE_CHARACTER)
+    code(error) == Some(&SqlState::UNTRANSLATABLE_CHARACTER)
 }

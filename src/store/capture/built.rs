@@ -44,8 +44,8 @@ pub(crate) struct Message<'a> {
 #[derive(Default)]
 pub(crate) struct Built {
     elements: Vec<u8>,
-    /// Each message's [`Message::is_printed`], and whether it has a position.
-    pub(super) traits: Vec<(bool, bool)>,
+    /// Each message's [`Message::is_printed`].
+    pub(super) printed: Vec<bool>,
     /// Random bytes for ids. Asking the kernel for each id would take longer than building its message.
     entropy: Vec<u8>,
     has_drafts: bool,
@@ -57,7 +57,7 @@ pub(crate) struct Built {
 
 impl Built {
     pub(crate) fn len(&self) -> usize {
-        self.traits.len()
+        self.printed.len()
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -97,7 +97,7 @@ impl Built {
         self.field(&Type::BYTEA, payload_bytes);
         let length = (self.elements.len() - start - 4) as u32;
         self.elements[start..start + 4].copy_from_slice(&length.to_be_bytes());
-        self.traits.push((message.is_printed, !positions.is_empty()));
+        self.printed.push(message.is_printed);
         self.has_drafts |= channel.is_none();
     }
 
@@ -144,7 +144,7 @@ impl Built {
     /// Each message's fields in the order of `built_message`, each as its length and its bytes.
     pub(super) fn fields(&self) -> impl Iterator<Item = [&[u8]; FIELDS]> {
         let mut rest = &self.elements[..];
-        (0..self.traits.len()).map(move |_| {
+        (0..self.len()).map(move |_| {
             rest = &rest[8..];
             std::array::from_fn(|_| {
                 let length = i32::from_be_bytes(std::array::from_fn(|at| rest[4 + at])).max(0);
@@ -159,7 +159,7 @@ impl Built {
 /// Shows only the count, so that logging a statement's parameters cannot leak a payload.
 impl std::fmt::Debug for Built {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Built({} messages)", self.traits.len())
+        write!(f, "Built({} messages)", self.len())
     }
 }
 
@@ -171,9 +171,7 @@ impl ToSql for Built {
     ) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
         let Kind::Array(element) = kind.kind() else { return Err("not an array".into()) };
         // One dimension, no nulls, the elements' type, and the dimension's length and lower bound.
-        [1, 0, element.oid(), self.traits.len() as u32, 1]
-            .into_iter()
-            .for_each(|word| out.put_u32(word));
+        [1, 0, element.oid(), self.len() as u32, 1].into_iter().for_each(|word| out.put_u32(word));
         out.extend_from_slice(&self.elements);
         Ok(IsNull::No)
     }

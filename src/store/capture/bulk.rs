@@ -71,8 +71,7 @@ async fn copy(
     let mut chunk = BytesMut::from(HEADER);
     let as_text: bool = row.get("as_text");
     let places = shards.into_iter().zip(seqs);
-    for ((fields, (is_printed, has_position)), (shard, seq)) in
-        messages.fields().zip(&messages.traits).zip(places)
+    for ((fields, is_printed), (shard, seq)) in messages.fields().zip(&messages.printed).zip(places)
     {
         let [id, size, _, channel, key, kind, headers, payload, payload_bytes] = fields;
         chunk.put_i16(13);
@@ -82,9 +81,10 @@ async fn copy(
         [id, size, channel, key, kind, headers].iter().for_each(|field| chunk.put_slice(field));
         if as_text && *is_printed {
             chunk.put_slice(NULL);
-            // Binary jsonb has a version byte before its text. A position's room is last in its payload.
+            // Binary jsonb has a version byte before its text. What is left of a position's room comes
+            // just before the last two braces, where jsonb itself prints no space.
             match (payload_bytes, &payload[5..]) {
-                (NULL, [json @ .., b'}', b'}']) if *has_position => {
+                (NULL, [json @ .., b'}', b'}']) => {
                     put_field(&mut chunk, &[json.trim_ascii_end(), b"}}"])
                 }
                 (NULL, json) => put_field(&mut chunk, &[json]),
