@@ -38,6 +38,7 @@ pub mod channels;
 pub mod cli;
 pub mod config;
 mod cursor;
+mod debezium;
 mod delivery;
 mod feed;
 mod http;

@@ -4,6 +4,7 @@ mod support;
 
 mod capture;
 mod database;
+mod debezium;
 mod delivery;
 mod library;
 mod manual;

@@ -30,12 +30,13 @@ pub fn debezium(
     java_options: &[&str],
     connectors: &[String],
 ) -> Result<Command> {
-    debezium_on(free_port(), directory, kafka, java_options, connectors)
+    debezium_on(free_port(), "", directory, kafka, java_options, connectors)
 }
 
-/// The same, with its REST API on `port`.
+/// The same, with its REST API on `port`, and further properties for the `worker`.
 pub fn debezium_on(
     port: u16,
+    worker: &str,
     directory: &Path,
     kafka: u16,
     java_options: &[&str],
@@ -47,7 +48,8 @@ pub fn debezium_on(
          offset.storage.file.filename={}/debezium-{port}.offsets
          plugin.discovery=service_load
          key.converter={STRING_CONVERTER}
-         value.converter={STRING_CONVERTER}",
+         value.converter={STRING_CONVERTER}
+         {worker}",
         directory.display()
     );
     let (mut java, jars) = (Command::new("java"), setting("PGCOURIER_TEST_DEBEZIUM_JARS")?);

@@ -51,6 +51,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                      ('discards', '{DELETE}', NULL),
                      ('channels', '{UPDATE,DELETE}', NULL),
                      ('idempotency_keys', '{UPDATE,DELETE}', NULL),
+                     ('capture_sections', '{UPDATE}', 'problems'),
                      ('capture_slot', '{UPDATE}', 'last_error'),
                      ('capture_slot', '{UPDATE}', 'unreadable'),
                      ('installation', '{UPDATE}', 'maintenance_error'),

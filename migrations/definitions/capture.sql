@@ -74,7 +74,8 @@ BEGIN
         roles ->> 'id', roles ->> 'aggregatetype', roles ->> 'aggregateid', roles ->> 'type', CASE WHEN left_out IS NULL THEN name END
     ], NULL) THEN
         RAISE WARNING 'pgcourier: a column of outbox % is gone, so its rows are published whole', spec ->> 'name';
-        message := ROW(message.id, spec ->> 'name' || ':', NULL, 'unmapped', NULL, content, NULL);
+        message := ROW(message.id, spec ->> 'name' || ':', NULL, 'unmapped', NULL,
+                       CASE WHEN (content -> '') - 'exact' = '{}' THEN content - '' ELSE content #- '{"",exact}' END, NULL);
         RETURN;
     END IF;
     message := ROW(
@@ -84,6 +85,15 @@ BEGIN
         @schema@.shortened(concat(content ->> (roles ->> 'aggregatetype'), ':', key)),
         @schema@.shortened(nullif(key, '')), @schema@.shortened(nullif(content ->> (roles ->> 'type'), '')),
         jsonb_strip_nulls(jsonb_build_object('id', id)), coalesce(content -> name, 'null'), NULL);
+    IF spec ? 'headers' THEN
+        message.headers := message.headers || (
+            SELECT jsonb_strip_nulls(jsonb_object_agg(h.key, content ->> h.value)) FROM jsonb_each_text(spec -> 'headers') AS h);
+    END IF;
+    IF coalesce(key, '') = '' OR content -> name = 'null' THEN
+        message.headers := message.headers || coalesce(@schema@.notes_header(jsonb_build_object(
+            'null_key', key IS NULL OR NULL, 'empty_key', key = '' OR NULL,
+            'null_payload', (content -> name = 'null' AND content #>> ARRAY['', 'exact', name] IS NULL) OR NULL)), '{}');
+    END IF;
     IF kind = 'bytes' OR content #> '{"",as_hex}' ? name THEN
         message.payload := NULL;
         message.payload_bytes := (content ->> name)::bytea;
@@ -112,53 +122,72 @@ BEGIN
     END IF;
 END $$;
 
+-- The message for a change that keeps the row's key, or for one half of a change that does not.
+--
+-- It takes the next source.position, unless change.source has `positions`, a list of those to use.
+CREATE OR REPLACE FUNCTION @schema@.change_message(spec jsonb, key text, change @schema@.change) RETURNS @schema@.captured
+LANGUAGE plpgsql AS $$
+DECLARE
+    notes jsonb;
+BEGIN
+    IF change.after ? '' OR change.before ? '' THEN
+        notes := @schema@.notes_header(jsonb_build_object('before', @schema@.exact_texts(change.before), 'after', @schema@.exact_texts(change.after)));
+        change.source := change.source || coalesce((
+            SELECT jsonb_object_agg(mark, names) FROM (
+                SELECT mark, jsonb_agg(DISTINCT name) AS names
+                FROM unnest(ARRAY[change.before -> '', change.after -> '', jsonb_build_object('withheld', coalesce(change.source -> 'withheld', '[]'))]) AS marks,
+                     -- A row that the first release has backfilled through the WAL has a list of those too large.
+                     jsonb_each(CASE WHEN jsonb_typeof(marks) = 'array' THEN jsonb_build_object('too_large', marks) ELSE marks - 'exact' END)
+                         AS m (mark, names),
+                     jsonb_array_elements_text(names) AS name
+                WHERE mark = 'withheld' OR (spec -> 'hidden' ? name) IS NOT true GROUP BY mark) AS merged), '{}');
+    END IF;
+    RETURN ROW(
+        gen_random_uuid(), @schema@.shortened(concat(spec ->> 'name', ':', key)), @schema@.shortened(nullif(key, '')),
+        CASE change.op WHEN 'c' THEN 'insert' WHEN 'u' THEN 'update' WHEN 'd' THEN 'delete'
+                       WHEN 't' THEN 'truncate' ELSE 'read' END,
+        notes,
+        jsonb_build_object(
+            'op', change.op, 'before', change.before - '', 'after', change.after - '',
+            'source', (change.source - 'positions') || jsonb_build_object(
+                'schema', spec -> 'schema', 'table', spec -> 'table',
+                'position', coalesce((change.source #> '{positions,0}')::bigint, nextval('@schema@.capture_position')))),
+        NULL)::@schema@.captured;
+END $$;
+
 -- The messages for one change. An update of the key gives two: a delete and an insert.
 --
--- Each message takes the next source.position, unless change.source has `positions`, a list of those to use.
+-- If `spec` has `hidden`, those columns are all that is left out, and its `mask` is taken as it is.
 CREATE OR REPLACE FUNCTION @schema@.describe_change(spec jsonb, relation oid, change @schema@.change)
 RETURNS SETOF @schema@.captured LANGUAGE plpgsql ROWS 1 AS $$
 DECLARE
-    key    text;
-    hidden text[] := '{}';
+    content  jsonb := coalesce(change.after, change.before);
+    withheld text[];
+    key      text;
+    old_key  text;
 BEGIN
     IF spec ? 'outbox' THEN
         RETURN NEXT @schema@.describe_outbox_row(spec, change.after);
         RETURN;
     END IF;
+    IF spec ?| '{exclude,include,mask}' AND NOT spec ? 'hidden' THEN
+        withheld := nullif(@schema@.withheld_columns(spec, relation, content), '{}');
+        change.source := change.source || jsonb_strip_nulls(jsonb_build_object('withheld', withheld));
+        spec := spec || jsonb_build_object('hidden', @schema@.excluded(spec, relation, content), 'mask', @schema@.masks_of(spec, relation));
+    END IF;
+    IF spec -> 'mask' <> '{}' THEN
+        change.before := @schema@.masked(change.before, spec -> 'mask', (spec -> 'mask_key')::integer);
+        change.after := @schema@.masked(change.after, spec -> 'mask', (spec -> 'mask_key')::integer);
+    END IF;
     key := @schema@.key_of(spec, relation, coalesce(change.after, change.before));
-    IF change.op = 'u' AND @schema@.key_of(spec, relation, change.before) <> key THEN
-        RETURN QUERY SELECT * FROM @schema@.describe_change(spec, relation, ROW('d', change.before, NULL, change.source));
-        change := ROW('c', NULL, change.after, change.source #- '{positions,0}');
+    old_key := CASE change.op WHEN 'u' THEN @schema@.key_of(spec, relation, change.before) END;
+    change.before := change.before - @schema@.names_in(spec -> 'hidden');
+    change.after := change.after - @schema@.names_in(spec -> 'hidden');
+    IF old_key <> key THEN
+        RETURN NEXT @schema@.change_message(spec, old_key, ROW('d', change.before, NULL, change.source || jsonb_build_object('new_key', key)));
+        change := ROW('c', NULL, change.after, (change.source #- '{positions,0}') || jsonb_build_object('old_key', old_key));
     END IF;
-    IF spec ? 'exclude' THEN
-        hidden := @schema@.excluded(spec, relation, coalesce(change.after, change.before));
-        IF cardinality(hidden) > jsonb_array_length(spec -> 'exclude') THEN
-            change.source := change.source || jsonb_build_object('withheld', hidden[jsonb_array_length(spec -> 'exclude') + 1:]);
-        END IF;
-    END IF;
-    IF change.after ? '' OR change.before ? '' THEN
-        change.source := change.source || coalesce((
-            SELECT jsonb_object_agg(mark, names) FROM (
-                SELECT mark, jsonb_agg(DISTINCT name) AS names
-                FROM unnest(ARRAY[change.before -> '', change.after -> '']) AS marks,
-                     -- A row that the first release has backfilled through the WAL has a list of those too large.
-                     jsonb_each(CASE WHEN jsonb_typeof(marks) = 'array' THEN jsonb_build_object('too_large', marks) ELSE marks END)
-                         AS m (mark, names),
-                     jsonb_array_elements_text(names) AS name
-                WHERE name <> ALL (hidden) GROUP BY mark) AS merged), '{}');
-        hidden := hidden || ''::text;
-    END IF;
-    RETURN NEXT ROW(
-        gen_random_uuid(), @schema@.shortened(concat(spec ->> 'name', ':', key)), @schema@.shortened(nullif(key, '')),
-        CASE change.op WHEN 'c' THEN 'insert' WHEN 'u' THEN 'update' WHEN 'd' THEN 'delete'
-                       WHEN 't' THEN 'truncate' ELSE 'read' END,
-        NULL,
-        jsonb_build_object(
-            'op', change.op, 'before', change.before - hidden, 'after', change.after - hidden,
-            'source', (change.source - 'positions') || jsonb_build_object(
-                'schema', spec -> 'schema', 'table', spec -> 'table',
-                'position', coalesce((change.source #> '{positions,0}')::bigint, nextval('@schema@.capture_position')))),
-        NULL)::@schema@.captured;
+    RETURN NEXT @schema@.change_message(spec, key, change);
 END $$;
 
 -- A message's value for stream.size.
@@ -195,7 +224,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     name text := spec #>> '{outbox,payload}';
 BEGIN
-    content := @schema@.json_of(source_row);
+    content := @schema@.noted_json_of(source_row);
     IF name IS NULL THEN
         RETURN;
     END IF;

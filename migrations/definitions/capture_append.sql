@@ -8,6 +8,7 @@
 --     op, before, after, source      the change, with the columns that could be encoded
 --     before_texts, after_texts      the other columns, as with_texts takes them
 --     lacking                        the names of the columns to read from the table
+--     unchanged                      those of them that are large values which an update left alone
 
 -- How to_jsonb encodes a value of this type, given its text. Null if the text is not enough to tell.
 -- src/capture/value.rs has these encodings.
@@ -39,7 +40,7 @@ CREATE OR REPLACE FUNCTION @schema@.describe_columns(
     )
     SELECT jsonb_build_object(
         'relation', p_relation::bigint, 'name', c.name, 'schema', c.spec -> 'schema', 'table', c.spec -> 'table',
-        'outbox', c.spec -> 'outbox', 'is_unicode', @schema@.is_unicode(),
+        'outbox', c.spec -> 'outbox', 'headers', coalesce(c.spec -> 'headers', '{}'), 'is_unicode', @schema@.is_unicode(),
         'columns', ARRAY(
             SELECT jsonb_build_object(
                 'name', name, 'type', coalesce(t.oid, 'text'::regtype)::bigint, 'is_hidden', name = ANY (hidden),
@@ -48,27 +49,34 @@ CREATE OR REPLACE FUNCTION @schema@.describe_columns(
             FROM given LEFT JOIN pg_type t ON t.oid = @schema@.base_type(type)
                  LEFT JOIN pg_type e ON e.oid = t.typelem AND e.typarray = t.oid AND e.typdelim = ','
             ORDER BY place),
-        -- The key's columns may have been renamed, both before this change and since.
-        'key', (SELECT key FROM unnest(ARRAY[
-                    c.spec -> 'key',
-                    (SELECT jsonb_agg(name ORDER BY place) FROM @schema@.key_columns(c.spec, p_relation)),
-                    (SELECT jsonb_agg(name ORDER BY place) FROM given WHERE is_identifying),
-                    '[]']) AS key
-                WHERE key <@ to_jsonb(given) LIMIT 1),
+        'key', capture_key, 'masks', @schema@.masks_of(c.spec, p_relation),
+        'mask_key', (SELECT jsonb_build_object('id', key_id, 'inner_pad', encode(inner_pad, 'hex'), 'outer_pad', encode(outer_pad, 'hex'))
+                     FROM @schema@.mask_keys WHERE key_id = (c.spec -> 'mask_key')::integer),
         'generated', ARRAY(SELECT name FROM unnest(generated) AS name WHERE name <> ALL (hidden)),
-        'withheld', coalesce(hidden[jsonb_array_length(c.spec -> 'exclude') + 1:], '{}'),
+        'withheld', @schema@.withheld_columns(c.spec, p_relation, content),
         -- Each partition logs by its own replica identity, even if the WAL message, which goes by the
         -- parent table's, says that the old row is complete.
         'logs_whole_rows', NOT EXISTS (
             SELECT FROM @schema@.tables_of(p_relation) AS relid JOIN pg_class t ON t.oid = relid
             WHERE relid <> p_relation AND relkind = 'r' AND relreplident <> 'f'),
-        'column_types', ARRAY(
-            SELECT jsonb_build_object('name', name, 'nullable', attnotnull IS NOT true,
-                                      'type', format_type(coalesce(type, atttypid), coalesce(modifier, atttypmod)))
-            FROM given FULL JOIN catalog USING (name) WHERE place IS NOT NULL OR name = ANY (generated)
-            ORDER BY CASE WHEN generated <> '{}' THEN attnum END, place))
+        'column_types', column_types, 'types_id', @schema@.types_id(column_types))
     FROM @schema@.captures c, present,
-         @schema@.excluded(c.spec, p_relation, (SELECT jsonb_object_agg(name, 0) FROM unnest(given || generated) AS name)) AS hidden
+         LATERAL (SELECT jsonb_object_agg(name, 0) FROM unnest(given || generated) AS name) AS named (content),
+         @schema@.excluded(c.spec, p_relation, content) AS hidden,
+         -- The key's columns may have been renamed, both before this change and since.
+         LATERAL (SELECT key FROM unnest(ARRAY[
+                      c.spec -> 'key',
+                      (SELECT jsonb_agg(name ORDER BY place) FROM @schema@.key_columns(c.spec, p_relation)),
+                      (SELECT jsonb_agg(name ORDER BY place) FROM given WHERE is_identifying),
+                      '[]']) AS key
+                  WHERE key <@ to_jsonb(given) LIMIT 1) AS chosen (capture_key),
+         LATERAL (SELECT @schema@.column_types(
+                      c.spec, p_relation,
+                      CASE WHEN capture_key = '[]' THEN @schema@.record_key_columns(c.spec, p_relation) ELSE @schema@.names_in(capture_key) END,
+                      array_agg(name), array_agg(type), array_agg(modifier))
+                  FROM (SELECT name, coalesce(type, atttypid) AS type, coalesce(modifier, atttypmod) AS modifier
+                        FROM given FULL JOIN catalog USING (name) WHERE place IS NOT NULL OR name = ANY (generated)
+                        ORDER BY CASE WHEN generated <> '{}' THEN attnum END, place) AS published) AS typed (column_types)
     WHERE c.relation = p_relation
 $$;
 
@@ -113,8 +121,11 @@ BEGIN
     END IF;
     change.after := change.after || coalesce((
         SELECT jsonb_object_agg(key, value) FROM jsonb_each(stored) WHERE key = ANY (lacking)), '{}');
-    FOR marked IN SELECT key, name FROM jsonb_each(stored -> ''), unnest(lacking) AS name WHERE value ? name LOOP
+    FOR marked IN SELECT key, name FROM jsonb_each((stored -> '') - 'exact'), unnest(lacking) AS name WHERE value ? name LOOP
         change.after := @schema@.with_mark(change.after, marked.key, marked.name);
+    END LOOP;
+    FOR marked IN SELECT * FROM jsonb_each_text(stored #> '{"",exact}') WHERE key = ANY (lacking) LOOP
+        change.after := @schema@.with_exact_text(change.after, marked.key, '$1', marked.value);
     END LOOP;
     change.source := change.source || jsonb_build_object('not_in_wal', lacking);
     RETURN change;
@@ -124,7 +135,8 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.finish_draft(draft jsonb) RETURNS SETOF @schema@.captured LANGUAGE plpgsql ROWS 1 AS $$
 DECLARE
     source oid := draft ->> 'relation';
-    spec   jsonb := (SELECT c.spec || (draft -> 'spec') FROM @schema@.captures c WHERE c.relation = source);
+    c      @schema@.captures := (SELECT k FROM @schema@.captures k WHERE k.relation = source);
+    spec   jsonb := c.spec || (draft -> 'spec');
     change @schema@.change := ROW(
         draft ->> 'op', @schema@.with_texts(nullif(draft -> 'before', 'null'), draft -> 'before_texts'),
         @schema@.with_texts(nullif(draft -> 'after', 'null'), draft -> 'after_texts'), draft -> 'source');
@@ -132,10 +144,15 @@ BEGIN
     IF spec IS NULL THEN
         RETURN;
     ELSIF draft -> 'lacking' <> '[]' THEN
-        change := @schema@.completed(spec, source, change, ARRAY(SELECT jsonb_array_elements_text(draft -> 'lacking')));
+        change := @schema@.completed(c.spec, source, change, @schema@.names_in(draft -> 'lacking'));
     END IF;
-    -- The builder has left out the excluded columns.
-    RETURN QUERY SELECT * FROM @schema@.describe_change(spec - 'exclude', source, change);
+    -- A backfill leaves out a row that changes under it. Consumers may then never have had the row's large
+    -- values, so they must not be told that those are unchanged.
+    IF draft -> 'unchanged' <> '[]' AND c.backfill_until IS NULL
+        AND (change.source -> 'commit')::numeric >= coalesce(c.backfill_end_lsn - '0/0', 0) THEN
+        change.source := change.source || jsonb_build_object('unchanged', draft -> 'unchanged');
+    END IF;
+    RETURN QUERY SELECT * FROM @schema@.describe_change(spec, source, change);
 END $$;
 
 -- Each element of `column_types` has the arguments for record_column_types.

@@ -70,10 +70,21 @@ CREATE OR REPLACE FUNCTION @schema@.row_version_expression() RETURNS text LANGUA
     SELECT 'hashtidextended(t.ctid, t.tableoid::bigint << 32 | t.xmin::text::bigint)'
 $$;
 
--- Text that changes whenever rows may have changed, or got new versions, without a message.
+-- Text that changes whenever rows may have changed, or got new versions, without a message, or the capture's
+-- columns have changed.
 CREATE OR REPLACE FUNCTION @schema@.storage_of(relation oid) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT concat_ws(' ', @schema@.columns_digest(relation), sum(hashoidextended(pg_relation_filenode(relid), 0)))
+    SELECT concat_ws(' ', @schema@.columns_digest(relation),
+                     (SELECT jsonb_hash_extended(spec, 0) FROM @schema@.captures c WHERE c.relation = $1),
+                     sum(hashoidextended(pg_relation_filenode(relid), 0)))
     FROM @schema@.tables_of(relation) AS relid
+$$;
+
+-- Whether a declared capture is due for its one backfill. A table that was created after its section always is,
+-- or the rows that it got before a relay saw it would be missed. An outbox without a key cannot be backfilled.
+CREATE OR REPLACE FUNCTION @schema@.awaits_backfill(c @schema@.captures) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT NOT c.is_backfilled AND NOT (c.spec ? 'outbox' AND c.spec -> 'key' = '[]') AND EXISTS (
+        SELECT FROM @schema@.capture_sections s, pg_class t
+        WHERE s.name = c.section AND t.oid = c.relation AND (s.settings -> 'backfill' = 'true' OR c.relation <> ALL (s.older_tables)))
 $$;
 
 -- Starts a backfill unless one is under way. Returns the ranges that are left, with the first in key order
@@ -99,6 +110,7 @@ BEGIN
         END IF;
         UPDATE @schema@.captures
         SET backfill_until = c.backfill_until, backfill_after = NULL, backfilled = 0, gap = false, gap_cause = NULL,
+            is_backfilled = is_backfilled OR c.backfill_until IS NULL,
             watched = @schema@.watched_state(c)
         WHERE name = p_name RETURNING * INTO c;
     END IF;
@@ -188,9 +200,10 @@ BEGIN
     clauses := format('FROM %s t WHERE %s ORDER BY %s', @schema@.rows_of((o.c).relation),
                       @schema@.key_range(o.columns, o.types, (o.r).after, (o.r).until), array_to_string(o.columns, ', '));
     source := @schema@.this_transaction();
-    -- Logical capture writes UTC as Z.
+    -- Logical capture writes UTC as Z. Every change that has yet to be read has a higher `lsn` than this.
     IF (o.c).via = 'logical' THEN
-        source := jsonb_set(source, '{time}', to_jsonb(replace(source ->> 'time', '+00:00', 'Z')));
+        source := source || jsonb_build_object(
+            'time', replace(source ->> 'time', '+00:00', 'Z'), 'lsn', (SELECT restart_lsn - '0/0' FROM @schema@.capture_slot_state));
     END IF;
 END $$;
 
@@ -227,7 +240,9 @@ DECLARE
 BEGIN
     DELETE FROM @schema@.backfill_ranges WHERE range_id = p_range RETURNING capture INTO STRICT owner;
     UPDATE @schema@.captures SET backfilled = backfilled + count WHERE name = owner RETURNING backfilled INTO published;
-    UPDATE @schema@.captures SET backfill_until = NULL, backfill_after = NULL
+    UPDATE @schema@.captures
+    SET backfill_until = NULL, backfill_after = NULL, is_backfilled = true,
+        backfill_end_lsn = CASE via WHEN 'logical' THEN pg_current_wal_insert_lsn() END
     WHERE name = owner AND NOT EXISTS (SELECT FROM @schema@.backfill_ranges WHERE capture = owner);
 END $$;
 

@@ -94,7 +94,7 @@ BEGIN
 
     PERFORM @schema@.await_commits(ARRAY(SELECT (d #> '{source,txid}')::bigint FROM jsonb_array_elements(decoded) AS d));
     IF NOT capture.spec ? 'outbox' THEN
-        PERFORM @schema@.record_column_types(capture.name, nextval('@schema@.capture_position'), @schema@.column_types(capture.relation));
+        PERFORM @schema@.record_current_types(capture.spec, capture.relation);
     END IF;
     BEGIN
         EXECUTE format(query, quick) INTO changes USING decoded, capture.relation::oid, whole, others, generated, hidden, capture.spec;

@@ -180,6 +180,15 @@ BEGIN
     END;
     UPDATE @schema@.captures SET watched = state, gap = gap OR cause IS NOT NULL, gap_cause = coalesce(cause, gap_cause)
     WHERE name = p_name AND (watched IS DISTINCT FROM state OR cause <> coalesce(gap_cause, ''));
+    -- A private column that was named before it existed has been added.
+    IF EXISTS (SELECT FROM jsonb_each(@schema@.column_numbers(c.relation))
+               WHERE key = ANY (@schema@.private_columns(c.spec)) AND value IS DISTINCT FROM c.spec -> 'columns' -> key) THEN
+        BEGIN
+            PERFORM @schema@.change_capture(p_name, c.spec);
+        EXCEPTION WHEN lock_not_available OR insufficient_privilege THEN
+            NULL;
+        END;
+    END IF;
     DELETE FROM @schema@.capture_columns r WHERE capture = p_name AND since_position <> ALL (ARRAY(
         SELECT lower(positions) FROM @schema@.capture_versions WHERE capture = p_name));
 END $$;
@@ -241,7 +250,7 @@ CREATE OR REPLACE VIEW @schema@.capture_states AS
                          LATERAL (SELECT c.spec -> 'key' ->> (k.place::integer - 1)) AS first (was)) THEN 'rekeyed'
                 WHEN c.via = 'logical' AND s.lost IS NOT false THEN 'lost'
                 WHEN bypassing <> '{}' THEN 'bypassed'
-                WHEN c.backfill_until IS NOT NULL THEN 'backfilling'
+                WHEN c.backfill_until IS NOT NULL OR @schema@.awaits_backfill(c) THEN 'backfilling'
                 WHEN c.gap THEN 'gap'
                 WHEN c.via = 'logical' AND s.active_pid IS NULL THEN 'unread'
                 WHEN (SELECT misses FROM @schema@.capture_checks WHERE name = c.name) >= 3 THEN 'silent'
@@ -249,13 +258,14 @@ CREATE OR REPLACE VIEW @schema@.capture_states AS
            c.backfilled, s.name AS slot, s.last_error,
            CASE WHEN s.restart_lsn IS NOT NULL THEN (pg_current_wal_lsn() - s.restart_lsn)::bigint END AS retained_bytes,
            c.relation::text AS relation,
-           -- The options needed to add the capture again: the excluded columns by their current names,
-           -- and an outbox's column mapping.
-           ARRAY(SELECT name FROM unnest(@schema@.excluded(c.spec, c.relation, present)) AS name
-                 WHERE present ? name) AS exclude,
+           -- The options needed to add the capture again, with the excluded columns by their current names.
+           ARRAY(SELECT name FROM unnest(@schema@.names_in(c.spec -> 'exclude') || @schema@.withheld_columns(c.spec, c.relation, present)) AS name
+                 WHERE present ? name OR NOT c.spec -> 'columns' ? name) AS exclude,
            ARRAY(SELECT key || '=' || value FROM jsonb_each_text(c.spec -> 'outbox') WHERE key <> value) AS columns,
-           c.gap_cause, bypassing
+           c.gap_cause, bypassing, @schema@.names_in(c.spec -> 'include') AS include,
+           ARRAY(SELECT key || '=' || value FROM jsonb_each_text(@schema@.masks_of(c.spec, c.relation))) AS masks,
+           ARRAY(SELECT key || '=' || value FROM jsonb_each_text(c.spec -> 'headers')) AS headers,
+           EXISTS (SELECT FROM @schema@.mask_keys WHERE key_id = (c.spec -> 'mask_key')::integer AND NOT is_generated) AS has_mask_key,
+           c.section
     FROM @schema@.captures c LEFT JOIN @schema@.capture_slot_state s ON c.via = 'logical',
-         @schema@.bypassing_tables(c) AS bypassing,
-         LATERAL (SELECT jsonb_object_agg(attname, attnum) FROM pg_attribute
-                  WHERE attrelid = c.relation AND attnum > 0 AND NOT attisdropped) AS now (present);
+         @schema@.bypassing_tables(c) AS bypassing, @schema@.column_numbers(c.relation) AS present;

@@ -1,4 +1,4 @@
--- Adding and removing captures.
+-- Adding, changing and removing captures.
 --
 -- These functions run with the caller's privileges and the caller's lock_timeout. The command calls
 -- each as a single statement, and tries again if writers held the lock for too long.
@@ -36,8 +36,6 @@ DECLARE
     tree     oid[] := ARRAY(SELECT relid FROM pg_partition_tree(relation)) || relation::oid;
     keys     text[] := ARRAY(SELECT name FROM @schema@.key_columns('{}', relation));
     identity text[] := ARRAY(SELECT name FROM @schema@.key_columns('{"keyed_by_identity": true}', relation));
-    numbers  jsonb := (SELECT jsonb_object_agg(attname, attnum) FROM pg_attribute
-                       WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped);
     spec     jsonb := '{}';
     problem  text;
 BEGIN
@@ -48,7 +46,7 @@ BEGIN
         spec := '{"keyed_by_identity": true}';
     END IF;
     spec := spec || jsonb_strip_nulls(jsonb_build_object(
-        'name', t.nspname || '.' || t.relname, 'schema', t.nspname, 'table', t.relname, 'key', keys, 'columns', numbers,
+        'name', t.nspname || '.' || t.relname, 'schema', t.nspname, 'table', t.relname, 'key', keys, 'columns', @schema@.column_numbers(relation),
         'last_column', t.relnatts, 'exclude', (SELECT jsonb_agg(DISTINCT e) FROM unnest(exclude) AS e)));
     problem := CASE
         WHEN t.relkind NOT IN ('r', 'p') OR t.relpersistence = 't' THEN 'it is not an ordinary table'
@@ -62,8 +60,6 @@ BEGIN
         WHEN outbox IS NULL AND EXISTS (SELECT FROM pg_index WHERE indrelid = relation AND indisprimary AND NOT indimmediate)
             THEN 'its primary key is deferrable, so two rows can be on one channel at once'
         WHEN keys && exclude THEN 'a column of its key cannot be left out'
-        WHEN NOT coalesce(numbers, '{}') ?& exclude
-            THEN format('it has no column %I', (SELECT min(e) FROM unnest(exclude) AS e WHERE NOT coalesce(numbers ? e, false)))
         WHEN NOT logical THEN NULL
         WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (tree) AND relpersistence <> 'p')
             THEN E'it is unlogged\nhint: use --via trigger'
@@ -90,6 +86,39 @@ BEGIN
     ) THEN
         problem := E'a column that identifies its rows is generated, and so is not in the WAL\nhint: use --via trigger';
     END IF;
+    IF problem IS NOT NULL THEN
+        PERFORM @schema@.refuse(format('cannot capture %s: %s', relation, problem));
+    END IF;
+    RETURN spec;
+END $$;
+
+-- Like capture_spec, for `options` with any of `outbox`, `headers`, `exclude`, `include`, `mask` and `mask_key`.
+-- They are as in a spec, except that `outbox` need only have the roles whose columns have other names.
+CREATE OR REPLACE FUNCTION @schema@.requested_spec(relation regclass, logical boolean, options jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    spec    jsonb := @schema@.capture_spec(relation, logical, options -> 'outbox', @schema@.names_in(options -> 'exclude'));
+    keys    text[] := @schema@.names_in(spec -> 'key');
+    problem text;
+BEGIN
+    spec := spec || jsonb_strip_nulls(jsonb_build_object(
+        'include', (SELECT jsonb_agg(DISTINCT name) FROM jsonb_array_elements_text(options -> 'include') AS name),
+        'mask', nullif(options -> 'mask', '{}'), 'mask_key', options -> 'mask_key', 'headers', nullif(options -> 'headers', '{}')));
+    problem := coalesce(
+        CASE WHEN spec ? 'outbox' AND spec ?| '{exclude,include,mask}' THEN 'an outbox''s columns cannot be left out or masked'
+             WHEN spec ? 'headers' AND NOT spec ? 'outbox' THEN 'only an outbox''s columns can become headers'
+             WHEN spec ?& '{exclude,include}' THEN 'give either the columns to include or those to exclude'
+             WHEN options ? 'include' AND NOT spec ? 'include' THEN 'the list of columns to include is empty' END,
+        (SELECT format(E'a column of its key cannot be left out\nhint: include %I, and mask it by hash if it is private', min(name))
+         FROM unnest(keys) AS name WHERE NOT spec -> 'include' ? name HAVING count(*) > 0),
+        (SELECT min(CASE WHEN (value IN ('hash', 'null', 'redact')) IS NOT true THEN format('the mask of %I is not hash, null or redact', key)
+                         WHEN value <> 'hash' AND key = ANY (keys) THEN format('%I is in its key, which can be masked only by hash', key) END)
+         FROM jsonb_each_text(spec -> 'mask')),
+        (SELECT min(CASE WHEN key IN ('', 'id') OR key LIKE 'courier-%' THEN format('the header name %L is reserved', key)
+                         WHEN value = spec #>> '{outbox,payload}' THEN 'the payload cannot also be a header'
+                         WHEN attnum IS NULL THEN format('it has no column %I for the header %s', value, key)
+                         WHEN logical AND attgenerated <> '' THEN format('%I is generated, and so is not in the WAL', value) END)
+         FROM jsonb_each_text(spec -> 'headers') LEFT JOIN pg_attribute ON attrelid = relation AND attname = value AND attnum > 0));
     IF problem IS NOT NULL THEN
         PERFORM @schema@.refuse(format('cannot capture %s: %s', relation, problem));
     END IF;
@@ -126,7 +155,56 @@ BEGIN
         PERFORM @schema@.ensure_identity(c);
         EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', @schema@.capture_publication(p_spec ? 'outbox'), p_relation);
     END IF;
-    UPDATE @schema@.captures SET watched = @schema@.watched_state(c) WHERE name = c.name;
+    UPDATE @schema@.captures
+    SET watched = @schema@.watched_state(c),
+        is_backfilled = (SELECT sum(pg_relation_size(relid)) = 0 FROM @schema@.tables_of(p_relation) AS relid)
+    WHERE name = c.name;
+END $$;
+
+-- Gives a capture the column options of the spec `wanted`. No change is missed: each has either the old
+-- options or the new ones, and every change that commits after this has the new ones.
+CREATE OR REPLACE FUNCTION @schema@.change_capture(p_name text, wanted jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    options CONSTANT text[] := '{outbox,payload_type,headers,exclude,include,mask,mask_key}';
+    c       @schema@.captures;
+    changed jsonb;
+    cause   text;
+BEGIN
+    SELECT * INTO STRICT c FROM @schema@.captures WHERE name = p_name;
+    IF (c.spec ? 'outbox') <> (wanted ? 'outbox') THEN
+        PERFORM @schema@.refuse(format(E'cannot change %s between a table and an outbox\nhint: remove its capture first', c.name));
+    END IF;
+    changed := @schema@.renumbered(
+        (c.spec - options) || coalesce((SELECT jsonb_object_agg(key, value) FROM jsonb_each(wanted) WHERE key = ANY (options)), '{}'),
+        c.relation);
+    IF changed = c.spec THEN
+        RETURN;
+    END IF;
+    c.spec := changed;
+    IF c.via = 'trigger' THEN
+        EXECUTE format('LOCK TABLE %s IN SHARE ROW EXCLUSIVE MODE', @schema@.rows_of(c.relation));
+        -- Replacing the triggers would hide that they were off.
+        cause := CASE WHEN @schema@.is_attached(c) THEN @schema@.missed_changes(c, @schema@.watched_state(c))
+                      ELSE 'its trigger was disabled or dropped' END;
+        PERFORM @schema@.create_triggers(c);
+        c.watched := @schema@.watched_state(c);
+    ELSE
+        -- When the relay reads this, it asks for the table's description again.
+        PERFORM pg_logical_emit_message(true, 'pgcourier columns', c.relation::oid::text);
+    END IF;
+    UPDATE @schema@.captures SET spec = c.spec, watched = c.watched, gap = gap OR cause IS NOT NULL, gap_cause = coalesce(cause, gap_cause)
+    WHERE name = p_name;
+END $$;
+
+-- Adds or changes a table's capture for the configuration's section `p_section`.
+CREATE OR REPLACE FUNCTION @schema@.declare_capture(p_section text, p_relation regclass, p_via text, p_spec jsonb, p_stores_text boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @schema@.change_capture(name, p_spec) FROM @schema@.captures WHERE relation = p_relation;
+    IF NOT FOUND THEN
+        PERFORM @schema@.add_capture(p_relation, p_via, p_spec);
+    END IF;
+    UPDATE @schema@.captures SET section = p_section, stores_text = p_stores_text WHERE relation = p_relation;
 END $$;
 
 -- Stops capturing a table, and undoes what add_capture did. The replica identity stays, since another
@@ -153,4 +231,63 @@ BEGIN
     EXCEPTION WHEN undefined_function OR dependent_objects_still_exist THEN
         NULL;
     END;
+END $$;
+
+-- The two functions that an application's own migrations call; see docs/capture-setup.md.
+
+-- Captures a table by trigger, or gives its capture these options. Returns the capture's name.
+CREATE OR REPLACE FUNCTION @schema@.capture(
+    relation regclass, exclude text[] DEFAULT NULL, include text[] DEFAULT NULL, mask jsonb DEFAULT NULL, mask_key text DEFAULT NULL,
+    outbox boolean DEFAULT false, columns jsonb DEFAULT NULL, headers jsonb DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    c    @schema@.captures;
+    spec jsonb;
+BEGIN
+    IF relation IS NULL OR array_position(exclude || include, NULL) IS NOT NULL OR mask @? '$.* ? (@ == null)' THEN
+        PERFORM @schema@.refuse('the table, a column''s name and a mask cannot be null; for the mask null, write "null"');
+    ELSIF EXISTS (SELECT FROM unnest(ARRAY[mask, columns, headers]) AS given WHERE jsonb_typeof(given) <> 'object') THEN
+        PERFORM @schema@.refuse('mask, columns and headers must be JSON objects');
+    ELSIF columns - '{id,aggregatetype,aggregateid,type,payload}'::text[] <> '{}' OR (columns IS NOT NULL AND outbox IS NOT true) THEN
+        PERFORM @schema@.refuse('columns is for an outbox, and names its id, aggregatetype, aggregateid, type or payload');
+    ELSIF mask_key = '' THEN
+        PERFORM @schema@.refuse('mask_key is empty');
+    END IF;
+    PERFORM pg_advisory_xact_lock(@schema@.lock_key('capture'));
+    -- A migration that drops a table and creates it again leaves this behind.
+    PERFORM @schema@.remove_capture(name) FROM @schema@.captures gone
+    WHERE via = 'trigger' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = gone.relation)
+      AND name = (SELECT nspname || '.' || relname FROM pg_class t JOIN pg_namespace n ON n.oid = relnamespace WHERE t.oid = capture.relation);
+    SELECT * INTO c FROM @schema@.captures k WHERE k.relation = capture.relation;
+    IF c.section IS NOT NULL THEN
+        PERFORM @schema@.refuse(format(E'%s is declared in [captures.%s]\nhint: change it in the configuration', c.name, c.section));
+    END IF;
+    spec := @schema@.requested_spec(relation, c.via IS NOT DISTINCT FROM 'logical', jsonb_strip_nulls(jsonb_build_object(
+        'exclude', exclude, 'include', include, 'mask', mask, 'headers', headers,
+        'outbox', CASE WHEN outbox THEN coalesce(columns, '{}') END,
+        'mask_key', CASE WHEN mask @? '$.* ? (@ == "hash")' THEN @schema@.store_mask_key(convert_to(mask_key, 'UTF8')) END)));
+    IF c.name IS NOT NULL THEN
+        PERFORM @schema@.change_capture(c.name, spec);
+    ELSIF EXISTS (SELECT FROM @schema@.captures WHERE name = spec ->> 'name') THEN
+        PERFORM @schema@.refuse(format(E'the name %s is taken by the capture of another table\nhint: remove that capture first', spec ->> 'name'));
+    ELSE
+        PERFORM @schema@.add_capture(relation, 'trigger', spec);
+    END IF;
+    RETURN coalesce(c.name, spec ->> 'name');
+END $$;
+
+-- Stops capturing a table by trigger. Returns false if it was not captured.
+CREATE OR REPLACE FUNCTION @schema@.stop_capture(relation regclass) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    c @schema@.captures;
+BEGIN
+    PERFORM pg_advisory_xact_lock(@schema@.lock_key('capture'));
+    SELECT * INTO c FROM @schema@.captures k WHERE k.relation = stop_capture.relation;
+    IF c.via = 'logical' THEN
+        PERFORM @schema@.refuse(format(E'%s is captured from the WAL\nhint: run pgcourier capture remove', c.name));
+    ELSIF c.name IS NOT NULL THEN
+        PERFORM @schema@.remove_capture(c.name);
+    END IF;
+    RETURN c.name IS NOT NULL;
 END $$;

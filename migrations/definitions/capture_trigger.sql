@@ -29,6 +29,12 @@ CREATE OR REPLACE FUNCTION @schema@.this_statement() RETURNS text LANGUAGE sql S
     SELECT encode(timestamptz_send(statement_timestamp()), 'hex')
 $$;
 
+-- The `source` of a change that this transaction makes to a captured table.
+CREATE OR REPLACE FUNCTION @schema@.trigger_source(spec jsonb, relation oid) RETURNS jsonb LANGUAGE sql AS $$
+    SELECT @schema@.this_transaction()
+        || CASE WHEN spec ? 'outbox' THEN '{}' ELSE jsonb_build_object('types', @schema@.record_current_types(spec, relation)) END
+$$;
+
 -- Publishes a row again if this statement may have changed it once more. `superseded` says that the
 -- new row has been updated, deleted or locked since.
 --
@@ -59,13 +65,11 @@ BEGIN
     FOREACH published IN ARRAY to_recheck LOOP
         stored := @schema@.current_row(spec, relation, published);
         CONTINUE WHEN stored IN ('null', after) OR (stored IS NULL AND published IS DISTINCT FROM after);
-        IF spec ? 'exclude' THEN
-            hidden := @schema@.excluded(spec, relation, stored) || ''::text;
-            CONTINUE WHEN stored - hidden = after - hidden;
-        END IF;
+        hidden := @schema@.excluded(spec, relation, stored) || ''::text;
+        CONTINUE WHEN stored - hidden = after - hidden;
         PERFORM @schema@.append_changes(spec, relation, ARRAY[ROW(
             CASE WHEN stored IS NULL THEN 'd' ELSE 'r' END, CASE WHEN stored IS NULL THEN published END,
-            stored, @schema@.this_transaction())::@schema@.change]);
+            stored, @schema@.trigger_source(spec, relation))::@schema@.change]);
     END LOOP;
 END $$;
 
@@ -77,16 +81,13 @@ CREATE OR REPLACE FUNCTION @schema@.publish_row(
 DECLARE
     relation oid := coalesce(pg_partition_root(changed), changed);
     change   @schema@.change := ROW(
-        CASE operation WHEN 'INSERT' THEN 'c' ELSE lower(left(operation, 1)) END, NULL, NULL, @schema@.this_transaction());
+        CASE operation WHEN 'INSERT' THEN 'c' ELSE lower(left(operation, 1)) END, NULL, NULL, @schema@.trigger_source(spec, relation));
 BEGIN
     IF operation IN ('UPDATE', 'DELETE') THEN
-        change.before := @schema@.json_of(old_row);
+        change.before := @schema@.noted_json_of(old_row);
     END IF;
     IF operation IN ('UPDATE', 'INSERT') THEN
         SELECT r.spec, r.content INTO spec, change.after FROM @schema@.read_row(spec, relation, new_row) AS r;
-    END IF;
-    IF NOT spec ? 'outbox' THEN
-        PERFORM @schema@.record_column_types(spec ->> 'name', nextval('@schema@.capture_position'), @schema@.column_types(relation));
     END IF;
     PERFORM @schema@.append_changes(spec, relation, ARRAY[change]);
     IF operation <> 'TRUNCATE' AND NOT spec ? 'outbox' AND spec -> 'key' <> '[]' THEN
@@ -121,39 +122,59 @@ BEGIN
             UNION ALL SELECT FROM pg_attribute WHERE attrelid = relation AND xmax::text <> '0'));
 END $$;
 
--- The SQL for the JSON of the row `source`, without the columns in `hidden`.
-CREATE OR REPLACE FUNCTION @schema@.row_expression(relation oid, source text, hidden text[]) RETURNS text
+-- The SQL for the JSON of the row `source`, with its masks applied and without the columns in `hidden`.
+CREATE OR REPLACE FUNCTION @schema@.row_expression(c @schema@.captures, source text, hidden text[]) RETURNS text
 LANGUAGE sql STABLE AS $$
-    WITH columns AS (SELECT * FROM @schema@.column_expressions(relation, source) WITH ORDINALITY)
-    SELECT CASE WHEN NOT EXISTS (SELECT FROM columns WHERE special OR name = ANY (hidden)) THEN source ELSE (
+    WITH columns AS (
+        SELECT name, special, ordinality, c.spec -> 'mask' ->> name AS mask,
+               format(CASE WHEN special THEN '@schema@.exact_json(%s)' ELSE '%s' END, expression) AS expression
+        FROM @schema@.column_expressions(c.relation, source) WITH ORDINALITY)
+    SELECT CASE WHEN NOT EXISTS (SELECT FROM columns WHERE special OR mask IS NOT NULL OR name = ANY (hidden)) THEN source ELSE (
         -- A function takes at most 100 arguments.
         SELECT coalesce(string_agg(part, ' || '), 'jsonb_build_object()') FROM (
             SELECT 'jsonb_build_object(' || string_agg(format(
-                       CASE WHEN special THEN '%L, @schema@.exact_json(%s)' ELSE '%L, %s' END, name, expression), ', ') || ')'
+                       CASE WHEN mask IS NULL THEN '%L, %s' ELSE '%L, @schema@.masked_value(to_jsonb(%s), %L, %L)' END,
+                       name, expression, mask, c.spec ->> 'mask_key'), ', ') || ')'
             FROM columns WHERE name <> ALL (hidden) GROUP BY (ordinality - 1) / 50) AS parts (part)) END
 $$;
 
+-- The statement that sets `notes`, or null if no column outside `private` can need any.
+CREATE OR REPLACE FUNCTION @schema@.notes_statement(relation oid, private text[]) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format($s$
+            IF coalesce(%s) IS NOT NULL THEN
+                notes := @schema@.notes_header(jsonb_build_object(%s));
+                IF @schema@.printed_size(notes) > @schema@.max_exact_size() THEN
+                    RAISE program_limit_exceeded;
+                END IF;
+            END IF;$s$, string_agg(expressions, ', '), string_agg(format($s$%L, nullif(jsonb_strip_nulls(%s), '{}')$s$, side, texts), ', '))
+    FROM (SELECT side, string_agg(expression, ', ') AS expressions, string_agg(format('jsonb_build_object(%L, %s)', name, expression), ' || ') AS texts
+          FROM (VALUES ('before', 'OLD'), ('after', 'NEW')) AS s (side, source), @schema@.exact_expressions(relation, source)
+          WHERE name <> ALL (private) GROUP BY side) AS sides
+    HAVING count(*) > 0
+$$;
+
 -- The statements that publish an ordinary row of a table and return, or else do nothing. Null if
--- there are none, because a key column is gone.
+-- there are none, because a key column is gone or masked.
 --
 -- The INSERT is outside the block that catches errors. Inside it, each row would use up a
 -- subtransaction id, and more than 64 of those in a transaction slow down the whole server.
 CREATE OR REPLACE FUNCTION @schema@.table_statements(c @schema@.captures) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    present jsonb := (SELECT coalesce(jsonb_object_agg(name, 0), '{}') FROM @schema@.column_expressions(c.relation, ''));
+    present jsonb := @schema@.column_numbers(c.relation);
+    masked  text[] := ARRAY(SELECT jsonb_object_keys(@schema@.masks_of(c.spec, c.relation)));
     hidden  text[] := @schema@.excluded(c.spec, c.relation, present);
-    keys    text[] := ARRAY(SELECT jsonb_array_elements_text(c.spec -> 'key'));
+    keys    text[] := @schema@.names_in(c.spec -> 'key');
     source  text := format(
         $s$jsonb_build_object('time', clock_timestamp(), 'txid', pg_current_xact_id()::text::bigint & 4294967295,
-                    'table', %L, 'schema', %L, 'position', nextval('@schema@.capture_position')%s)$s$,
-        c.spec ->> 'table', c.spec ->> 'schema',
-        ', ''withheld'', ' || quote_literal(nullif(hidden[jsonb_array_length(c.spec -> 'exclude') + 1:], '{}')) || '::text[]');
+                    'table', %L, 'types', %s, 'schema', %L, 'position', nextval('@schema@.capture_position')%s)$s$,
+        c.spec ->> 'table', @schema@.types_id(@schema@.current_column_types(c.spec, c.relation)), c.spec ->> 'schema',
+        ', ''withheld'', ' || quote_literal(nullif(@schema@.withheld_columns(c.spec, c.relation, present), '{}')) || '::text[]');
     key_of  text[];
 BEGIN
     IF NOT present ?& keys THEN
         keys := nullif(ARRAY(SELECT name FROM @schema@.key_columns(c.spec, c.relation)), '{}');
     END IF;
-    IF keys IS NULL OR keys && hidden THEN
+    IF keys IS NULL OR keys && (hidden || masked) THEN
         RETURN NULL;
     END IF;
     key_of := ARRAY(
@@ -174,19 +195,20 @@ BEGIN
             ELSE
                 body := jsonb_build_object('op', 'd', 'after', NULL, 'before', %1$s, 'source', %3$s);
                 row_key := %4$s;
-            END IF;
+            END IF;%8$s
             bytes := @schema@.printed_size(body);
         EXCEPTION WHEN OTHERS THEN
             NULL;
         END;
-        IF bytes <= @schema@.max_row_size() AND octet_length(row_key) <= 1024 - octet_length(%6$L) AND @schema@.see_new_partitions() THEN
-            INSERT INTO @schema@.stream (shard, seq, id, channel, key, type, payload, size)
+        IF bytes <= @schema@.max_row_size() AND octet_length(row_key) <= 1024 - octet_length(%6$L) AND @schema@.see_new_partitions()%9$s THEN
+            INSERT INTO @schema@.stream (shard, seq, id, channel, key, type, headers, payload, size)
             VALUES (@schema@.shard_of(%6$L || row_key), @schema@.next_seq(%6$L || row_key), gen_random_uuid(), %6$L || row_key,
-                    nullif(row_key, ''), lower(TG_OP COLLATE "C"), body, bytes + 2 * octet_length(row_key) + octet_length(%6$L) + 6)
+                    nullif(row_key, ''), lower(TG_OP COLLATE "C"), notes, body,
+                    bytes + coalesce(octet_length(notes::text), 0) + 2 * octet_length(row_key) + octet_length(%6$L) + 6)
             RETURNING @schema@.ring(shard) INTO ignored;%7$s
             RETURN NULL;
         END IF;$s$,
-        @schema@.row_expression(c.relation, 'OLD', hidden), @schema@.row_expression(c.relation, 'NEW', hidden), source,
+        @schema@.row_expression(c, 'OLD', hidden), @schema@.row_expression(c, 'NEW', hidden), source,
         key_of[1], key_of[2], c.name || ':',
         -- The usual case of recheck_row: a row that nothing has touched since.
         CASE WHEN keys <> '{}' THEN format($s$
@@ -195,15 +217,17 @@ BEGIN
             ELSIF NEW.xmax = '0' THEN
                 ignored := set_config('pgcourier.published_%1$s', @schema@.this_statement() || 'r', true) IS NULL;
             ELSE
-                PERFORM @schema@.recheck_row(TG_ARGV[0]::jsonb, %1$s, NULL, body -> 'after', true);
-            END IF;$s$, c.relation::oid) END);
+                PERFORM @schema@.recheck_row(TG_ARGV[0]::jsonb, %1$s, NULL, %2$s, true);
+            END IF;$s$, c.relation::oid, CASE WHEN masked = '{}' THEN $s$body -> 'after'$s$ ELSE '@schema@.json_of(NEW)' END) END,
+        @schema@.notes_statement(c.relation, hidden || masked),
+        ' AND EXISTS (SELECT FROM @schema@.mask_keys WHERE key_id = ' || (c.spec ->> 'mask_key') || ')');
 END $$;
 
 -- The same for an outbox. Null if one of its columns is gone.
 CREATE OR REPLACE FUNCTION @schema@.outbox_statements(c @schema@.captures) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format($s$
         BEGIN
-            body := jsonb_build_object(%s);
+            body := %s;
             bytes := @schema@.printed_size(body);
         EXCEPTION WHEN OTHERS THEN
             NULL;
@@ -216,17 +240,23 @@ CREATE OR REPLACE FUNCTION @schema@.outbox_statements(c @schema@.captures) RETUR
             RETURNING @schema@.ring(shard) INTO ignored;
             RETURN NULL;
         END IF;$s$,
-        string_agg(format(CASE WHEN kind = 'json text' THEN '%L, %s::text' WHEN special THEN '%L, @schema@.exact_json(%s)'
-                               ELSE '%L, %s' END, e.name, expression), ', ' ORDER BY role = 'payload', role),
-        jsonb_build_object('name', c.name, 'outbox', c.spec -> 'outbox', 'payload_type', max(kind)))
-    FROM jsonb_each_text(c.spec -> 'outbox') AS r (role, name)
-    LEFT JOIN @schema@.column_expressions(c.relation, 'NEW') AS e USING (name),
-    LATERAL (SELECT (SELECT @schema@.payload_type(atttypid) FROM pg_attribute
-                     WHERE role = 'payload' AND attrelid = c.relation AND attname = r.name)) AS payload (kind)
-    HAVING bool_and(expression IS NOT NULL)
+        concat_ws(' || ',
+            'jsonb_build_object(' || string_agg(value, ', ' ORDER BY role = 'payload', role) FILTER (WHERE role <> '') || ')',
+            string_agg('jsonb_build_object(' || value || ')', ' || ') FILTER (WHERE role = '' AND expression IS NOT NULL),
+            max(format($s$jsonb_build_object('', jsonb_build_object('exact', jsonb_build_object(%L, %s)))$s$, r.name, exact))
+                FILTER (WHERE kind IS NULL AND exact IS NOT NULL)),
+        jsonb_strip_nulls(jsonb_build_object('name', c.name, 'outbox', c.spec -> 'outbox', 'payload_type', max(kind), 'headers', c.spec -> 'headers')))
+    -- A header's column has no role.
+    FROM (SELECT * FROM jsonb_each_text(c.spec -> 'outbox') UNION ALL SELECT '', value FROM jsonb_each_text(c.spec -> 'headers')) AS r (role, name)
+    LEFT JOIN @schema@.column_expressions(c.relation, 'NEW') AS e USING (name)
+    LEFT JOIN LATERAL (SELECT @schema@.payload_type(atttypid), @schema@.exact_expression(atttypid, expression) FROM pg_attribute
+                       WHERE role = 'payload' AND attrelid = c.relation AND attname = r.name) AS payload (kind, exact) ON true,
+    format(CASE WHEN kind = 'json text' THEN '%L, %s::text' WHEN special THEN '%L, @schema@.exact_json(%s)' ELSE '%L, %s' END,
+           r.name, expression) AS value
+    HAVING bool_and(expression IS NOT NULL OR role = '')
 $$;
 
--- Writes the trigger function for a capture, unless it is up to date. This locks no table.
+-- Writes the trigger function for a capture, unless it is up to date. This keeps no writer waiting.
 CREATE OR REPLACE FUNCTION @schema@.write_trigger_function(c @schema@.captures) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
 @row_text_settings@ AS $$
@@ -257,6 +287,7 @@ BEGIN
 #variable_conflict use_column
 DECLARE
     body    jsonb;
+    notes   jsonb;
     row_key text;
     bytes   integer;
     message @schema@.captured;
@@ -273,7 +304,7 @@ BEGIN
 END$body$, is_current, statements));
     EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', name);
     IF NOT c.spec ? 'outbox' THEN
-        PERFORM @schema@.record_column_types(c.name, nextval('@schema@.capture_position'), @schema@.column_types(c.relation));
+        PERFORM @schema@.record_current_types(c.spec, c.relation);
     END IF;
 END $$;
 

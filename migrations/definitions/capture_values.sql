@@ -194,6 +194,8 @@ BEGIN
         BEGIN
             EXECUTE format('SELECT * FROM @schema@.with_column($1, $2, $3, $4::%s)', format_type(c.type, -1))
             INTO content, size USING content, size, c.name, convert_from(c.bytes, getdatabaseencoding());
+            content := @schema@.with_exact_text(content, c.name, @schema@.exact_expression(c.type, '$1::' || format_type(c.type, -1)),
+                                                convert_from(c.bytes, getdatabaseencoding()));
         EXCEPTION WHEN OTHERS THEN
             BEGIN
                 SELECT * INTO content, size FROM @schema@.with_column(content, size, c.name, convert_from(c.bytes, getdatabaseencoding()));
@@ -216,13 +218,13 @@ DECLARE
     query  text;
     stored jsonb;
 BEGIN
-    SELECT 'SELECT @schema@.json_of(' || @schema@.whole_row(relation) || ') FROM ' || @schema@.rows_of(relation)
+    SELECT 'SELECT @schema@.noted_json_of(' || @schema@.whole_row(relation) || ') FROM ' || @schema@.rows_of(relation)
         || ' t, jsonb_to_record($1) AS k (' || string_agg(format('%I %s', name, type), ', ') || ') WHERE '
         || string_agg(format('t.%1$I::%3$s OPERATOR(%2$s.=) k.%1$I', name, operators, type), ' AND ')
     INTO query FROM @schema@.key_columns(spec, relation);
     -- A key that is marked may be unlike the row's own, and must not be taken for that of a deleted row.
     IF query IS NULL OR (like_row ? '' AND EXISTS (
-        SELECT FROM jsonb_each(like_row -> ''), @schema@.key_columns(spec, relation) WHERE value ? name)) THEN
+        SELECT FROM jsonb_each((like_row -> '') - 'exact'), @schema@.key_columns(spec, relation) WHERE value ? name)) THEN
         RETURN 'null';
     END IF;
     EXECUTE query INTO stored USING like_row;

@@ -120,5 +120,6 @@ CREATE OR REPLACE FUNCTION @schema@.status() RETURNS jsonb LANGUAGE sql STABLE S
             SELECT min(oldest) FROM backlog WHERE sink IN (SELECT name FROM @schema@.sinks WHERE source IS NULL))),
         'sinks', ARRAY(SELECT to_jsonb(s) FROM sinks s ORDER BY name),
         'open_transactions', ARRAY(SELECT to_jsonb(t) FROM @schema@.open_transactions t ORDER BY seconds DESC LIMIT 20),
-        'captures', ARRAY(SELECT to_jsonb(c) FROM @schema@.capture_states c ORDER BY name))
+        'captures', ARRAY(SELECT to_jsonb(c) FROM @schema@.capture_states c ORDER BY name),
+        'capture_sections', ARRAY(SELECT jsonb_build_object('name', name, 'problems', problems) FROM @schema@.capture_sections ORDER BY name))
 $$;

@@ -101,6 +101,20 @@ jars() {
     echo "$directory"
 }
 
+# Exports the jar of a schema registry, and a Python that has fastavro, an Avro reader that is not ours.
+need_avro() {
+    local directory
+    directory=$(jars registry)
+    if [ ! -d "$directory/app" ]; then
+        mkdir -p "$directory/app.part"
+        tar -xzf "$directory"/*.tar.gz -C "$directory/app.part"
+        mv "$directory/app.part" "$directory/app"
+    fi
+    conda_install fastavro fastavro
+    PGCOURIER_TEST_REGISTRY_JAR=$(echo "$directory"/app/*-runner.jar)
+    export PGCOURIER_TEST_REGISTRY_JAR PGCOURIER_TEST_PYTHON=$cache/fastavro/bin/python
+}
+
 # Exports PGCOURIER_TEST_REDIS_SERVERS: the system's Redis, and current Redis and Valkey.
 need_redis_servers() {
     need redis-server=redis-server redis-cli=redis-tools

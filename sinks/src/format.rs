@@ -23,6 +23,9 @@ pub enum Format {
     Raw,
     /// CloudEvents 1.0 in structured JSON.
     CloudEvents,
+    /// What Debezium's PostgreSQL connector writes. That depends on the table's column types, so the relay
+    /// encodes each message before a built-in sink gets it. Of any other message, this gives the payload.
+    Debezium,
 }
 
 impl Format {
@@ -48,8 +51,8 @@ impl Format {
         match (self, &message.payload) {
             (Self::Envelope, _) => envelope(message, out),
             (Self::CloudEvents, _) => cloud_event(message, out),
-            (Self::Raw, Some(payload)) => out.extend_from_slice(payload.bytes()),
-            (Self::Raw, None) => out.extend_from_slice(b"null"),
+            (Self::Raw | Self::Debezium, Some(payload)) => out.extend_from_slice(payload.bytes()),
+            (Self::Raw | Self::Debezium, None) => out.extend_from_slice(b"null"),
         }
     }
 
@@ -61,7 +64,7 @@ impl Format {
         match self {
             Self::Envelope => "application/json",
             Self::CloudEvents => "application/cloudevents+json",
-            Self::Raw => payload_type(message),
+            Self::Raw | Self::Debezium => payload_type(message),
         }
     }
 }

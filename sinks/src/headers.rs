@@ -28,11 +28,16 @@ pub(crate) fn for_each_added(
     message: &Message,
     mut add: impl FnMut(&'static str, &str),
 ) {
-    add("content-type", format.content_type(message));
+    match message.record() {
+        Some(record) => record.headers.iter().for_each(|(name, value)| add(name, value)),
+        None => add("content-type", format.content_type(message)),
+    }
+    if matches!(format, Format::Raw | Format::Debezium) {
+        add("courier-id", message.id.hyphenated().encode_lower(&mut [0; 36]));
+    }
     if format != Format::Raw {
         return;
     }
-    add("courier-id", message.id.hyphenated().encode_lower(&mut [0; 36]));
     add("courier-channel", &message.channel);
     let mut digits = itoa::Buffer::new();
     let optional = [

@@ -9,6 +9,8 @@
 //! - [`stdout`], `redis`, `nats` and `kafka` are the built-in sinks. Each broker is behind a Cargo
 //!   feature of the same name.
 
+mod captured;
+mod connect_json;
 mod format;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "redis"))]
 mod headers;
@@ -39,6 +41,14 @@ pub use sink::{Blame, Failure, InFlightWindow, InvalidSetting, Outcome, Rejectio
 pub use template::{Template, TemplateError};
 #[cfg(any(feature = "nats", feature = "redis"))]
 pub use tls::TlsFiles;
+
+/// What only the relay uses. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::captured::{Notes, SourceTable, is_on_channel_of, possible_change};
+    pub use crate::connect_json::write_connect_string;
+    pub use crate::message::Record;
+}
 
 /// The earlier name of [`CheckpointKey`].
 #[deprecated = "renamed to `CheckpointKey`"]

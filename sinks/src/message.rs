@@ -8,6 +8,8 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use uuid::Uuid;
 
+use crate::captured::Notes;
+
 /// A message whose transaction has committed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -47,6 +49,8 @@ pub struct Message {
     /// The body to send, if an earlier stage of the relay has already encoded the message. A sink
     /// need not look at this field: [`Format`](crate::Format) returns this body when there is one.
     pub encoded: Option<Encoded>,
+    #[doc(hidden)]
+    pub notes: Option<Box<Notes>>,
 }
 
 /// A finished body and its media type, produced before the message reaches the sink.
@@ -56,24 +60,49 @@ pub struct Message {
 /// the other headers from the message, and a removal that Kafka gets as a tombstone stays one.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Encoded(Arc<(Bytes, Cow<'static, str>)>);
+pub struct Encoded(Arc<Parts>);
+
+#[derive(PartialEq, Eq)]
+struct Parts {
+    body: Bytes,
+    content_type: Cow<'static, str>,
+    record: Option<Record>,
+}
+
+/// What Debezium's format decides beside the body.
+#[derive(PartialEq, Eq)]
+pub struct Record {
+    /// The topic, unless the sink has a template of its own.
+    pub topic: Arc<str>,
+    /// `None` is a null key.
+    pub key: Option<Bytes>,
+    /// Headers to send after the message's own. The first are those that a sink's records all have.
+    pub headers: Arc<[(&'static str, String)]>,
+    /// Whether Kafka gets a null value in place of the body.
+    pub has_null_value: bool,
+    /// Whether Kafka gets a second record, which differs only in having a null value.
+    pub is_followed_by_tombstone: bool,
+}
 
 impl Encoded {
     /// A `body` whose media type is `content_type`, such as `application/avro`.
     pub fn new(body: Bytes, content_type: impl Into<Cow<'static, str>>) -> Self {
-        Self(Arc::new((body, content_type.into())))
+        Self(Arc::new(Parts { body, content_type: content_type.into(), record: None }))
+    }
+
+    #[doc(hidden)]
+    pub fn with_record(body: Bytes, content_type: &'static str, record: Record) -> Self {
+        Self(Arc::new(Parts { body, content_type: content_type.into(), record: Some(record) }))
     }
 
     /// The bytes to send.
     pub fn body(&self) -> &Bytes {
-        let (body, _) = &*self.0;
-        body
+        &self.0.body
     }
 
     /// The media type of the body.
     pub fn content_type(&self) -> &str {
-        let (_, content_type) = &*self.0;
-        content_type
+        &self.0.content_type
     }
 }
 
@@ -98,6 +127,10 @@ impl Message {
     /// The channel up to its first `:`.
     pub fn namespace(&self) -> &str {
         self.channel.split_once(':').map_or(&self.channel, |(namespace, _)| namespace)
+    }
+
+    pub(crate) fn record(&self) -> Option<&Record> {
+        self.encoded.as_ref()?.0.record.as_ref()
     }
 }
 

@@ -1,8 +1,11 @@
 //! Templates that build a message's topic or record key.
 
+use std::cell::OnceCell;
 use std::fmt::Write;
 use std::str::FromStr;
 
+use crate::captured::SourceTable;
+use crate::connect_json::write_connect_string;
 use crate::{Message, Rejection};
 
 /// Text with placeholders, such as `events.{namespace}`. `{{` and `}}` are literal braces.
@@ -20,6 +23,10 @@ enum Part {
     Type,
     Shard,
     Header(String),
+    Schema,
+    Table,
+    /// The topic that the message's format has chosen.
+    RecordTopic,
 }
 
 /// Why some text is not a template.
@@ -39,8 +46,18 @@ pub enum TemplateError {
 
 impl Template {
     /// The names that are allowed between braces.
-    pub const PLACEHOLDERS: &[&str] =
-        &["channel", "namespace", "id", "key", "key.json", "type", "shard", "header.NAME"];
+    pub const PLACEHOLDERS: &[&str] = &[
+        "channel",
+        "namespace",
+        "id",
+        "key",
+        "key.json",
+        "type",
+        "shard",
+        "header.NAME",
+        "schema",
+        "table",
+    ];
 
     /// `{channel}`.
     pub fn channel() -> Self {
@@ -52,9 +69,28 @@ impl Template {
         Self(vec![Part::Namespace])
     }
 
-    /// Fills in the placeholders. A message that lacks one of the values is rejected.
+    /// The topic that Debezium's format has chosen for a message.
+    #[doc(hidden)]
+    pub fn record_topic() -> Self {
+        Self(vec![Part::RecordTopic])
+    }
+
+    /// Fills in the placeholders. A message that lacks one of the values is rejected, except that a
+    /// captured change without a key, such as a TRUNCATE, has its channel for `{key}`.
     pub fn render(&self, message: &Message) -> Result<String, Rejection> {
         self.render_with(message, |value, out| out.push_str(value))
+    }
+
+    /// Like [`render`](Self::render), for a Kafka record's key. That can be null or empty, if an outbox's
+    /// `aggregateid` is.
+    #[doc(hidden)]
+    pub fn render_record_key(&self, message: &Message) -> Result<Option<String>, Rejection> {
+        let key = match &message.notes {
+            Some(notes) if notes.null_key && self.uses_key() => return Ok(None),
+            Some(notes) if notes.empty_key => Some(""),
+            _ => None,
+        };
+        self.fill(message, key, |value, out| out.push_str(value)).map(Some)
     }
 
     /// Like [`render`](Self::render), but each value that comes from the publisher is appended by
@@ -64,6 +100,20 @@ impl Template {
         message: &Message,
         escape: impl Fn(&str, &mut String),
     ) -> Result<String, Rejection> {
+        self.fill(message, None, escape)
+    }
+
+    /// A `key` that is given takes the place of the message's.
+    fn fill(
+        &self,
+        message: &Message,
+        key: Option<&str>,
+        escape: impl Fn(&str, &mut String),
+    ) -> Result<String, Rejection> {
+        let parsed = OnceCell::new();
+        let source = || parsed.get_or_init(|| SourceTable::of(message)).as_ref();
+        let own_key = || message.key.as_deref().or_else(|| source().map(|_| &*message.channel));
+        let key = || key.map_or_else(|| required("key", own_key()), Ok);
         let mut out = String::new();
         for part in &self.0 {
             match part {
@@ -74,18 +124,34 @@ impl Template {
                 Part::Namespace => {
                     escape(required("namespace", Some(message.namespace()))?, &mut out)
                 }
-                Part::Key => escape(required("key", message.key.as_deref())?, &mut out),
+                Part::Key => escape(key()?, &mut out),
                 Part::KeyJson => {
-                    escape(&json_string(required("key", message.key.as_deref())?), &mut out)
+                    let mut quoted = Vec::new();
+                    write_connect_string(key()?, &mut quoted);
+                    escape(&String::from_utf8_lossy(&quoted), &mut out)
                 }
                 Part::Type => escape(required("type", message.kind.as_deref())?, &mut out),
                 Part::Header(name) => {
                     let value = message.headers.get(name).map(String::as_str);
                     escape(required(format_args!("header.{name}"), value)?, &mut out);
                 }
+                Part::Schema => {
+                    escape(required("schema", source().map(|it| &*it.schema))?, &mut out)
+                }
+                Part::Table => escape(required("table", source().map(|it| &*it.table))?, &mut out),
+                Part::RecordTopic => {
+                    escape(required("topic", message.record().map(|it| &*it.topic))?, &mut out)
+                }
             }
         }
         Ok(out)
+    }
+
+    /// Whether a captured change's table and type are all that the result depends on.
+    #[doc(hidden)]
+    pub fn depends_only_on_table(&self) -> bool {
+        use Part::{Namespace, Schema, Table, Text, Type};
+        self.0.iter().all(|part| matches!(part, Text(_) | Namespace | Schema | Table | Type))
     }
 
     /// Whether two messages of one channel can give different results.
@@ -95,9 +161,15 @@ impl Template {
     }
 
     /// Whether the template holds `{key}` or `{key.json}`.
-    #[cfg(feature = "kafka")]
     pub(crate) fn uses_key(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Key | Part::KeyJson))
+    }
+
+    /// Whether all changes of a captured row give one result, and other rows of its table give others.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn identifies_row(&self) -> bool {
+        (self.uses_key() || self.0.contains(&Part::Channel))
+            && !self.0.iter().any(|part| matches!(part, Part::Id | Part::Type))
     }
 
     /// The prefix that all results on `shard` have in common: everything before the first
@@ -120,25 +192,6 @@ impl Template {
         });
         parts.collect()
     }
-}
-
-/// Quotes `text` exactly as Kafka Connect's JSON converter does. A record key's bytes choose its
-/// partition, and `serde_json` would escape some characters differently.
-fn json_string(text: &str) -> String {
-    let mut out = String::from('"');
-    for c in text.chars() {
-        match ["\"\"", "\\\\", "\x08b", "\x0cf", "\nn", "\rr", "\tt"]
-            .iter()
-            .find_map(|pair| pair.strip_prefix(c))
-        {
-            Some(letter) => out.extend(["\\", letter]),
-            None if c < ' ' || c.len_utf16() > 1 => {
-                c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04X}"))
-            }
-            None => out.push(c),
-        }
-    }
-    out + "\""
 }
 
 fn required(name: impl std::fmt::Display, value: Option<&str>) -> Result<&str, Rejection> {
@@ -184,6 +237,8 @@ fn next_part(text: &str) -> Result<(Part, usize), TemplateError> {
         "key.json" => Part::KeyJson,
         "type" => Part::Type,
         "shard" => Part::Shard,
+        "schema" => Part::Schema,
+        "table" => Part::Table,
         _ => match name.strip_prefix("header.") {
             Some(header) if !header.is_empty() => Part::Header(header.into()),
             _ => return Err(TemplateError::UnknownPlaceholder(name.into())),

@@ -159,7 +159,7 @@ impl Consumer for Decoder<'_> {
         let Appender { pool, state, .. } = self.appender;
         for relation in std::mem::take(&mut self.undescribed) {
             let table = store::describe(pool, &relation).await?.map(Table::new).transpose()?;
-            state.lock().batch.describe(relation.oid, table);
+            state.lock().batch.describe(relation, table);
         }
         self.appender.until(|state| !state.batch.is_full()).await;
         Ok(())

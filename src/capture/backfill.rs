@@ -4,8 +4,9 @@
 //! module reads the ranges, builds their messages, and chooses how many rows a range has: more while appends
 //! are fast, and fewer when one is slow, or a range has a locked row or very large ones.
 
-use std::cell::Cell;
 use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -19,6 +20,7 @@ use super::table::Table;
 use crate::postgres::pgoutput::Value;
 use crate::postgres::{Client, Pool, copy, is_busy};
 use crate::store::admin::backfill::{self as store, Layout, Range, RangeId};
+use crate::store::admin::captures::Existing;
 use crate::store::capture::built::Built;
 
 const CONNECTIONS: usize = 4;
@@ -34,20 +36,30 @@ const TARGET_TIME_WITH_LOCKS: Duration = Duration::from_millis(40);
 const CAUTIOUS_RANGES: u32 = 32;
 
 pub(crate) struct Capture<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) is_logical: bool,
-    pub(crate) is_outbox: bool,
+    name: &'a str,
+    is_logical: bool,
+    is_outbox: bool,
+}
+
+impl<'a> From<&'a Existing> for Capture<'a> {
+    fn from(capture: &'a Existing) -> Self {
+        Self {
+            name: &capture.name,
+            is_logical: capture.via == "logical",
+            is_outbox: capture.spec.is_outbox(),
+        }
+    }
 }
 
 struct Backfill<'a> {
     capture: Capture<'a>,
     /// The ranges that no connection is working on. The first in key order is last.
     ranges: Mutex<Vec<RangeId>>,
-    published: Cell<u64>,
+    published: AtomicU64,
     /// How many more ranges are appended in the way that tolerates changed rows.
-    cautious_for: Cell<u32>,
+    cautious_for: AtomicU32,
     /// Takes the number of rows published, and what the backfill is waiting for if anything.
-    progress: &'a dyn Fn(u64, &'static str),
+    progress: &'a (dyn Fn(u64, &'static str) + Sync),
 }
 
 /// The rows of one range, ready to append.
@@ -63,7 +75,7 @@ pub(crate) async fn run(
     client: &Client,
     pool: &Pool,
     capture: Capture<'_>,
-    progress: &dyn Fn(u64, &'static str),
+    progress: &(dyn Fn(u64, &'static str) + Sync),
 ) -> Result<u64> {
     let mut ranges = store::begin(client, capture.name).await?;
     ranges.reverse();
@@ -83,8 +95,8 @@ pub(crate) async fn run(
     let backfill = Backfill {
         capture,
         ranges: Mutex::new(ranges),
-        published: Cell::new(0),
-        cautious_for: Cell::new(0),
+        published: 0.into(),
+        cautious_for: 0.into(),
         progress,
     };
     tokio::select! {
@@ -92,7 +104,7 @@ pub(crate) async fn run(
         Err(error) = reader::stand_in(pool), if needs_slot => return Err(error),
     };
     futures_util::future::join_all(clients.into_iter().map(Client::close)).await;
-    Ok(backfill.published.get())
+    Ok(backfill.published.load(Relaxed))
 }
 
 impl Backfill<'_> {
@@ -110,7 +122,10 @@ impl Backfill<'_> {
                 Ok(Some(range)) => range,
                 Ok(None) => return Ok(()),
                 Err(error) if is_busy(&error) => {
-                    (self.progress)(self.published.get(), "(waiting for a lock on the table)");
+                    (self.progress)(
+                        self.published.load(Relaxed),
+                        "(waiting for a lock on the table)",
+                    );
                     continue;
                 }
                 Err(error) => return Err(error),
@@ -122,7 +137,7 @@ impl Backfill<'_> {
                 }
                 Err(error) if !is_busy(&error) => return Err(error),
                 Err(_) if size == 1 => {
-                    (self.progress)(self.published.get(), "(waiting for a locked row)")
+                    (self.progress)(self.published.load(Relaxed), "(waiting for a locked row)")
                 }
                 _ => {}
             }
@@ -163,15 +178,16 @@ impl Backfill<'_> {
         }
         let (start, bytes) = (Instant::now(), rows.messages.bytes());
         let is_optimistic =
-            self.cautious_for.replace(self.cautious_for.get().saturating_sub(1)) == 0;
+            self.cautious_for.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err();
         let appended =
             store::append(client, &range, &rows.versions, rows.messages, is_optimistic).await;
-        let Some(published) = appended.inspect_err(|_| self.cautious_for.set(CAUTIOUS_RANGES))?
+        let Some(published) =
+            appended.inspect_err(|_| self.cautious_for.store(CAUTIOUS_RANGES, Relaxed))?
         else {
             return Ok(None);
         };
-        self.published.set(self.published.get().max(published));
-        (self.progress)(self.published.get(), "");
+        self.published.fetch_max(published, Relaxed);
+        (self.progress)(self.published.load(Relaxed), "");
         let holds_rows = !is_logical && !is_outbox && !is_optimistic;
         let target = if holds_rows { TARGET_TIME_WITH_LOCKS } else { TARGET_TIME };
         let room =
@@ -191,7 +207,7 @@ impl Backfill<'_> {
             if start.elapsed() > Duration::from_secs(2) {
                 let remark =
                     "(waiting for earlier changes to be read from the slot; see pgcourier status)";
-                (self.progress)(self.published.get(), remark);
+                (self.progress)(self.published.load(Relaxed), remark);
             }
         }
     }
@@ -215,6 +231,7 @@ async fn read(
 ) -> Result<Option<Rows>> {
     let mut lines = pin!(store::read(client, range, as_json).await?);
     let transaction = transaction_fields(&range.source["txid"], &range.source["time"]);
+    let lsn = range.source["lsn"].as_u64();
     let (mut rows, mut builder) = (Rows::default(), Builder::default());
     if table.outbox.is_none() {
         rows.messages.declare(&table.name, &table.column_types);
@@ -225,7 +242,8 @@ async fn read(
         }
         let fields = Vec::from_iter(copy::values(&line));
         let version = str::from_utf8(fields[0].as_deref().unwrap_or_default())?.parse()?;
-        let origin = Origin { transaction: &transaction, row_version: Some(version) };
+        let origin =
+            Origin { transaction: &transaction, lsn, commit: None, row_version: Some(version) };
         rows.versions.push(version);
         if as_json {
             let json = fields.get(1).and_then(Option::as_deref).context("a row has no JSON")?;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::message::{Builder, Op, Origin, transaction_fields};
 use super::table::Table;
 use crate::postgres::pgoutput::{Frame, Old, Value};
-use crate::store::capture::slot::{ChangeId, Changes, Relation, WATERMARK};
+use crate::store::capture::slot::{COLUMNS_CHANGED, ChangeId, Changes, Relation, WATERMARK};
 
 const MAX_MESSAGES: usize = 4000;
 const MAX_BYTES: usize = 3 << 19;
@@ -39,6 +39,7 @@ enum Known {
     Undescribed(Relation),
     Captured {
         table: Box<Table>,
+        relation: Relation,
         is_declared: bool,
     },
     NotCaptured,
@@ -80,7 +81,7 @@ impl Batch {
     pub(super) fn undescribed(&self, frame: &Frame<'_>) -> Vec<Relation> {
         let relations = match frame {
             Frame::Change { relation, .. } => std::slice::from_ref(relation),
-            Frame::Truncate { relations } => relations,
+            Frame::Truncate { relations, .. } => relations,
             _ => &[],
         };
         let undescribed = |relation| match self.tables.get(relation) {
@@ -91,9 +92,11 @@ impl Batch {
     }
 
     /// `table` is `None` if it is no longer captured.
-    pub(super) fn describe(&mut self, relation: u32, table: Option<Table>) {
-        let captured = |table| Known::Captured { table: Box::new(table), is_declared: false };
-        self.tables.insert(relation, table.map_or(Known::NotCaptured, captured));
+    pub(super) fn describe(&mut self, relation: Relation, table: Option<Table>) {
+        let oid = relation.oid;
+        let captured =
+            |table| Known::Captured { table: Box::new(table), relation, is_declared: false };
+        self.tables.insert(oid, table.map_or(Known::NotCaptured, captured));
     }
 
     pub(super) fn add(&mut self, frame: Frame<'_>) -> Result<()> {
@@ -114,22 +117,25 @@ impl Batch {
                 self.tables
                     .insert(relation, Known::Undescribed(Relation::new(relation, xid, &columns)));
             }
-            Frame::Change { relation, is_update, old, new } => {
+            Frame::Change { position, relation, is_update, old, new } => {
                 let op = match (is_update, &new) {
                     (true, _) => Op::Update,
                     (false, Some(_)) => Op::Insert,
                     (false, None) => Op::Delete,
                 };
-                self.add_change(relation, op, old, new)?;
+                self.add_change(position, relation, op, old, new)?;
             }
-            Frame::Truncate { relations } => {
+            Frame::Truncate { position, relations } => {
                 for relation in relations {
-                    self.add_change(relation, Op::Truncate, None, None)?;
+                    self.add_change(position, relation, Op::Truncate, None, None)?;
                 }
             }
             // A backfill waits for the saved position to reach this transaction.
             Frame::Message { prefix, .. } if prefix == WATERMARK.as_bytes() => {
                 self.span.1 = self.span.1.max(self.position)
+            }
+            Frame::Message { prefix, content } if prefix == COLUMNS_CHANGED.as_bytes() => {
+                self.forget_description(content)
             }
             Frame::Message { prefix, content } => {
                 if let Some(relation) = prefix.strip_prefix(self.secret.as_bytes()) {
@@ -139,6 +145,19 @@ impl Batch {
             Frame::Keepalive { .. } | Frame::Other => {}
         }
         Ok(())
+    }
+
+    /// Has a table described again before its next change. Any role can write the message that asks for
+    /// this, so an `oid` that is not a number is ignored.
+    fn forget_description(&mut self, oid: &[u8]) {
+        let xid = self.open_transaction().map(|(_, xid)| xid);
+        let known =
+            String::from_utf8_lossy(oid).parse().ok().and_then(|oid| self.tables.get_mut(&oid));
+        if let Some(known) = known
+            && let Known::Captured { relation, .. } | Known::Undescribed(relation) = known
+        {
+            *known = Known::Undescribed(relation.seen_in(xid));
+        }
     }
 
     /// Counts a change of `relation`. Returns false if it has been appended before.
@@ -161,6 +180,7 @@ impl Batch {
 
     fn add_change<'a>(
         &mut self,
+        position: u64,
         relation: u32,
         op: Op,
         old: Option<Old<'a>>,
@@ -170,7 +190,7 @@ impl Batch {
             return Ok(());
         }
         let (table, is_declared) = match self.tables.get_mut(&relation) {
-            Some(Known::Captured { table, is_declared }) => (table, is_declared),
+            Some(Known::Captured { table, is_declared, .. }) => (table, is_declared),
             Some(Known::NotCaptured) => return Ok(()),
             _ => anyhow::bail!("a change came before its table"),
         };
@@ -186,7 +206,11 @@ impl Batch {
         self.builder.add(
             &mut self.changes.messages,
             table,
-            origin(&self.transaction),
+            Origin {
+                lsn: Some(position),
+                commit: Some(self.position.0),
+                ..origin(&self.transaction)
+            },
             op,
             old,
             new,
@@ -219,5 +243,5 @@ impl Batch {
 
 fn origin(transaction: &Option<Transaction>) -> Origin<'_> {
     let transaction = transaction.as_ref().map_or("", |transaction| &transaction.fields);
-    Origin { transaction, row_version: None }
+    Origin { transaction, ..Origin::default() }
 }

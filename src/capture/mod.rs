@@ -13,12 +13,18 @@ mod appender;
 pub(crate) mod backfill;
 mod batch;
 mod checks;
+pub(crate) mod declared;
+mod mask;
 mod message;
 mod outbox;
 mod reader;
+mod row;
+pub(crate) mod setup;
 pub(crate) mod slot;
 mod table;
 mod value;
+
+pub(crate) use value::array_as_json;
 
 use crate::postgres::Pool;
 

@@ -1,37 +1,25 @@
 //! Building the message for a row of an outbox table. The result must be what `describe_outbox_row` in
 //! `migrations/definitions/capture.sql` gives.
 
+use pgcourier_sinks::internal::Notes;
 use serde::de::IgnoredAny;
-use serde_json::json;
 use uuid::Uuid;
 
 use super::message::MAX_NAME_BYTES;
-use super::table::{MAX_STRUCTURED_BYTES, PayloadType, Roles, Row, Table};
+use super::row::{MAX_STRUCTURED_BYTES, Row};
+use super::table::{PayloadType, Roles, Table};
 use super::value::{Encoding, is_plain_json, write_string};
 use crate::postgres::pgoutput::Value;
 use crate::store::capture::built::{Built, Message};
 
-impl Roles {
-    /// Whether the message needs this column.
-    pub(super) fn uses(&self, column: usize) -> bool {
-        match *self {
-            Self::Found { id, aggregate_type, aggregate_id, kind, payload } => {
-                [id, aggregate_type, aggregate_id, payload].contains(&column)
-                    || kind == Some(column)
-            }
-            Self::Broken => true,
-        }
-    }
-}
-
-/// What a draft must say beside the row: how the payload's column is typed now.
-pub(super) fn draft_fields(table: &Table) -> serde_json::Value {
-    match table.outbox {
-        Some(Roles::Found { payload, .. }) => {
-            json!({"spec": {"payload_type": table.columns[payload].payload_type}})
-        }
-        _ => json!({"spec": {}}),
-    }
+/// Whether the message needs this column.
+pub(super) fn uses(table: &Table, roles: &Roles, column: usize) -> bool {
+    let Roles::Found { id, aggregate_type, aggregate_id, kind, payload } = *roles else {
+        return true;
+    };
+    [id, aggregate_type, aggregate_id, payload].contains(&column)
+        || kind == Some(column)
+        || table.headers.iter().any(|(_, at)| *at == column)
 }
 
 /// Adds nothing and returns `None` if the row must go to the server as a draft. `row` is scratch space.
@@ -49,11 +37,17 @@ pub(super) fn add_finished(
         (Some(kind), Value::Text(bytes)) => Some((kind, table.text(bytes)?)),
         _ => None,
     };
-    row.fill(table, values, |at| roles.uses(at) && (at != payload || exact.is_none()));
+    row.fill(table, values, |at| uses(table, roles, at) && (at != payload || exact.is_none()));
     // The server would print a `json` value in its own way.
     let text_of =
         |at: usize| row.text_of(at).filter(|_| table.columns[at].encoding != Some(Encoding::Json));
-    let (id, key) = (text_of(id)?, text_of(aggregate_id)?.unwrap_or_default());
+    let (id, key) = (text_of(id)?, text_of(aggregate_id)?);
+    let notes = [
+        ("null_key", key.is_none()),
+        ("empty_key", key.as_deref() == Some("")),
+        ("null_payload", values[payload] == Value::Null),
+    ];
+    let key = key.unwrap_or_default();
     let kind = kind.map_or(Some(None), text_of)?.unwrap_or_default();
     let channel = [&text_of(aggregate_type)?.unwrap_or_default(), ":", &key].concat();
     if channel.len().max(kind.len()) > MAX_NAME_BYTES {
@@ -62,9 +56,20 @@ pub(super) fn add_finished(
 
     let mut headers = Vec::with_capacity(64);
     headers.push(b'{');
-    if let Some(id) = &id {
-        headers.extend_from_slice(br#""id": "#);
-        write_string(id, &mut headers);
+    let mut add_header = |name: &str, value: &str| {
+        headers.extend_from_slice(if headers.len() > 1 { b", " } else { b"" });
+        write_string(name, &mut headers);
+        headers.extend_from_slice(b": ");
+        write_string(value, &mut headers);
+    };
+    id.iter().for_each(|id| add_header("id", id));
+    for (name, at) in &table.headers {
+        text_of(*at)?.iter().for_each(|value| add_header(name, value));
+    }
+    let notes = notes.iter().filter(|(_, is_so)| *is_so);
+    let notes = Vec::from_iter(notes.map(|(name, _)| format!(r#""{name}": true"#)));
+    if !notes.is_empty() {
+        add_header(Notes::HEADER, &format!("{{{}}}", notes.join(", ")));
     }
     let decoded;
     let (json, bytes) = match exact {
@@ -76,8 +81,7 @@ pub(super) fn add_finished(
         }
         Some((_, text)) if text.len() > MAX_STRUCTURED_BYTES => return None,
         Some((PayloadType::Text, text)) if serde_json::from_str::<IgnoredAny>(text).is_err() => {
-            headers.extend_from_slice(if id.is_some() { b", " } else { b"" });
-            headers.extend_from_slice(br#""content-type": "text/plain; charset=utf-8""#);
+            add_header("content-type", "text/plain; charset=utf-8");
             (None, Some(text.as_bytes()))
         }
         Some((_, text)) => is_plain_json(text).then_some((Some(text), Some(text.as_bytes())))?,
@@ -111,10 +115,5 @@ fn message_id(capture: &str, id: &str) -> Uuid {
 fn from_hex(text: &str) -> Option<Vec<u8>> {
     let digits =
         text.strip_prefix("\\x").filter(|digits| digits.len() <= 2 * MAX_STRUCTURED_BYTES)?;
-    let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
-    digits
-        .as_bytes()
-        .chunks_exact(2)
-        .map(|pair| Some(digit(pair[0])? << 4 | digit(pair[1])?))
-        .collect()
+    hex::decode(digits).ok()
 }

@@ -1,4 +1,4 @@
-//! Creating and dropping the permanent slot, for `pgcourier capture`.
+//! Creating and dropping the permanent slot.
 
 use std::time::{Duration, Instant};
 
@@ -8,10 +8,10 @@ use crate::postgres::{Client, Fatal, is_busy, obstacle_to_replication};
 use crate::store::capture::slot as capture;
 
 /// How long a command waits for other sessions before it gives up.
-const TIMEOUT: Duration = Duration::from_secs(20);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Creates the slot, unless there is a usable one.
-pub(crate) async fn ensure(client: &Client) -> Result<()> {
+/// Creates the slot, unless there is a usable one. That can take long, so it first calls `announce`.
+pub(crate) async fn ensure(client: &Client, announce: fn(&str)) -> Result<()> {
     let synchronous = capture::could_be_synchronous(client).await?.then(|| {
         (
             "synchronous_standby_names could take the relay for a standby".into(),
@@ -25,7 +25,9 @@ pub(crate) async fn ensure(client: &Client) -> Result<()> {
         ));
     }
     if let Some(slot) = capture::plan_slot(client).await? {
-        eprintln!("creating the replication slot {slot}, which waits for running transactions");
+        announce(&format!(
+            "creating the replication slot {slot}, which waits for running transactions"
+        ));
         capture::create_slot(client, &slot).await?;
     }
     Ok(())
@@ -34,7 +36,7 @@ pub(crate) async fn ensure(client: &Client) -> Result<()> {
 /// Drops the slot if no capture uses it.
 pub(crate) async fn retire(client: &Client) -> Result<()> {
     // The relay stops reading the slot within a second of the last capture's removal.
-    let dropped = while_busy(|| capture::retire_slot(client)).await;
+    let dropped = while_busy(TIMEOUT, || capture::retire_slot(client)).await;
     dropped.context("cannot drop the replication slot; run pgcourier capture remove again")
 }
 
@@ -50,12 +52,15 @@ pub(crate) async fn drains(client: &Client) -> Result<bool> {
     }
 }
 
-/// Retries `step`, for up to [`TIMEOUT`], while another session has a lock or a slot that it needs.
-pub(crate) async fn while_busy<F: Future<Output = Result<()>>>(step: impl Fn() -> F) -> Result<()> {
+/// Retries `step`, for up to `timeout`, while another session has a lock or a slot that it needs.
+pub(crate) async fn while_busy<F: Future<Output = Result<()>>>(
+    timeout: Duration,
+    step: impl Fn() -> F,
+) -> Result<()> {
     let start = Instant::now();
     loop {
         match step().await {
-            Err(error) if is_busy(&error) && start.elapsed() < TIMEOUT => {
+            Err(error) if is_busy(&error) && start.elapsed() < timeout => {
                 tokio::time::sleep(Duration::from_millis(250)).await
             }
             result => return result,

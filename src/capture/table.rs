@@ -1,24 +1,15 @@
-//! A captured table's columns, and its rows as JSON objects.
+//! A captured table's columns.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::mask::MaskKey;
 use super::value::{Encoding, write_string};
-use crate::postgres::pgoutput::Value;
-
-/// Above this, a row's arrays and JSON are left to the server. They can be several times as large as
-/// jsonb, whose size is limited.
-pub(super) const MAX_STRUCTURED_BYTES: usize = 8 << 20;
-/// `0,` takes 12 bytes in a jsonb array.
-const JSONB_GROWTH: usize = 6;
-/// The SQL function `max_row_size`.
-const MAX_ROW_BYTES: usize = 100_000_000;
+use crate::config::Mask;
 
 /// The result of the SQL function `describe_columns`.
 #[derive(Deserialize)]
@@ -28,6 +19,10 @@ struct Description {
     schema: String,
     table: String,
     outbox: Option<BTreeMap<String, String>>,
+    headers: BTreeMap<String, String>,
+    masks: BTreeMap<String, Mask>,
+    mask_key: Option<MaskKey>,
+    types_id: i64,
     is_unicode: bool,
     columns: Vec<Column>,
     key: Vec<String>,
@@ -41,19 +36,19 @@ struct Description {
 pub(super) struct Column {
     pub(super) name: String,
     #[serde(rename = "type")]
-    type_oid: u32,
+    pub(super) type_oid: u32,
     pub(super) is_hidden: bool,
-    is_array: bool,
+    pub(super) is_array: bool,
     /// `None` if only the server can convert its values.
     pub(super) encoding: Option<Encoding>,
     pub(super) payload_type: Option<PayloadType>,
     /// `"name": `
     #[serde(skip)]
-    label: Vec<u8>,
+    pub(super) label: Vec<u8>,
 }
 
 impl Column {
-    fn is_structured(&self) -> bool {
+    pub(super) fn is_structured(&self) -> bool {
         self.is_array || matches!(self.encoding, Some(Encoding::Json | Encoding::Jsonb))
     }
 }
@@ -78,18 +73,23 @@ pub(super) struct Table {
     /// Indexes into `columns`. Empty if the capture has no key.
     pub(super) key: Vec<usize>,
     pub(super) outbox: Option<Roles>,
+    /// An outbox's further headers, each with the index of its column.
+    pub(super) headers: Vec<(String, usize)>,
+    pub(super) masks: BTreeMap<String, Mask>,
+    pub(super) mask_key: Option<MaskKey>,
     /// The published columns that the WAL does not have.
     pub(super) generated: Vec<String>,
     /// Whether an old row that the WAL calls whole has every column.
     pub(super) logs_whole_rows: bool,
     pub(super) column_types: Arc<serde_json::Value>,
-    /// The fields of `source` that all its changes share, each followed by a comma.
-    pub(super) source: String,
+    /// The fields of `source` that all its changes share, each followed by a comma. jsonb has `commit`
+    /// between the two parts.
+    pub(super) source: [String; 2],
     /// Whether its payloads come out exactly as jsonb would print them.
     pub(super) prints_as_jsonb: bool,
     /// The indexes of `columns`, in the order that jsonb keeps keys in. The server then need not sort them.
-    order: Vec<usize>,
-    is_unicode: bool,
+    pub(super) order: Vec<usize>,
+    pub(super) is_unicode: bool,
 }
 
 /// Which column of an outbox plays which role.
@@ -111,6 +111,9 @@ impl Table {
             Description::deserialize(description).context("a table's description is invalid")?;
         let place = |name: &String| it.columns.iter().position(|column| column.name == *name);
         let key = it.key.iter().filter_map(place).collect();
+        let headers = it.headers.iter();
+        let headers =
+            headers.filter_map(|(name, column)| Some((name.clone(), place(column)?))).collect();
         let outbox = it.outbox.map(|roles| {
             let column = |role: &str| place(roles.get(role)?);
             let found = || {
@@ -136,10 +139,12 @@ impl Table {
                 column.type_oid = tokio_postgres::types::Type::TEXT.oid();
             }
         }
-        let mut source =
-            format!(r#""table": {}, "schema": {}, "#, json!(it.table), json!(it.schema));
+        let mut source = [
+            format!(r#""table": {}, "types": {}, "#, json!(it.table), it.types_id),
+            format!(r#""schema": {}, "#, json!(it.schema)),
+        ];
         if !it.withheld.is_empty() {
-            source += &format!(r#""withheld": {}, "#, json!(it.withheld));
+            source[1] += &format!(r#""withheld": {}, "#, json!(it.withheld));
         }
         let mut order = Vec::from_iter(0..it.columns.len());
         order.sort_by_key(|at| (it.columns[*at].name.len(), &it.columns[*at].name));
@@ -154,6 +159,9 @@ impl Table {
             columns: it.columns,
             key,
             outbox,
+            headers,
+            masks: it.masks,
+            mask_key: it.mask_key,
             generated: it.generated,
             logs_whole_rows: it.logs_whole_rows,
             column_types: it.column_types.into(),
@@ -162,143 +170,22 @@ impl Table {
         })
     }
 
+    /// What takes the place of parts of the capture's spec when the server finishes a draft. The draft has
+    /// no hidden columns, but its masked ones are still in clear.
+    pub(super) fn draft_spec(&self) -> serde_json::Value {
+        if let Some(Roles::Found { payload, .. }) = self.outbox {
+            return json!({"payload_type": self.columns[payload].payload_type});
+        }
+        let key = Vec::from_iter(self.key.iter().map(|at| &self.columns[*at].name));
+        let mut spec = json!({"key": key, "hidden": [], "mask": self.masks});
+        if let Some(key) = &self.mask_key {
+            spec["mask_key"] = key.id.into();
+        }
+        spec
+    }
+
     /// A value's bytes as text, unless the server must convert them from its encoding.
     pub(super) fn text<'a>(&self, bytes: &'a [u8]) -> Option<&'a str> {
         str::from_utf8(bytes).ok().filter(|text| self.is_unicode || text.is_ascii())
-    }
-}
-
-/// One row's JSON object, with as many of its columns as could be encoded. It is reused from row to row.
-#[derive(Default)]
-pub(super) struct Row {
-    pub(super) json: Vec<u8>,
-    /// Where each column's value is in `json`.
-    spans: Vec<Option<Range<usize>>>,
-    /// The other columns, as the SQL function `with_texts` takes them.
-    pub(super) texts: Vec<(String, u32, Option<String>, Option<String>)>,
-    /// Whether it has a mark, which the server moves to `source`.
-    is_marked: bool,
-}
-
-impl Row {
-    /// Makes it the JSON `null`.
-    pub(super) fn clear(&mut self) {
-        // Frees the buffer after a large row has made it grow.
-        self.json.clear();
-        self.json.shrink_to(1 << 20);
-        self.json.extend_from_slice(b"null");
-        self.spans.clear();
-        self.texts.clear();
-        self.is_marked = false;
-    }
-
-    /// Encodes the columns for which `wanted` is true, except those that are hidden or `Unchanged`.
-    pub(super) fn fill(
-        &mut self,
-        table: &Table,
-        values: &[Value<'_>],
-        wanted: impl Fn(usize) -> bool,
-    ) {
-        self.clear();
-        self.json.clear();
-        self.json.push(b'{');
-        let (mut size, mut stored_size, mut too_large) = (0, 0, Vec::new());
-        self.spans.resize(table.columns.len(), None);
-        for (at, value) in table.order.iter().filter_map(|at| Some((*at, values.get(*at)?))) {
-            let column = &table.columns[at];
-            self.spans[at] = match *value {
-                _ if column.is_hidden || !wanted(at) => None,
-                Value::Unchanged | Value::Binary(_) => None,
-                Value::Null => self.add(column, |out| {
-                    out.extend_from_slice(b"null");
-                    Some(())
-                }),
-                Value::Text(bytes) => {
-                    let is_small = size + bytes.len() <= MAX_STRUCTURED_BYTES;
-                    // What it can take inside the jsonb that the server is sent, whose size is limited.
-                    let stored = bytes.len()
-                        * match column.is_structured() && is_small {
-                            true => JSONB_GROWTH,
-                            false if !table.is_unicode && !bytes.is_ascii() => 2,
-                            false => 1,
-                        };
-                    if stored_size + stored > MAX_ROW_BYTES {
-                        too_large.push(&column.name);
-                        continue;
-                    }
-                    (size, stored_size) = (size + bytes.len(), stored_size + stored);
-                    self.add_text(table, column, bytes, is_small)
-                }
-            };
-        }
-        if !too_large.is_empty() {
-            self.is_marked = true;
-            let separator = if self.json.len() > 1 { ", " } else { "" };
-            self.json
-                .extend(format!(r#"{separator}"": {}"#, json!({"too_large": too_large})).bytes());
-        }
-        self.json.push(b'}');
-    }
-
-    fn add_text(
-        &mut self,
-        table: &Table,
-        column: &Column,
-        bytes: &[u8],
-        is_small: bool,
-    ) -> Option<Range<usize>> {
-        let span = self.add(column, |out| match (column.encoding?, table.text(bytes)?) {
-            (encoding, text) if column.is_array => {
-                is_small.then(|| encoding.write_array(text, out))?
-            }
-            (Encoding::Json | Encoding::Jsonb, _) if !is_small => None,
-            (encoding, text) => encoding.write(text, out),
-        });
-        if span.is_none() {
-            let text = table.text(bytes).map(String::from);
-            let hex = text.is_none().then(|| format!("{:x}", bytes::Bytes::copy_from_slice(bytes)));
-            self.texts.push((column.name.clone(), column.type_oid, text, hex));
-        }
-        span
-    }
-
-    /// Adds nothing if `write` returns `None`.
-    fn add(
-        &mut self,
-        column: &Column,
-        write: impl FnOnce(&mut Vec<u8>) -> Option<()>,
-    ) -> Option<Range<usize>> {
-        let before = self.json.len();
-        if before > 1 {
-            self.json.extend_from_slice(b", ");
-        }
-        self.json.extend_from_slice(&column.label);
-        let start = self.json.len();
-        if write(&mut self.json).is_none() {
-            self.json.truncate(before);
-            return None;
-        }
-        Some(start..self.json.len())
-    }
-
-    /// Whether the server has nothing to add to it.
-    pub(super) fn is_finished(&self) -> bool {
-        self.texts.is_empty() && !self.is_marked
-    }
-
-    /// A column's JSON, if it was encoded.
-    pub(super) fn json_of(&self, column: usize) -> Option<&str> {
-        str::from_utf8(&self.json[self.spans.get(column)?.clone()?]).ok()
-    }
-
-    /// What `->>` gives for a column that was encoded: a string's content, or else its JSON. `Some(None)`
-    /// is a null.
-    pub(super) fn text_of(&self, column: usize) -> Option<Option<Cow<'_, str>>> {
-        let json = self.json_of(column)?;
-        Some(match json.strip_prefix('"') {
-            Some(_) if json.contains('\\') => Some(Cow::Owned(serde_json::from_str(json).ok()?)),
-            Some(content) => Some(content.strip_suffix('"')?.into()),
-            None => (json != "null").then_some(json.into()),
-        })
     }
 }

@@ -84,6 +84,13 @@ impl Encoding {
     }
 }
 
+/// An array's text as a JSON array of its elements' texts.
+pub(crate) fn array_as_json(text: &str) -> Option<String> {
+    let mut json = Vec::with_capacity(text.len());
+    Encoding::String.write_array(text, &mut json)?;
+    String::from_utf8(json).ok()
+}
+
 /// An array's element up to its closing quote, and the text after that.
 fn unquote(text: &str) -> Option<(String, &str)> {
     let (mut element, mut characters) = (String::new(), text.chars());

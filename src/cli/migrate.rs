@@ -1,10 +1,13 @@
 //! `pgcourier migrate`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::output::print;
+use super::output::{plain, print};
 use crate::Config;
+use crate::capture::declared::{apply, section, watch};
+use crate::capture::slot;
 use crate::postgres::migrate::{self, LATEST};
+use crate::postgres::{Client, Connector};
 use crate::store::status::publications;
 
 #[derive(clap::Args)]
@@ -25,7 +28,8 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
     if options.print {
         return print(migrate::script(&database.schema, database.shards, options.after));
     }
-    let client = super::database::primary(config).await?;
+    let (connector, client) =
+        Connector::find_primary(&database.target()?, &database.schema).await?;
     let name = database.schema.name();
     let found = match options.check {
         true => migrate::check(&client).await?,
@@ -42,10 +46,43 @@ pub(super) async fn run(config: &Config, options: Options) -> Result<()> {
         at_risk.retain(|name| !warned.contains(name));
     }
     migrate::warn_of_publications(&client, &at_risk);
-    client.close().await;
     print(match found {
         0 => format!("installed schema {name:?} at version {LATEST}"),
         1..LATEST => format!("upgraded schema {name:?} from version {found} to {LATEST}"),
         _ => format!("schema {name:?} is up to date at version {found}"),
-    })
+    })?;
+    if !options.check {
+        apply_captures(config, connector, &client).await?;
+    }
+    client.close().await;
+    Ok(())
+}
+
+async fn apply_captures(config: &Config, connector: Connector, client: &Client) -> Result<()> {
+    let names = Vec::from_iter(config.captures.iter().map(|capture| capture.name.clone()));
+    section::store(client, &config.captures, true).await?;
+    // Without sections there is nothing to lock, and a pooler's connection will do.
+    let outcome = if names.is_empty() {
+        apply::look(client, &names).await?
+    } else {
+        connector.require_own_sessions(client).await?;
+        apply::apply(client, &names, slot::TIMEOUT).await?
+    };
+    outcome.done.iter().try_for_each(|change| print(plain(change)))?;
+    for (level, problems) in [("warning", &outcome.warnings), ("error", &outcome.problems)] {
+        problems
+            .iter()
+            .for_each(|it| eprintln!("{level}: {}\nhint: {}", plain(&it.problem), plain(&it.fix)));
+    }
+    // Backfills are left to the relays, unless those do not own the schema and so could not run them.
+    if !names.is_empty() && !config.database.migrate {
+        let pool = super::backfill::pool(client, connector).await?;
+        watch::backfill_awaiting(&pool, &names, |name, rows| {
+            _ = super::backfill::report(name, rows)
+        })
+        .await?;
+        pool.close().await;
+    }
+    ensure!(outcome.problems.is_empty(), "some of the configuration's captures are not applied");
+    Ok(())
 }

@@ -7,6 +7,7 @@ mod dead_letters;
 mod demo;
 mod doctor;
 mod identity;
+mod import;
 mod maintain;
 mod migrate;
 mod output;
@@ -79,7 +80,7 @@ enum Command {
     /// Watch a sample shop's orders being delivered, on a temporary PostgreSQL
     #[command(after_help = "Example:\n  pgcourier demo --stay")]
     Demo(demo::Options),
-    /// Install or upgrade the schema
+    /// Install or upgrade the schema, and apply the configuration's captures
     #[command(
         after_help = "Examples:\n  pgcourier migrate\n  pgcourier migrate --print > V7__pgcourier.sql"
     )]
@@ -122,6 +123,12 @@ enum Command {
         after_help = "Examples:\n  pgcourier capture add orders --backfill\n  pgcourier capture add outbox --outbox --via logical"
     )]
     Capture(capture::Action),
+    /// Translate another tool's configuration
+    #[command(
+        subcommand,
+        after_help = "Example:\n  pgcourier import debezium connector.json > pgcourier.toml"
+    )]
+    Import(import::Tool),
     /// Change the number of shards, while relays and publishers keep running
     #[command(after_help = "Example:\n  pgcourier reshard 16")]
     Reshard(reshard::Options),
@@ -218,6 +225,7 @@ fn needs(matches: &ArgMatches) -> Needs {
     match matches.subcommand() {
         Some(("run" | "doctor", _)) => Needs::Everything,
         Some(("migrate", options)) if options.get_flag("print") => Needs::NoSecrets,
+        Some(("migrate", options)) if !options.get_flag("check") => Needs::PrimaryAndCaptures,
         _ => Needs::Primary,
     }
 }
@@ -262,6 +270,7 @@ async fn dispatch(
         Command::Replay(options) => replay::run(&connect(loader).await?, options).await,
         Command::Sinks(action) => sinks::run(&connect(loader).await?, action).await,
         Command::Capture(action) => capture::run(&loader.load_only(needs)?, action).await,
+        Command::Import(tool) => import::run(tool),
         Command::Reshard(options) => reshard::run(&connect(loader).await?, options).await,
         Command::Maintain(options) => maintain::run(&connect(loader).await?, options).await,
         Command::RotateEpoch => rotate_epoch::run(&connect(loader).await?).await,

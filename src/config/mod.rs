@@ -19,6 +19,7 @@
 //!
 //! [`run`](crate::run) checks a configuration by the same rules as a file.
 
+mod capture;
 mod database;
 mod error;
 pub(crate) mod file;
@@ -36,6 +37,8 @@ mod suggest;
 mod telemetry;
 mod text;
 
+pub(crate) use capture::OUTBOX_ROLES;
+pub use capture::{CaptureConfig, Mask, Via};
 pub use database::Database;
 pub(crate) use database::LARGEST_PAYLOAD;
 pub use error::ConfigError;
@@ -46,9 +49,12 @@ pub use retention::Retention;
 pub use root::Config;
 pub(crate) use route::Route;
 pub use secret::Secret;
-pub use sinks::brokers::{JetStream, Kafka, Nats, NewStream, Redis, RedisStreams, Stdout, Tls};
+pub use sinks::brokers::{
+    JetStream, Kafka, Nats, NewStream, NewTopics, Redis, RedisStreams, Stdout, Tls,
+};
 pub use sinks::custom::{Custom, Table};
 pub(crate) use sinks::custom_types::{CustomTypes, Factory};
+pub use sinks::debezium::{Converter, Debezium, SchemaRegistry};
 pub(crate) use sinks::destination::Destination;
 pub(crate) use sinks::kind::FORMATS;
 pub use sinks::kind::SinkKind;
@@ -56,4 +62,4 @@ pub use sinks::sink::{OnReject, SinkConfig, Start};
 pub use source::{Layout, Mode, Source};
 pub(crate) use suggest::{name_of, suggest};
 pub use telemetry::Telemetry;
-pub(crate) use text::decode_text;
+pub(crate) use text::{decode_text, read_text};

@@ -1,4 +1,4 @@
-//! Checking that a number or a duration is within its limits.
+//! Checking that a number, a duration or a name is within its limits.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -34,6 +34,15 @@ pub(super) fn check_duration(
     }
     let [least, most] = [*range.start(), *range.end()].map(humantime::format_duration);
     Err(out_of_range(key, least, most))
+}
+
+/// For the name of a sink or of a section of captures.
+pub(super) fn check_name(name: &str) -> Result<(), ConfigError> {
+    let is_usable = (1..=64).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    is_usable.then_some(()).ok_or_else(|| {
+        ConfigError::new("not a usable name", "use 1 to 64 letters, digits, _ and -")
+    })
 }
 
 pub(super) fn out_of_range(key: &str, least: impl Display, most: impl Display) -> ConfigError {

@@ -1,5 +1,6 @@
 //! The whole configuration, and the checks that span several sinks.
 
+use super::capture::CaptureConfig;
 use super::database::Database;
 use super::error::ConfigError;
 use super::http::Http;
@@ -11,6 +12,7 @@ use super::source::Source;
 use super::telemetry::Telemetry;
 
 const MAX_SINKS: usize = 100;
+const MAX_CAPTURES: usize = 1000;
 
 /// Everything that a relay is told. It is plain data, and its `Debug` output shows no secret.
 /// The default is the same as an empty file.
@@ -29,6 +31,8 @@ pub struct Config {
     pub http: Http,
     /// `[telemetry]`.
     pub telemetry: Telemetry,
+    /// Each `[captures.NAME]`: up to 1,000, with different names.
+    pub captures: Vec<CaptureConfig>,
     /// Each `[sinks.NAME]` and each `--sink`: up to 100, with different names.
     pub sinks: Vec<SinkConfig>,
     /// The types that were registered with the loader, which `run` has no other way to learn.
@@ -47,6 +51,23 @@ impl Config {
         }
         self.http.check().map_err(|error| error.under("http"))?;
         self.telemetry.check().map_err(|error| error.under("telemetry"))?;
+        if self.captures.len() > MAX_CAPTURES {
+            return Err(ConfigError::at(
+                "captures",
+                format!("more than {MAX_CAPTURES} sections"),
+                "use patterns",
+            ));
+        }
+        for (index, capture) in self.captures.iter().enumerate() {
+            let is_repeated =
+                self.captures[..index].iter().any(|earlier| earlier.name == capture.name);
+            let checked = if is_repeated {
+                Err(ConfigError::new("given twice", "remove one"))
+            } else {
+                capture.check()
+            };
+            checked.map_err(|error| error.under(&capture.name).under("captures"))?;
+        }
         if self.sinks.len() > MAX_SINKS {
             let problem = format!("more than {MAX_SINKS} sinks");
             return Err(ConfigError::new(problem, "spread them over several relays"));

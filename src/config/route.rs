@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgcourier_sinks::Message;
+use pgcourier_sinks::internal::SourceTable;
 
 use super::pattern::Pattern;
 use super::secret::Secret;
@@ -16,6 +17,8 @@ pub(crate) struct Route {
     types: Option<Vec<Pattern>>,
     match_headers: BTreeMap<String, Secret>,
     add_headers: BTreeMap<String, Secret>,
+    /// The types of the captured changes that the sink's format leaves out.
+    skipped_changes: Vec<&'static str>,
 }
 
 impl Route {
@@ -27,7 +30,12 @@ impl Route {
             types: sink.types.as_deref().map(compile),
             match_headers: sink.match_headers.clone(),
             add_headers: sink.add_headers.clone(),
+            skipped_changes: Vec::new(),
         }
+    }
+
+    pub(crate) fn skipping_changes(self, types: &[&'static str]) -> Self {
+        Self { skipped_changes: types.into(), ..self }
     }
 
     pub(crate) fn selects(&self, message: &Message) -> bool {
@@ -38,6 +46,8 @@ impl Route {
             && self.types.as_ref().is_none_or(|patterns| {
                 message.kind.as_ref().is_some_and(|kind| any(patterns, kind))
             })
+            && !(message.kind.as_deref().is_some_and(|kind| self.skipped_changes.contains(&kind))
+                && SourceTable::of(message).is_some())
             && self.match_headers.iter().all(|(name, wanted)| {
                 message.headers.get(name).is_some_and(|value| value == wanted.expose())
             })

@@ -1,6 +1,21 @@
 //! Turning a file's bytes into text.
 
+use std::io::Read;
+
 use encoding_rs::UTF_8;
+
+const MAX_FILE: u64 = 1 << 20;
+
+/// The bytes of a file of settings, or `None` if it is over 1 MiB.
+pub(super) fn read_bounded(file: impl Read) -> std::io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    Ok((bytes.len() as u64 <= MAX_FILE).then_some(bytes))
+}
+
+pub(crate) fn read_text(file: impl Read) -> Result<String, String> {
+    decode_text(&read_bounded(file).map_err(|error| error.to_string())?.ok_or("it is over 1 MiB")?)
+}
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, which Windows PowerShell and Notepad write.
 /// The mark is removed. The error names the first line that cannot be decoded.

@@ -56,3 +56,4 @@ mod writer;
 pub(crate) use context::{ShardContext, ShardStore};
 pub(crate) use leader::lead;
 pub(crate) use sink_state::SinkState;
+pub(crate) use steps::Step;

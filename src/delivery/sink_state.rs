@@ -50,7 +50,7 @@ impl SinkState {
                 config.on_reject == OnReject::Hold,
             ),
             transforms: vec![Arc::new(AddHeaders(config.route.clone()))],
-            encoder: None,
+            encoder: config.encoder.clone().map(|encoder| encoder as _),
             redelivery_permits: Semaphore::new(REDELIVERY_PERMITS as usize),
             large_calls: Arc::new(Semaphore::new(large::MAX_CALLS)),
             config,

@@ -14,7 +14,7 @@ use crate::config::Route;
 /// message of a Centrifugo table that a step or the sink rejects. It is parked as the steps left it, so
 /// a step that is used with that source must give the same result when it is applied twice.
 #[async_trait]
-pub(super) trait Step: Send + Sync {
+pub(crate) trait Step: Send + Sync {
     /// Changes `messages` in order, and pushes a result for each onto `results`.
     ///
     /// A [`Rejection`] is about that one message, which becomes a dead letter. A [`Failure`] is an

@@ -27,12 +27,15 @@ pub(crate) enum Frame<'a> {
     },
     /// An insert has `new`, a delete `old`, and an update `new` and perhaps `old`.
     Change {
+        /// Where the change itself is in the WAL.
+        position: u64,
         relation: u32,
         is_update: bool,
         old: Option<Old<'a>>,
         new: Option<Vec<Value<'a>>>,
     },
     Truncate {
+        position: u64,
         relations: Vec<u32>,
     },
     /// What `pg_logical_emit_message` wrote.
@@ -80,14 +83,15 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Frame<'_>> {
             Ok(Frame::Keepalive { position, reply: input.byte()? != 0 })
         }
         b'w' => {
-            input.take(24)?;
-            logical(input)
+            let position = input.u64()?;
+            input.take(16)?;
+            logical(position, input)
         }
         tag => bail!("unknown replication message {tag:#04x}"),
     }
 }
 
-fn logical(mut input: Input<'_>) -> Result<Frame<'_>> {
+fn logical(position: u64, mut input: Input<'_>) -> Result<Frame<'_>> {
     match input.byte()? {
         b'O' | b'Y' => Ok(Frame::Other),
         b'B' => Ok(Frame::Begin {
@@ -124,11 +128,12 @@ fn logical(mut input: Input<'_>) -> Result<Frame<'_>> {
                 }
                 (_, kind, _) => bail!("unexpected kind of row {kind:#04x}"),
             };
-            Ok(Frame::Change { relation, is_update: tag == b'U', old, new })
+            Ok(Frame::Change { position, relation, is_update: tag == b'U', old, new })
         }
         b'T' => {
             let (count, _options) = (input.u32()?, input.byte()?);
             Ok(Frame::Truncate {
+                position,
                 relations: (0..count).map(|_| input.u32()).collect::<Result<_>>()?,
             })
         }
@@ -220,7 +225,7 @@ mod tests {
                 [Value::Null, Value::Unchanged, Value::Text(value), Value::Binary(value)][*kind]
             }).collect();
             let old = Some(Old { whole: true, values: values.clone() });
-            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Change { relation: 1, is_update: true, old, new: Some(values) });
+            prop_assert_eq!(decode(&bytes).unwrap(), Frame::Change { position: 0, relation: 1, is_update: true, old, new: Some(values) });
             prop_assert!((0..bytes.len()).all(|cut| decode(&bytes[..cut]).is_err()));
         }
 
@@ -239,7 +244,7 @@ mod tests {
 
         #[test]
         fn noise_yields_no_more_than_it_holds(tag in "[BCRIUDTM]", noise in vec(0..3u8, 0..64)) {
-            if let Ok(Frame::Truncate { relations }) = decode(&[start(tag.as_bytes()[0]), noise.clone()].concat()) {
+            if let Ok(Frame::Truncate { relations, .. }) = decode(&[start(tag.as_bytes()[0]), noise.clone()].concat()) {
                 prop_assert!(4 * relations.len() <= noise.len());
             }
         }

@@ -1,6 +1,11 @@
 //! A sink that is ready for the relay to use.
 
+use std::sync::Arc;
+
+use pgcourier_sinks::Failure;
+
 use crate::config::{Destination, OnReject, Route, Start};
+use crate::debezium::Encoder;
 
 #[derive(Clone)]
 pub(crate) struct BuiltSink {
@@ -11,7 +16,20 @@ pub(crate) struct BuiltSink {
     pub(crate) route: Route,
     pub(crate) start: Start,
     pub(crate) on_reject: OnReject,
+    /// Set if its format is Debezium's.
+    pub(crate) encoder: Option<Arc<Encoder>>,
     pub(crate) destination: Destination,
     /// A hash of each setting, for finding relays that configure this sink differently.
     pub(crate) digests: serde_json::Value,
+}
+
+impl BuiltSink {
+    /// Connects to the broker, and to the schema registry if there is one, without sending a message.
+    pub(crate) async fn check(&self) -> Result<(), Failure> {
+        self.destination.check().await?;
+        match &self.encoder {
+            Some(encoder) => encoder.check().await,
+            None => Ok(()),
+        }
+    }
 }

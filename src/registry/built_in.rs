@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use pgcourier_sinks::{self as sinks, InvalidSetting, Template, TemplateError};
+use pgcourier_sinks::{self as sinks, Format, InvalidSetting, Template, TemplateError};
 
 use crate::config::Destination;
 use crate::config::{self, ConfigError, Secret, SinkConfig, SinkKind, suggest};
+use crate::debezium::Encoder;
 
 pub(super) fn build(sink: &SinkConfig) -> Result<Destination, ConfigError> {
     let built: Result<_, InvalidSetting> = match &sink.kind {
@@ -43,6 +44,20 @@ pub(super) fn build(sink: &SinkConfig) -> Result<Destination, ConfigError> {
         }
     };
     built.map_err(|invalid| ConfigError::at(invalid.key, invalid.problem, invalid.hint))
+}
+
+pub(super) fn encoder(sink: &SinkConfig) -> Result<Option<Arc<Encoder>>, ConfigError> {
+    let (Some(Format::Debezium), topic) = sink.kind.format_and_topic() else { return Ok(None) };
+    let record_key =
+        if let SinkKind::Kafka(kafka) = &sink.kind { kafka.record_key.as_deref() } else { None };
+    let (topic, record_key) = (template("topic", topic)?, template("record_key", record_key)?);
+    Ok(Some(Encoder::new(&sink.name, &sink.debezium, topic, record_key)?.into()))
+}
+
+/// `None` stands for the sink's default.
+fn topic(text: Option<&str>, format: Option<Format>) -> Result<Option<Template>, ConfigError> {
+    Ok(template("topic", text)?
+        .or_else(|| (format == Some(Format::Debezium)).then(Template::record_topic)))
 }
 
 fn at_least_once(sink: impl sinks::Sink) -> Destination {
@@ -89,7 +104,7 @@ fn redis(config: &config::Redis) -> Result<sinks::redis::Settings, ConfigError> 
     settings.username = config.username.as_ref().map(expose);
     settings.password = config.password.as_ref().map(expose);
     settings.tls = tls(&config.tls);
-    settings.topic = template("topic", config.topic.as_deref())?.unwrap_or(settings.topic);
+    settings.topic = topic(config.topic.as_deref(), config.format)?.unwrap_or(settings.topic);
     settings.format = config.format.unwrap_or(settings.format);
     Ok(settings)
 }
@@ -102,7 +117,7 @@ fn nats(config: &config::Nats) -> Result<sinks::nats::Settings, ConfigError> {
     settings.token = config.token.as_ref().map(expose);
     settings.credentials_file = config.credentials_file.clone();
     settings.tls = tls(&config.tls);
-    settings.topic = template("topic", config.topic.as_deref())?.unwrap_or(settings.topic);
+    settings.topic = topic(config.topic.as_deref(), config.format)?.unwrap_or(settings.topic);
     settings.format = config.format.unwrap_or(settings.format);
     Ok(settings)
 }
@@ -117,15 +132,22 @@ fn new_stream(config: &config::NewStream) -> sinks::nats::NewStream {
 }
 
 #[cfg(feature = "kafka")]
-fn kafka(config: &config::Kafka) -> Result<sinks::kafka::Settings, ConfigError> {
+pub(crate) fn kafka(config: &config::Kafka) -> Result<sinks::kafka::Settings, ConfigError> {
     let brokers = Vec::from_iter(config.brokers.iter().map(Secret::expose));
     let mut settings = sinks::kafka::Settings::new(brokers.join(","));
-    settings.topic = template("topic", config.topic.as_deref())?.unwrap_or(settings.topic);
+    settings.topic = topic(config.topic.as_deref(), config.format)?.unwrap_or(settings.topic);
     settings.record_key =
         template("record_key", config.record_key.as_deref())?.unwrap_or(settings.record_key);
     settings.format = config.format.unwrap_or(settings.format);
     settings.properties =
         config.properties.iter().map(|(name, value)| (name.clone(), expose(value))).collect();
     settings.cursor_topic = config.cursor_topic.clone().unwrap_or(settings.cursor_topic);
+    settings.tombstones = config.tombstones;
+    settings.create_topics = config.create_topics.as_ref().map(|config| {
+        let mut topics = sinks::kafka::NewTopics::default();
+        (topics.partitions, topics.replicas) = (config.partitions, config.replicas);
+        topics.config = config.config.clone();
+        topics
+    });
     Ok(settings)
 }

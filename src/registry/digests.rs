@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::config::{
-    FORMATS, JetStream, Nats, NewStream, OnReject, Redis, RedisStreams, Secret, SinkConfig,
-    SinkKind, name_of,
+    Converter, Debezium, FORMATS, JetStream, Nats, NewStream, OnReject, Redis, RedisStreams,
+    Secret, SinkConfig, SinkKind, name_of,
 };
 
 /// Of the keys that depend on the type of sink, those that have a digest for every type.
@@ -48,8 +48,30 @@ pub(super) fn of(sink: &SinkConfig) -> Value {
         (key, json!([[], is_set.then(|| BTreeMap::from_iter(headers))]))
     });
     let hash = |value: Value| Uuid::new_v5(&Uuid::nil(), value.to_string().as_bytes()).to_string();
-    let settings = lists.chain(tables).chain(effective_settings(&sink.kind));
+    let settings =
+        lists.chain(tables).chain(effective_settings(&sink.kind)).chain(debezium_settings(sink));
     settings.map(|(key, value)| (key, hash(value))).collect()
+}
+
+/// The settings that only a sink with Debezium's format has a digest for.
+fn debezium_settings(sink: &SinkConfig) -> Vec<(&'static str, Value)> {
+    let Debezium { topic_prefix, converter, key_converter, schema_registry, options } =
+        &sink.debezium;
+    let name =
+        |converter: Option<Converter>| name_of(converter.unwrap_or_default(), Converter::NAMES);
+    match sink.kind.format_and_topic() {
+        (Some(Format::Debezium), _) => vec![
+            ("topic_prefix", json!(topic_prefix)),
+            ("converter", json!(name(*converter))),
+            ("key_converter", json!(name(key_converter.or(*converter)))),
+            (
+                "schema_registry",
+                json!(schema_registry.as_ref().map(|it| without_credentials(it.url.expose()))),
+            ),
+            ("debezium", json!(options)),
+        ],
+        _ => Vec::new(),
+    }
 }
 
 /// The settings that only this type of sink has a digest for. They are hashed by their effect, so a
@@ -74,7 +96,7 @@ fn effective_settings(kind: &SinkKind) -> Vec<(&'static str, Value)> {
         }
         SinkKind::Kafka(kafka) => {
             let topic = kafka.cursor_topic.as_deref().unwrap_or(DEFAULT_CURSOR_TOPIC);
-            vec![("cursor_topic", json!(topic))]
+            vec![("cursor_topic", json!(topic)), ("tombstones", json!(kafka.tombstones))]
         }
         SinkKind::Stdout(_) | SinkKind::Nats(_) | SinkKind::JetStream(_) | SinkKind::Custom(_) => {
             Vec::new()

@@ -7,6 +7,8 @@ mod digests;
 use std::sync::Arc;
 
 pub(crate) use built::BuiltSink;
+#[cfg(feature = "kafka")]
+pub(crate) use built_in::kafka as kafka_settings;
 use pgcourier_sinks::{OnceSink, Sink};
 
 use crate::config::{
@@ -70,12 +72,15 @@ impl Registry {
             SinkKind::Custom(custom) => self.build_custom(sink, custom)?,
             _ => built_in::build(sink)?,
         };
+        let encoder = built_in::encoder(sink)?;
+        let skipped = encoder.as_ref().map_or(&[][..], |encoder| encoder.skipped_types());
         Ok(BuiltSink {
             name: sink.name.clone(),
             ephemeral: sink.is_ephemeral(),
-            route: Route::new(sink),
+            route: Route::new(sink).skipping_changes(skipped),
             start: sink.start,
             on_reject: sink.on_reject.unwrap_or_default(),
+            encoder,
             destination,
             digests: digests::of(sink),
         })

@@ -127,7 +127,7 @@ async fn run_sessions(
 /// been published yet.
 async fn check(sink: Arc<SinkState>) {
     let mut retry = sink.alarm.retry();
-    while let Err(error) = catch_panic(async { Ok(sink.config.destination.check().await?) }).await {
+    while let Err(error) = catch_panic(async { Ok(sink.config.check().await?) }).await {
         tokio::time::sleep(retry.failed(&error.to_string())).await;
     }
     retry.worked();

@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::identity::{self, ClaimGuard, SessionIdentity};
 use super::restore;
 use super::shard_store::PostgresShard;
+use crate::capture::declared::{section, watch};
 use crate::config::{Config, Start};
 use crate::delivery::{self, ShardContext, SinkState};
 use crate::feed::{Feeds, check_logical};
@@ -37,6 +38,7 @@ pub(super) struct Session<'a> {
     feeds: Arc<Feeds>,
     /// Cancelled when a new connection finds that the server no longer has our locks.
     server_changed: CancellationToken,
+    declared_captures: Task,
     installation: Uuid,
     shards: ShardMap,
     /// By the server's clock.
@@ -104,7 +106,14 @@ impl<'a> Session<'a> {
         // Another relay may have been adding its sinks at the same time.
         require_room().await?;
         source.check_cursors(&pool, &names(built)).await?;
+        built
+            .iter()
+            .filter_map(|sink| sink.encoder.as_ref())
+            .for_each(|encoder| encoder.attach(&pool));
+        section::store(&client, &config.captures, first).await?;
+        let sections = config.captures.iter().map(|capture| capture.name.clone()).collect();
         Ok(Self {
+            declared_captures: watch::start(pool.clone(), sections).await,
             config,
             built,
             locks: Locks::new(client, lease).await?,
@@ -124,6 +133,7 @@ impl<'a> Session<'a> {
         stop: &CancellationToken,
     ) -> Result<()> {
         let Self { config, built, locks, feeds, server_changed, installation, shards, .. } = self;
+        let mut declared_captures = self.declared_captures;
         let (names, stop) = (names(built), stop.child_token());
         tracing::info!(sinks = ?names, shards = shards.in_use, schema = config.database.schema.name(), "relaying");
         let identity =
@@ -177,9 +187,11 @@ impl<'a> Session<'a> {
         tokio::select! {
             result = election => result?,
             error = background.failure() => return Err(error),
+            error = declared_captures.failure() => return Err(error),
             error = locks.lost() => return Err(error),
             () = server_changed.cancelled() => bail!("the server no longer has this relay's locks"),
         }
+        drop(declared_captures);
         super::audit::finish(&feeds.pool, built).await;
         feeds.pool.close().await;
         Ok(())

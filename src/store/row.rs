@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
+use pgcourier_sinks::internal::Notes;
 use pgcourier_sinks::{Message, Payload};
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
@@ -66,6 +67,7 @@ pub(crate) fn decode<'a>(value: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(M
     let headers = json(8).map(serde_json::from_slice).transpose();
     message.headers =
         headers.ok().context("a row's headers are not an object of strings")?.unwrap_or_default();
+    Notes::take_from_headers(&mut message);
     let payload = |column| match (json(column), value(column + 1)) {
         // A row of an outbox can have both. The bytes are then its JSON exactly as it was written.
         (Some(text), exact) => Some(Payload::Json(Bytes::copy_from_slice(exact.unwrap_or(text)))),

@@ -3,9 +3,11 @@
 mod alarms;
 mod backfill;
 mod centrifugo;
+mod declared;
 mod keys;
 mod logical;
 mod outbox;
-mod random;
+mod private_columns;
+pub mod random;
 mod tables;
 mod values;

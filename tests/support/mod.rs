@@ -8,6 +8,7 @@ mod dump;
 mod environment;
 mod listener;
 mod process;
+mod records;
 mod seen;
 mod waiting;
 
@@ -21,6 +22,7 @@ pub use listener::{Listener, http_client, json_answer};
 pub use pgcourier_lab::process::free_port;
 pub use pgcourier_lab::proxy::{Fault, Proxy};
 pub use process::Process;
+pub use records::{Record, records, records_until};
 pub use seen::{Seen, assert_in_order, first_deliveries};
 pub use waiting::{TIMEOUT, eventually};
 

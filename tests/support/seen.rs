@@ -25,13 +25,15 @@ pub struct Seen {
 }
 
 impl Seen {
-    /// Reads the raw format if the headers say so, and otherwise an envelope.
+    /// Reads the raw format, or Debezium's, if the headers say so, and otherwise an envelope.
     pub fn new(topic: &str, headers: BTreeMap<String, String>, body: Option<&[u8]>) -> Self {
         let seen = Self { topic: topic.into(), body: body.map(Into::into), ..Self::default() };
         if let Some(id) = headers.get("courier-id") {
             let offset = headers.get("courier-offset").map(|offset| offset.parse().unwrap());
-            let (channel, epoch) =
-                (headers["courier-channel"].clone(), headers.get("courier-epoch").cloned());
+            let (channel, epoch) = (
+                headers.get("courier-channel").cloned().unwrap_or_default(),
+                headers.get("courier-epoch").cloned(),
+            );
             let data = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
             return Self { id: id.clone(), channel, offset, epoch, data, headers, ..seen };
         }

@@ -26,8 +26,14 @@ impl<'a> Connect<'a> {
     /// It starts paused.
     pub async fn start(testbed: &'a Testbed) -> Result<Self> {
         let (port, directory) = (free_port(), testbed.directory.path());
-        let mut java =
-            peers::debezium_on(port, directory, testbed.kafka.port, &["-XX:+UseParallelGC"], &[])?;
+        let mut java = peers::debezium_on(
+            port,
+            "",
+            directory,
+            testbed.kafka.port,
+            &["-XX:+UseParallelGC"],
+            &[],
+        )?;
         let connect = Self {
             testbed,
             process: Process::spawn(&mut java, &directory.join("connect.log"))?,

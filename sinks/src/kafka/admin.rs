@@ -1,4 +1,4 @@
-//! The client that asks brokers about topics and settings.
+//! The client that asks brokers about topics and settings, and creates topics.
 //!
 //! It is not one of the producers, for two reasons. A request on a producer's connection waits behind
 //! its records. And librdkafka never forgets a topic: it asks for each missing one every second, for
@@ -9,13 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication,
+};
+use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::metadata::Metadata;
 
 use super::cluster::describe;
 use super::layout::{self, Answer};
 use super::producer::{CALL_TIMEOUT, METADATA_TIMEOUT};
 use super::reports::Context;
+use super::settings::NewTopics;
 
 /// The client is there until this is dropped.
 pub(super) struct Admin(Option<AdminClient<Context>>);
@@ -30,10 +34,29 @@ impl Admin {
     /// automatically, this makes them create it.
     pub(super) async fn topic(self: &Arc<Self>, name: &str) -> Result<(Answer, i32), String> {
         self.metadata(Some(name.into()), |metadata| {
-            let broker = metadata.brokers().first().map_or(-1, |broker| broker.id());
-            (layout::answer(metadata.topics().first()), broker)
+            (layout::answer(metadata.topics().first()), first_broker(metadata))
         })
         .await
+    }
+
+    pub(super) async fn any_broker(self: &Arc<Self>) -> Result<i32, String> {
+        self.metadata(None, first_broker).await
+    }
+
+    /// Creates topic `name`, unless it exists. The error is the broker's reason for refusing.
+    pub(super) async fn create(&self, name: &str, how: &NewTopics) -> Result<(), String> {
+        // -1 asks for the broker's default.
+        let replication = TopicReplication::Fixed(how.replicas.unwrap_or(-1));
+        let topic = NewTopic::new(name, how.partitions.unwrap_or(-1), replication);
+        let topic = how.config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
+        let options = AdminOptions::new().request_timeout(Some(METADATA_TIMEOUT));
+        let client = self.0.as_ref().ok_or("the client is closed")?;
+        let results = tokio::time::timeout(CALL_TIMEOUT, client.create_topics([&topic], &options));
+        let results = results.await.map_err(|_| "the broker did not answer")?;
+        match results.map_err(|error| describe(&error))?.pop() {
+            Some(Err((_, code))) if code != Code::TopicAlreadyExists => Err(code.to_string()),
+            _ => Ok(()),
+        }
     }
 
     /// All the topics that the user may see.
@@ -73,6 +96,10 @@ impl Admin {
         let mut results = tokio::time::timeout(timeout, request).await.ok()?.ok()?;
         results.pop()?.ok()
     }
+}
+
+fn first_broker(metadata: &Metadata) -> i32 {
+    metadata.brokers().first().map_or(-1, |broker| broker.id())
 }
 
 pub(super) fn setting<T: std::str::FromStr>(of: &ConfigResource, name: &str) -> Option<T> {

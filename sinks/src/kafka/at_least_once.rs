@@ -25,7 +25,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::cluster::{Cluster, Linger};
 use super::codes;
 use super::producer::Producer;
-use super::reports::PendingReports;
+use super::reports::{PendingReports, merge_by_message};
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use crate::shared_connection::SharedConnection;
@@ -135,7 +135,7 @@ impl Kafka {
             route(&producer, messages).await.inspect_err(|_| shared.discard(&producer))?;
         let mut pending = PendingReports::with_capacity(messages.len());
         let (mut window, mut errors) = (InFlightWindow::default(), Vec::new());
-        let (mut sizes, mut has_outcome) = (vec![0; messages.len()], false);
+        let (mut sizes, mut has_outcome) = (vec![None; messages.len()], false);
         for index in by_partition(messages, &addresses) {
             let message = messages[index];
             if !window.admits(message) {
@@ -147,7 +147,7 @@ impl Kafka {
                 .and_then(|to| Ok((to, producer.enqueue(to, message, index, &mut pending)?)));
             match queued {
                 Ok((to, Ok(size))) => {
-                    sizes[index] = size;
+                    sizes[index] = Some(size);
                     if to.topic.has_accepted(to.partition, size) {
                         continue;
                     }
@@ -162,10 +162,10 @@ impl Kafka {
             window.close(message);
         }
         let mut is_spent = !errors.is_empty();
-        for (index, result) in
-            producer.collect(pending).await.inspect_err(|_| shared.discard(&producer))?
-        {
-            let (Ok(to), size) = (&addresses[index], sizes[index]) else { continue };
+        let reports = producer.collect(pending).await.inspect_err(|_| shared.discard(&producer))?;
+        for (index, result) in merge_by_message(reports, messages.len()) {
+            // A message has no size if its first record was queued and its tombstone was not.
+            let (Ok(to), Some(size)) = (&addresses[index], sizes[index]) else { continue };
             let Err(code) = result else {
                 to.topic.record_accepted(to.partition, size);
                 report.acknowledge(indexes[index]);

@@ -90,12 +90,17 @@ impl Cluster {
             let problem = format!("the relay sets {name} itself");
             return Err(InvalidSetting::new("properties", problem, "remove it"));
         }
+        if settings.tombstones && !settings.record_key.identifies_row() {
+            let problem = "a tombstone would not have the same key as the row that it deletes";
+            let hint = "put {key} or {channel} in record_key, and neither {id} nor {type}";
+            return Err(InvalidSetting::new("tombstones", problem, hint));
+        }
         let chosen = settings.properties.get("batch.size").and_then(|size| size.parse().ok());
         let cluster = Self {
             batch_size: chosen.unwrap_or(DEFAULT_BATCH_SIZE),
             shrunk: Mutex::default(),
             size_limits: SizeLimits::default(),
-            lookups: Lookups::new(client_config(&settings)),
+            lookups: Lookups::new(client_config(&settings), settings.create_topics.clone()),
             settings,
         };
         if let Err(error) = cluster.config().create_native_config() {
@@ -190,6 +195,10 @@ fn client_config(settings: &Settings) -> ClientConfig {
     config.extend(DEFAULTS.map(|(name, value)| (name.into(), value.into())));
     config.extend(settings.properties.clone());
     config.set("bootstrap.servers", &settings.brokers);
+    if settings.create_topics.is_some() {
+        // Otherwise a broker could create the topic first, with its own defaults.
+        config.set("allow.auto.create.topics", "false");
+    }
     config
 }
 

@@ -49,6 +49,8 @@ pub(super) struct Directory {
     propagation: Duration,
     /// Whether asking about a topic creates it, if that is known.
     pub(super) auto_creates: Option<bool>,
+    /// Whether the sink creates a missing topic itself, when it asks for that topic by name.
+    pub(super) creates_topics: bool,
     /// Whether the sink writes in transactions.
     pub(super) is_transactional: bool,
     /// When a missing topic last appeared.
@@ -68,6 +70,8 @@ struct Entry {
     unsettled: Duration,
     /// The topic's settings, and when they were read.
     settings: Option<(Instant, TopicSettings)>,
+    /// Why the sink's last attempt to create it failed.
+    creation_error: Option<String>,
 }
 
 enum State {
@@ -103,7 +107,15 @@ impl Entry {
 impl Directory {
     pub(super) fn new(propagation: Duration, auto_creates: Option<bool>) -> Self {
         let (entries, queue) = Default::default();
-        Self { entries, queue, propagation, auto_creates, is_transactional: false, appeared: None }
+        Self {
+            entries,
+            queue,
+            propagation,
+            auto_creates,
+            creates_topics: false,
+            is_transactional: false,
+            appeared: None,
+        }
     }
 
     /// For how long a topic must be absent to count as missing.
@@ -138,6 +150,7 @@ impl Directory {
                 spread_over: 0,
                 unsettled: Duration::ZERO,
                 settings: None,
+                creation_error: None,
             };
             self.entries.insert(name.into(), entry);
             return self.doubt(name, now);
@@ -192,6 +205,13 @@ impl Directory {
                     }
                 }
             }
+            // The cause is the sink's settings or its user's rights, and no message's fault.
+            State::Missing if self.creates_topics => match &entry.creation_error {
+                Some(error) => {
+                    unavailable(&format!("cannot be created; check create_topics: {error}"))
+                }
+                None => unavailable("is being created"),
+            },
             State::Missing if entry.unsettled >= self.grace(now) => {
                 Rejection::transient(format!("topic {name:?} does not exist"))
             }
@@ -267,6 +287,7 @@ impl Directory {
                 {
                     self.answered(&name, asked, answer.clone());
                 }
+                (None, State::Missing) if self.creates_topics => self.queue.push_back(name),
                 (None, State::Missing) => {
                     self.answered(&name, asked, Err(Code::UnknownTopicOrPartition));
                 }
@@ -284,6 +305,12 @@ impl Directory {
         self.entries
             .get(name)
             .is_some_and(|entry| entry.needs_settings(answer, self.is_transactional, now))
+    }
+
+    pub(super) fn set_creation_error(&mut self, name: &str, error: Option<String>) {
+        if let Some(entry) = self.entries.get_mut(name) {
+            entry.creation_error = error;
+        }
     }
 
     pub(super) fn set_settings(&mut self, name: &str, settings: TopicSettings, now: Instant) {

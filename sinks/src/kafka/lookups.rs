@@ -26,6 +26,7 @@ use super::admin::{Admin, setting};
 use super::directory::{Directory, Lookup};
 use super::layout::Answer;
 use super::producer::METADATA_TIMEOUT;
+use super::settings::NewTopics;
 use super::topic_settings::TopicSettings;
 use crate::Rejection;
 
@@ -59,6 +60,8 @@ struct Shared {
     config: ClientConfig,
     /// Whether the user lets this client make brokers create topics.
     may_create: bool,
+    /// How the sink creates missing topics, if it does.
+    new_topics: Option<NewTopics>,
     directory: Mutex<Directory>,
     has_work: Notify,
     /// How the latest request ended.
@@ -66,7 +69,7 @@ struct Shared {
 }
 
 impl Lookups {
-    pub(super) fn new(config: ClientConfig) -> Self {
+    pub(super) fn new(config: ClientConfig, new_topics: Option<NewTopics>) -> Self {
         let may_create = config
             .get("allow.auto.create.topics")
             .is_none_or(|value| !matches!(&*value.to_lowercase(), "false" | "f" | "0"));
@@ -74,9 +77,12 @@ impl Lookups {
             .get("topic.metadata.propagation.max.ms")
             .and_then(|milliseconds| milliseconds.parse().ok())
             .map_or(PROPAGATION, Duration::from_millis);
-        let directory = Mutex::new(Directory::new(propagation, (!may_create).then_some(false)));
+        let mut directory = Directory::new(propagation, (!may_create).then_some(false));
+        directory.creates_topics = new_topics.is_some();
+        let directory = Mutex::new(directory);
         let (has_work, latest) = (Notify::new(), watch::Sender::new(Ok(())));
-        let shared = Arc::new(Shared { config, may_create, directory, has_work, latest });
+        let shared =
+            Arc::new(Shared { config, may_create, new_topics, directory, has_work, latest });
         Self { shared, task: Mutex::default() }
     }
 
@@ -267,7 +273,15 @@ impl Worker {
 
 async fn look_up(admin: Arc<Admin>, shared: Arc<Shared>, name: String) -> Reply {
     let asked = Instant::now();
-    let result = admin.topic(&name).await;
+    let mut result = admin.topic(&name).await;
+    if let (Ok((Err(Code::UnknownTopicOrPartition), _)), Some(how)) = (&result, &shared.new_topics)
+    {
+        let refusal = admin.create(&name, how).await.err();
+        if refusal.is_none() {
+            result = admin.topic(&name).await;
+        }
+        shared.directory.lock().set_creation_error(&name, refusal);
+    }
     let needs_settings = result
         .as_ref()
         .is_ok_and(|(answer, _)| shared.directory.lock().needs_settings(&name, answer, asked));

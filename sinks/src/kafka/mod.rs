@@ -10,15 +10,19 @@ mod layout;
 mod lookups;
 mod polling;
 mod producer;
+mod record;
 mod reports;
 mod routing;
 mod settings;
 mod size_limits;
 mod stall;
+mod topic_list;
 mod topic_settings;
 mod topics;
 mod transactional;
 
 pub use at_least_once::Kafka;
-pub use settings::Settings;
+pub use settings::{NewTopics, Settings};
+#[doc(hidden)]
+pub use topic_list::TopicList;
 pub use transactional::TransactionalKafka;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
@@ -14,10 +15,12 @@ use super::cluster::{Cluster, Linger, describe};
 use super::codes;
 use super::layout::{self, Answer};
 use super::polling::{self, Client};
+use super::record;
 use super::reports::{Context, DeliveryReport, PendingReports, code_of};
+use super::settings::Settings;
 use super::stall::{Stall, Watch};
 use super::topics::{Address, Topics};
-use crate::{Blame, Failure, Format, Message, Rejection, headers};
+use crate::{Blame, Failure, Message, Rejection};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 /// The limit on a whole call, a little above the [`TIMEOUT`] that is passed to librdkafka. It is
@@ -202,6 +205,8 @@ impl Producer {
 
     /// Queues `message` and returns its size. The inner error means that the client cannot take it
     /// right now, for example because its queue is full.
+    ///
+    /// A message that is followed by a tombstone gets two reports with the same `index`.
     pub(super) fn enqueue(
         &self,
         to: &Address,
@@ -209,22 +214,33 @@ impl Producer {
         index: usize,
         pending: &mut PendingReports,
     ) -> Result<Result<usize, Code>, Rejection> {
-        let (settings, Address { topic, partition, key }) = (&self.cluster.settings, to);
-        let body = settings.format.body(message);
+        let value = record::value(&self.cluster.settings, message);
+        let queued = self.enqueue_record(to, message, value.as_deref(), index, pending)?;
+        if queued.is_err() || !message.record().is_some_and(|it| it.is_followed_by_tombstone) {
+            return Ok(queued);
+        }
+        Ok(self.enqueue_record(to, message, None, index, pending)?.and(queued))
+    }
+
+    fn enqueue_record(
+        &self,
+        to: &Address,
+        message: &Message,
+        value: Option<&Bytes>,
+        index: usize,
+        pending: &mut PendingReports,
+    ) -> Result<Result<usize, Code>, Rejection> {
+        let Address { topic, partition, key } = to;
         let mut list = Some(OwnedHeaders::new_with_capacity(8));
-        let header_bytes = for_each_header(settings.format, message, |key, value| {
+        let format = self.cluster.settings.format;
+        let header_bytes = record::for_each_header(format, message, |key, value| {
             list = list.take().map(|list| list.insert(Header { key, value: Some(value) }));
         });
-        let size = key.len() + body.len() + header_bytes;
+        let size = record::size(key.as_ref(), value, header_bytes);
         let mut record = BaseRecord::with_opaque_to(&topic.name, pending.opaque(index))
-            .key(key)
             .partition(*partition as i32);
-        record.headers = list;
-        // Send a tombstone only if the record key includes the message's key. Otherwise compaction
-        // would erase the whole channel.
-        let tombstone =
-            message.removed && settings.format == Format::Raw && settings.record_key.uses_key();
-        record.payload = (!tombstone).then_some(&body[..]);
+        (record.key, record.payload, record.headers) =
+            (key.as_deref(), value.map(|value| &value[..]), list);
         let is_retired = self.is_retired.read();
         if *is_retired {
             return Ok(Err(Code::PurgeQueue));
@@ -283,24 +299,10 @@ impl Producer {
     }
 }
 
-/// Calls `visit` with each header of the message's record, and returns their total size.
-fn for_each_header(format: Format, message: &Message, mut visit: impl FnMut(&str, &str)) -> usize {
-    let mut size = 0;
-    headers::for_each(
-        format,
-        message,
-        |name| headers::escape_reserved(name, false),
-        |key, value| {
-            size += key.len() + value.len();
-            visit(key, value);
-        },
-    );
-    size
-}
-
 /// The size that [`Producer::enqueue`] would return.
-pub(super) fn record_size(format: Format, to: &Address, message: &Message) -> usize {
-    to.key.len() + format.body(message).len() + for_each_header(format, message, |_, _| {})
+pub(super) fn record_size(settings: &Settings, to: &Address, message: &Message) -> usize {
+    let header_bytes = record::for_each_header(settings.format, message, |_, _| {});
+    record::size(to.key.as_ref(), record::value(settings, message).as_deref(), header_bytes)
 }
 
 pub(super) const TOPIC_LIMIT: &str = "the broker's or the topic's limit";
@@ -314,7 +316,6 @@ mod tests {
     use rdkafka::mocking::MockCluster;
 
     use super::*;
-    use crate::kafka::settings::Settings;
     use crate::kafka::topics::Topic;
 
     /// A producer that would wait forever for a delivery report.
@@ -327,7 +328,7 @@ mod tests {
 
     fn queue_one(producer: &Producer) -> PendingReports {
         let mut pending = PendingReports::with_capacity(1);
-        let to = Address { topic: Topic::new("t", 1), partition: 0, key: "k".into() };
+        let to = Address { topic: Topic::new("t", 1), partition: 0, key: None };
         producer.enqueue(&to, &Message::default(), 0, &mut pending).unwrap().unwrap();
         pending
     }

@@ -12,6 +12,7 @@ use rdkafka::message::DeliveryResult;
 use rdkafka::producer::ProducerContext;
 use tokio::sync::oneshot;
 
+use super::codes::is_caused_by_another;
 use super::stall::Sent;
 
 /// The error for a record that librdkafka takes for stored only because a later batch was.
@@ -25,6 +26,30 @@ const NO_OFFSET: i64 = -1001;
 
 /// A record's index in its batch, and its offset or error.
 pub(super) type DeliveryReport = (usize, Result<i64, Code>);
+
+/// Leaves one report for each message. That of a message with two records is a failure if either is.
+pub(super) fn merge_by_message(
+    reports: Vec<DeliveryReport>,
+    messages: usize,
+) -> Vec<DeliveryReport> {
+    // A transaction's cursor has the index after the last message.
+    let mut places = vec![usize::MAX; messages + 1];
+    let mut merged: Vec<DeliveryReport> = Vec::with_capacity(reports.len());
+    for (index, result) in reports {
+        match merged.get_mut(places[index]) {
+            None => {
+                places[index] = merged.len();
+                merged.push((index, result));
+            }
+            // The error that says most is the one that is not only the result of another.
+            Some((_, first)) if result.is_err() && first.err().is_none_or(is_caused_by_another) => {
+                *first = result
+            }
+            Some(_) => {}
+        }
+    }
+    merged
+}
 
 /// Collects the delivery reports of one batch.
 ///

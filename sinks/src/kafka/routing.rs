@@ -10,6 +10,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::cluster::Cluster;
 use super::layout::Layout;
 use super::producer::{Producer, TOPIC_LIMIT, record_size, too_large};
+use super::record;
 use super::topics::{self, Address, Topic};
 use crate::{Failure, Message, Rejection};
 
@@ -49,9 +50,10 @@ pub(super) async fn route(
     let routes = routes(producer, distinct).await?;
     let address = |message: &Message, name: &Result<String, Rejection>| {
         let name = name.as_deref().map_err(Clone::clone)?;
-        let key = settings.record_key.render(message)?;
+        let key = record::key(settings, message)?;
         let (topic, layout) = routes[name].as_ref().map_err(Clone::clone)?;
-        let partition = topic.partition_for(key.as_bytes());
+        // Without a key, the channel keeps its messages on one partition, and so in order.
+        let partition = topic.partition_for(key.as_deref().unwrap_or(message.channel.as_bytes()));
         match layout.outage(name, partition) {
             Some(outage) => Err(lookups.doubt(name, partition).unwrap_or(outage)),
             None => Ok(Address { topic: topic.clone(), partition, key }),
@@ -75,9 +77,7 @@ async fn reject_oversized(
     addresses: &mut [Result<Address, Rejection>],
 ) {
     let sizes = Vec::from_iter(messages.iter().zip(&*addresses).map(|(message, to)| match to {
-        Ok(to) if to.topic.name == topic => {
-            record_size(cluster.settings.format, to, message.borrow())
-        }
+        Ok(to) if to.topic.name == topic => record_size(&cluster.settings, to, message.borrow()),
         _ => 0,
     }));
     let largest = sizes.iter().copied().max().unwrap_or(0);
@@ -148,7 +148,7 @@ mod tests {
             [("a", 1), ("b", 0), ("a", 0), ("c", 1), ("b", 0)]
                 .into_iter()
                 .map(|(channel, partition)| {
-                    let address = Address { topic: topic.clone(), partition, key: String::new() };
+                    let address = Address { topic: topic.clone(), partition, key: None };
                     (Message { channel: channel.into(), ..Message::default() }, Ok(address))
                 })
                 .unzip();

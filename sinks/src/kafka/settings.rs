@@ -21,6 +21,22 @@ pub struct Settings {
     pub properties: BTreeMap<String, String>,
     /// The topic in which [`TransactionalKafka`](super::TransactionalKafka) stores its cursors.
     pub cursor_topic: String,
+    /// How to create a topic that is missing. With `None`, that is left to the brokers.
+    pub create_topics: Option<NewTopics>,
+    /// Whether the delete of a captured row is sent as a tombstone.
+    pub tombstones: bool,
+}
+
+/// The topics that the sink creates.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NewTopics {
+    /// The default is the broker's `num.partitions`.
+    pub partitions: Option<i32>,
+    /// The default is the broker's `default.replication.factor`.
+    pub replicas: Option<i32>,
+    /// Topic settings, such as `cleanup.policy`.
+    pub config: BTreeMap<String, String>,
 }
 
 impl Settings {
@@ -33,6 +49,8 @@ impl Settings {
             format: Format::Raw,
             properties: BTreeMap::new(),
             cursor_topic: "pgcourier-cursors".into(),
+            create_topics: None,
+            tombstones: false,
         }
     }
 }

@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 pub(super) const NAME_RULE: &str =
     "a topic is 1 to 249 letters, digits, dots, _ and -, and does not start with __";
 
@@ -35,7 +37,7 @@ pub(super) struct Topic {
 pub(super) struct Address {
     pub(super) topic: Arc<Topic>,
     pub(super) partition: usize,
-    pub(super) key: String,
+    pub(super) key: Option<Bytes>,
 }
 
 impl Topic {

@@ -25,7 +25,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::cluster::{Cluster, Linger};
 use super::cursors::{Encoded, Found, LoweredLimit, Reader, Writer};
 use super::producer::Producer;
-use super::reports::{PendingReports, UNCONFIRMED};
+use super::reports::{PendingReports, UNCONFIRMED, merge_by_message};
 use super::routing::{by_partition, route};
 use super::settings::Settings;
 use super::topics::Address;
@@ -184,10 +184,10 @@ impl KafkaClaim {
     ) -> Result<Outcome, Failure> {
         let producer = &self.epoch.producer;
         let mut pending = PendingReports::with_capacity(messages.len() + 1);
-        let (mut sizes, mut outcome) = (vec![0; messages.len()], Outcome::default());
+        let (mut sizes, mut outcome) = (vec![None; messages.len()], Outcome::default());
         for index in order {
             match producer.enqueue(&addresses[index], &messages[index], index, &mut pending) {
-                Ok(Ok(size)) => sizes[index] = size,
+                Ok(Ok(size)) => sizes[index] = Some(size),
                 Ok(Err(code)) => outcome.error = Some(code),
                 Err(rejection) => outcome.rejected.push((index, rejection)),
             }
@@ -197,19 +197,23 @@ impl KafkaClaim {
                 self.cursors.enqueue_if_single(producer, cursor, messages.len(), &mut pending);
             outcome.cursor = queued.err().map(Err);
         }
-        for (index, result) in producer.collect(pending).await? {
+        for (index, result) in merge_by_message(producer.collect(pending).await?, messages.len()) {
             match (addresses.get(index), result) {
                 (None, written) => outcome.cursor = Some(written),
                 (Some(_), Ok(_)) => {}
-                (Some(to), Err(code)) => match producer.classify_error(to, sizes[index], code) {
-                    Some(rejection) => outcome.rejected.push((index, rejection)),
-                    // One failed record makes librdkafka purge its queue, and the purged records
-                    // are reported first. Prefer the error that caused the purge.
-                    None if outcome.error.is_none_or(|first| first == Code::PurgeQueue) => {
-                        outcome.error = Some(code)
+                // Its tombstone could not be queued, which is in `outcome` already.
+                (Some(_), Err(_)) if sizes[index].is_none() => {}
+                (Some(to), Err(code)) => {
+                    match producer.classify_error(to, sizes[index].unwrap_or_default(), code) {
+                        Some(rejection) => outcome.rejected.push((index, rejection)),
+                        // One failed record makes librdkafka purge its queue, and the purged records
+                        // are reported first. Prefer the error that caused the purge.
+                        None if outcome.error.is_none_or(|first| first == Code::PurgeQueue) => {
+                            outcome.error = Some(code)
+                        }
+                        None => {}
                     }
-                    None => {}
-                },
+                }
             }
         }
         if let (Some(cursor), None, None) = (cursor, outcome.cursor, outcome.error)

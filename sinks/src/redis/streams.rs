@@ -82,6 +82,11 @@ impl Streams {
     }
 }
 
+/// Whether an entry has the message's headers as fields beside its body.
+fn has_fields(format: Format) -> bool {
+    matches!(format, Format::Raw | Format::Debezium)
+}
+
 /// The `{…}` that decides a key's cluster slot, braces included.
 fn hash_tag(key: &str) -> Option<&str> {
     let tag = &key[key.find('{')?..];
@@ -173,18 +178,25 @@ impl StreamsClaim {
         routes.check_size(body)?;
         routes.check_size(key.as_bytes())?;
         call.key(&key).arg(&body[..]);
-        if *format == Format::Raw {
+        if has_fields(*format) {
             if message.headers.len() > MAX_HEADERS {
                 return Err(Rejection::permanent(format!("more than {MAX_HEADERS} headers")));
             }
+            let key = message.record().and_then(|record| record.key.as_ref());
             let mut fields = Vec::new();
             headers::for_each(
                 *format,
                 message,
-                |name| headers::escape_reserved(name, name == "message"),
-                |name, value| fields.extend([name.to_owned(), value.to_owned()]),
+                |name| {
+                    headers::escape_reserved(
+                        name,
+                        name == "message" || (name == "key" && key.is_some()),
+                    )
+                },
+                |name, value| fields.extend([name, value].map(Vec::from)),
             );
-            fields.iter().try_for_each(|field| routes.check_size(field.as_bytes()))?;
+            fields.extend(key.into_iter().flat_map(|key| [b"key".to_vec(), key.to_vec()]));
+            fields.iter().try_for_each(|field| routes.check_size(field))?;
             call.arg(fields.len()).arg(fields);
         }
         Ok(())
@@ -202,7 +214,7 @@ impl StreamsClaim {
         };
         let mut call = COMMIT.key(&self.cursor_key);
         call.arg(self.term).arg(serial).arg(strategy).arg(threshold);
-        call.arg(self.deployment.settings.format == Format::Raw);
+        call.arg(has_fields(self.deployment.settings.format));
         call
     }
 

@@ -1,21 +1,19 @@
 //! The file's text, and the excerpt of it that an error shows, with any secret hidden.
 
-use std::io::Read;
 use std::path::Path;
 
 use toml::de::DeTable;
 
 use crate::config::error::ConfigError;
-use crate::config::text::decode_text;
-
-const MAX_FILE: u64 = 1 << 20;
+use crate::config::text::{decode_text, read_bounded};
 
 /// Keys whose values are never secret. The value of any other key is hidden, so that a misspelt
 /// `password` is hidden too.
 const HARMLESS: &str = "type topic record_key format start on_reject channels exclude types mode \
     layout poll_interval batch_size notify lease drain_timeout keep max idempotency idle_channels \
     dead_letters schema shards migrate max_connections max_payload rotate_epoch_on_failover \
-    exactly_once cursor_topic cluster max_len max_age duplicate_window listen subjects";
+    exactly_once cursor_topic cluster max_len max_age duplicate_window listen subjects tables except \
+    via backfill outbox include store topic_prefix converter key_converter tombstones";
 
 /// The default is an empty file.
 #[derive(Default)]
@@ -29,16 +27,12 @@ impl Document {
         let unusable = |cause: String, hint| {
             ConfigError::new(format!("cannot read {}: {cause}", path.display()), hint)
         };
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
-            .map_err(|error| unusable(error.to_string(), "check --config and PGCOURIER_CONFIG"))?;
-        if bytes.len() as u64 > MAX_FILE {
-            return Err(unusable(
-                "it is over 1 MiB".into(),
-                "check that this is the configuration file",
-            ));
-        }
+        let bytes = std::fs::File::open(path)
+            .and_then(read_bounded)
+            .map_err(|error| unusable(error.to_string(), "check --config and PGCOURIER_CONFIG"))?
+            .ok_or_else(|| {
+                unusable("it is over 1 MiB".into(), "check that this is the configuration file")
+            })?;
         let text = decode_text(&bytes).map_err(|cause| unusable(cause, "save it as UTF-8"))?;
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { path: path.display().to_string(), text })

@@ -3,6 +3,7 @@
 //! It refuses what the data cannot hold: bad TOML, unknown keys, unset variables and values of the
 //! wrong type. Ranges and names are checked afterwards, on the data.
 
+mod captures;
 mod document;
 mod section;
 mod sinks;

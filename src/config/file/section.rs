@@ -12,11 +12,13 @@ pub(super) struct Section<'a> {
     asked: Vec<&'a str>,
     /// How to write the header of a table within this one, for hints. `None` means by its key.
     example: Option<&'static str>,
+    /// Whether this is a `[sinks.NAME]` or a `[captures.NAME]`, or is inside one.
+    is_in_section: bool,
 }
 
 impl<'a> Section<'a> {
     pub(super) fn root(entries: &'a DeTable<'a>) -> Self {
-        Self { entries: Some(entries), asked: Vec::new(), example: None }
+        Self { entries: Some(entries), asked: Vec::new(), example: None, is_in_section: false }
     }
 
     fn value(&self, key: &str) -> Option<&'a DeValue<'a>> {
@@ -90,16 +92,24 @@ impl<'a> Section<'a> {
         read: impl FnOnce(&mut Self) -> Result<T, ConfigError>,
     ) -> Result<T, ConfigError> {
         self.asked.push(key);
-        let example = self.example.or((key == "sinks").then_some("sinks.NAME"));
+        let example = self.example.or(match key {
+            "sinks" => Some("sinks.NAME"),
+            "captures" => Some("captures.NAME"),
+            _ => None,
+        });
         let entries = match self.value(key) {
             Some(DeValue::Table(entries)) => Some(entries),
             Some(_) => {
-                let hint = format!("write [{}] with its keys below", example.unwrap_or(key));
+                let hint = match self.is_in_section {
+                    true => format!("write {key} = {{ name = \"value\" }}"),
+                    false => format!("write [{}] with its keys below", example.unwrap_or(key)),
+                };
                 return Err(ConfigError::at(key, "not a table", hint));
             }
             None => None,
         };
-        let mut table = Self { entries, asked: Vec::new(), example };
+        let mut table =
+            Self { entries, asked: Vec::new(), example, is_in_section: self.example.is_some() };
         let value = read(&mut table).and_then(|value| table.finish().map(|()| value));
         value.map_err(|error| error.under(key))
     }

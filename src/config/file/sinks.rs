@@ -6,10 +6,11 @@ use super::section::Section;
 use crate::config::error::ConfigError;
 use crate::config::secret::Secret;
 use crate::config::sinks::brokers::{
-    JetStream, Kafka, Nats, NewStream, Redis, RedisStreams, Stdout, Tls,
+    JetStream, Kafka, Nats, NewStream, NewTopics, Redis, RedisStreams, Stdout, Tls,
 };
 use crate::config::sinks::custom::Custom;
 use crate::config::sinks::custom_types::CustomTypes;
+use crate::config::sinks::debezium::{Converter, Debezium, SchemaRegistry};
 use crate::config::sinks::kind::{FORMATS, SinkKind};
 use crate::config::sinks::sink::{OnReject, SinkConfig, Start};
 use crate::config::suggest::{closest, unknown_key};
@@ -41,6 +42,9 @@ fn sink(
     sink.add_headers = table.optional("add_headers")?.unwrap_or_default();
     sink.start = start(table)?;
     sink.on_reject = table.choice("on_reject", OnReject::NAMES)?;
+    if !matches!(sink.kind, SinkKind::Custom(_)) {
+        sink.debezium = debezium(table)?;
+    }
     match &mut sink.kind {
         SinkKind::Custom(custom) => custom.settings = remaining_keys(table)?,
         SinkKind::Kafka(_) => {
@@ -164,5 +168,43 @@ fn kafka(table: &mut Section<'_>) -> Result<Kafka, ConfigError> {
         properties: table.optional("properties")?.unwrap_or_default(),
         cursor_topic: table.optional("cursor_topic")?,
         exactly_once: table.optional("exactly_once")?,
+        create_topics: new_topics(table)?,
+        tombstones: table.optional("tombstones")?.unwrap_or_default(),
+    })
+}
+
+/// `true` asks for the broker's defaults.
+fn new_topics(table: &mut Section<'_>) -> Result<Option<NewTopics>, ConfigError> {
+    if !table.has("create_topics") || table.peek::<bool>("create_topics").is_some() {
+        return Ok(table.optional("create_topics")?.unwrap_or(false).then(NewTopics::default));
+    }
+    table.table("create_topics", |table| {
+        Ok(Some(NewTopics {
+            partitions: table.number("partitions", i32::MAX)?,
+            replicas: table.number("replicas", i32::MAX)?,
+            config: table.optional("config")?.unwrap_or_default(),
+        }))
+    })
+}
+
+fn debezium(table: &mut Section<'_>) -> Result<Debezium, ConfigError> {
+    let has_registry = table.has("schema_registry");
+    let registry = |table: &mut Section<'_>| {
+        if !has_registry {
+            return Ok(None);
+        }
+        Ok(Some(SchemaRegistry {
+            url: table.required("url")?,
+            username: table.optional("username")?,
+            password: table.optional("password")?,
+            ca_file: table.optional("ca_file")?,
+        }))
+    };
+    Ok(Debezium {
+        topic_prefix: table.optional("topic_prefix")?,
+        converter: table.choice("converter", Converter::NAMES)?,
+        key_converter: table.choice("key_converter", Converter::NAMES)?,
+        schema_registry: table.table("schema_registry", registry)?,
+        options: table.optional("debezium")?.unwrap_or_default(),
     })
 }

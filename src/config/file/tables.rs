@@ -2,8 +2,8 @@
 
 use super::document::Document;
 use super::section::Section;
-use super::sinks;
 use super::value::Size;
+use super::{captures, sinks};
 use crate::config::database::Database;
 use crate::config::error::ConfigError;
 use crate::config::http::Http;
@@ -24,6 +24,8 @@ pub(crate) enum Needs {
     Everything,
     /// Only the address of the primary.
     Primary,
+    /// That, and the captures with their keys.
+    PrimaryAndCaptures,
     /// None, because the caller connects to nothing.
     NoSecrets,
 }
@@ -45,6 +47,12 @@ pub(crate) fn read(
         custom_types: custom_types.clone(),
         ..Config::default()
     };
+    match needs {
+        Needs::Everything | Needs::PrimaryAndCaptures => {
+            config.captures = root.table("captures", captures::read)?
+        }
+        Needs::Primary | Needs::NoSecrets => root.ignore("captures"),
+    }
     if needs == Needs::Everything {
         config.http = root.table("http", http)?;
         config.telemetry = root.table("telemetry", telemetry)?;
@@ -72,7 +80,8 @@ fn database(
         Ok(table.optional::<Secret>(key)?.filter(|url| !url.expose().is_empty()))
     };
     database.direct_url = address("direct_url", needs != Needs::NoSecrets)?;
-    let needs_url = needs == Needs::Primary && database.direct_url.is_none();
+    let needs_url = matches!(needs, Needs::Primary | Needs::PrimaryAndCaptures)
+        && database.direct_url.is_none();
     database.url = address("url", needs_url || needs == Needs::Everything)?;
     // The replicas are standbys of the file's database, not of the one that overrides it.
     let is_overridden = address_given && (table.has("url") || table.has("direct_url"));

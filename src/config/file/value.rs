@@ -98,7 +98,7 @@ impl<T: Setting> Setting for Vec<T> {
 
 /// TOML reads an unquoted `compression.type` as a table within a table. This joins the parts into
 /// one name again.
-impl Setting for BTreeMap<String, Secret> {
+impl<T: Setting> Setting for BTreeMap<String, T> {
     fn read(value: &DeValue<'_>) -> Result<Self, Problem> {
         let table =
             value.as_table().ok_or_else(|| problem("not a table", "write { name = \"value\" }"))?;
@@ -111,7 +111,7 @@ impl Setting for BTreeMap<String, Secret> {
                         .map(|(inner, text)| (format!("{name}.{inner}"), text)),
                 );
             } else {
-                pairs.insert(name.to_string(), Secret::read(value)?);
+                pairs.insert(name.to_string(), T::read(value)?);
             }
         }
         Ok(pairs)

@@ -200,11 +200,43 @@ pub struct Kafka {
     pub cursor_topic: Option<String>,
     /// Passed to librdkafka. Those that the delivery guarantees depend on are refused.
     pub properties: BTreeMap<String, Secret>,
+    /// How to create a topic that is missing. With `None`, that is left to the brokers.
+    pub create_topics: Option<NewTopics>,
+    /// Whether the delete of a captured row is sent as a tombstone, in a format other than Debezium's.
+    pub tombstones: bool,
+}
+
+/// The Kafka topics that a sink creates.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct NewTopics {
+    /// 1 to 100,000. The default is the broker's.
+    pub partitions: Option<i32>,
+    /// 1 to 100. The default is the broker's.
+    pub replicas: Option<i32>,
+    /// Topic settings, such as `cleanup.policy`.
+    pub config: BTreeMap<String, String>,
 }
 
 impl Kafka {
     /// The defaults, with these brokers.
     pub fn new(brokers: impl IntoIterator<Item = impl Into<Secret>>) -> Self {
         Self { brokers: brokers.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        if self.tombstones && self.format == Some(Format::Debezium) {
+            let hint = "remove it; that format sends a tombstone after each delete";
+            return Err(ConfigError::at("tombstones", "this is not for Debezium's format", hint));
+        }
+        let Some(NewTopics { partitions, replicas, .. }) = self.create_topics else {
+            return Ok(());
+        };
+        let checked = check_number("partitions", partitions, 1..=100_000).and(check_number(
+            "replicas",
+            replicas,
+            1..=100,
+        ));
+        checked.map_err(|error| error.under("create_topics"))
     }
 }

@@ -7,8 +7,12 @@ use super::custom::Custom;
 use crate::config::error::ConfigError;
 
 /// The values of `format`.
-pub(crate) const FORMATS: &[(&str, Format)] =
-    &[("envelope", Format::Envelope), ("raw", Format::Raw), ("cloudevents", Format::CloudEvents)];
+pub(crate) const FORMATS: &[(&str, Format)] = &[
+    ("envelope", Format::Envelope),
+    ("raw", Format::Raw),
+    ("cloudevents", Format::CloudEvents),
+    ("debezium", Format::Debezium),
+];
 
 /// A sink's `type`, with the settings that only this type has.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,13 +51,27 @@ impl SinkKind {
         }
     }
 
+    /// The `format` and the `topic` of a built-in sink, where it sets them.
+    pub(crate) fn format_and_topic(&self) -> (Option<Format>, Option<&str>) {
+        match self {
+            Self::RedisPubSub(Redis { format, topic, .. })
+            | Self::RedisStreams(RedisStreams { redis: Redis { format, topic, .. }, .. })
+            | Self::Nats(Nats { format, topic, .. })
+            | Self::JetStream(JetStream { nats: Nats { format, topic, .. }, .. })
+            | Self::Kafka(Kafka { format, topic, .. }) => (*format, topic.as_deref()),
+            Self::Stdout(stdout) => (stdout.format, None),
+            Self::Custom(_) => (None, None),
+        }
+    }
+
     pub(super) fn check(&self) -> Result<(), ConfigError> {
         match self {
             Self::RedisPubSub(redis) => redis.check(),
             Self::RedisStreams(streams) => streams.check(),
             Self::JetStream(jetstream) => jetstream.check(),
             Self::Custom(custom) => custom.check(),
-            Self::Stdout(_) | Self::Nats(_) | Self::Kafka(_) => Ok(()),
+            Self::Kafka(kafka) => kafka.check(),
+            Self::Stdout(_) | Self::Nats(_) => Ok(()),
         }
     }
 }

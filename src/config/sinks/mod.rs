@@ -7,6 +7,7 @@
 pub(super) mod brokers;
 pub(super) mod custom;
 pub(super) mod custom_types;
+pub(super) mod debezium;
 pub(super) mod destination;
 pub(super) mod kind;
 pub(super) mod sink;

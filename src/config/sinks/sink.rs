@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use pgcourier_sinks::Format;
 
+use super::debezium::Debezium;
 use super::kind::SinkKind;
 use crate::config::error::ConfigError;
+use crate::config::range::check_name;
 use crate::config::secret::Secret;
 use crate::config::suggest::name_of;
 
@@ -35,6 +38,8 @@ pub struct SinkConfig {
     pub start: Start,
     /// What happens when the destination rejects a message. The default is [`OnReject::Hold`].
     pub on_reject: Option<OnReject>,
+    /// The settings that go with Debezium's format.
+    pub debezium: Debezium,
     /// The name that was derived from a `--sink` URL.
     pub(super) url_name: Option<String>,
     pub(crate) spelling: Spelling,
@@ -107,6 +112,7 @@ impl SinkConfig {
             add_headers: BTreeMap::new(),
             start: Start::default(),
             on_reject: None,
+            debezium: Debezium::default(),
             url_name: None,
             spelling: Spelling::default(),
         }
@@ -146,17 +152,20 @@ impl SinkConfig {
 
     pub(in crate::config) fn check(&self) -> Result<(), ConfigError> {
         // The name becomes part of Kafka transactional ids and Redis keys.
-        let is_usable = (1..=64).contains(&self.name.len())
-            && self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-        if !is_usable && !self.is_ephemeral() {
-            let hint = "use 1 to 64 letters, digits, _ and -";
-            return Err(self.attribute(ConfigError::new("not a usable name", hint)));
+        if !self.is_ephemeral() {
+            check_name(&self.name).map_err(|error| self.attribute(error))?;
         }
         self.check_settings().map_err(|error| self.attribute(error))
     }
 
     fn check_settings(&self) -> Result<(), ConfigError> {
         self.kind.check()?;
+        match self.kind.format_and_topic() {
+            (Some(Format::Debezium), topic) => {
+                self.debezium.check(topic.is_none() && !matches!(self.kind, SinkKind::Stdout(_)))?
+            }
+            _ => self.debezium.check_unused()?,
+        }
         for (key, patterns) in [("channels", &self.channels), ("types", &self.types)] {
             if patterns.as_ref().is_some_and(|patterns| patterns.iter().all(String::is_empty)) {
                 let hint = "remove it to select everything";

@@ -163,6 +163,7 @@ fn context(session: &Arc<Session>, drain: &CancellationToken, meters: Meters) ->
     let mut settings = SinkConfig::new("simulated", config::SinkKind::Stdout(Default::default()));
     settings.match_headers.insert(SELECTED.into(), "".into());
     let built = BuiltSink {
+        encoder: None,
         route: Route::new(&settings),
         name: settings.name,
         ephemeral: false,

@@ -48,6 +48,7 @@ const MIGRATIONS: &[Migration] = &[
     Migration { file: embed!("0021_replay"), oldest_relay: 1 },
     Migration { file: embed!("0022_health"), oldest_relay: 1 },
     Migration { file: embed!("0023_capture"), oldest_relay: 1 },
+    Migration { file: embed!("0024_capture_sections"), oldest_relay: 1 },
 ];
 
 /// The current functions and views. A file comes after those that its views and its `LANGUAGE sql`
@@ -67,6 +68,9 @@ const DEFINITIONS: &[File] = &[
     embed!("definitions/maintenance"),
     embed!("definitions/capture_catalog"),
     embed!("definitions/capture_values"),
+    embed!("definitions/capture_privacy"),
+    embed!("definitions/capture_types"),
+    embed!("definitions/capture_notes"),
     embed!("definitions/capture"),
     embed!("definitions/capture_trigger"),
     embed!("definitions/capture_append"),

@@ -29,7 +29,7 @@ pub(crate) struct Range<'a> {
     id: RangeId,
     layout: &'a Layout,
     clauses: String,
-    /// `txid` and `time`.
+    /// `txid` and `time`, and for a logical capture `lsn`.
     pub(crate) source: Value,
 }
 
@@ -62,6 +62,14 @@ pub(crate) async fn begin(client: &Client, capture: &str) -> Result<Vec<RangeId>
         .await?;
     let ranges = client.query("SELECT @schema@.begin_backfill($1)", &[&capture]).await?;
     Ok(ranges.iter().map(|row| row.get(0)).collect())
+}
+
+/// Lets others backfill the capture again, while this session goes on.
+pub(crate) async fn end(client: &Client, capture: &str) -> Result<()> {
+    client
+        .query("SELECT pg_advisory_unlock(@schema@.lock_key('backfill ' || $1))", &[&capture])
+        .await
+        .map(drop)
 }
 
 /// Prepares a connection from the pool for the functions below.

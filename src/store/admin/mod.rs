@@ -14,5 +14,6 @@ pub(crate) mod identity;
 pub(crate) mod partitions;
 pub(crate) mod publish;
 pub(crate) mod replays;
+pub(crate) mod sections;
 pub(crate) mod shards;
 pub(crate) mod sinks;

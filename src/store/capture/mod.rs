@@ -4,3 +4,4 @@ pub(crate) mod built;
 pub(crate) mod bulk;
 pub(crate) mod checks;
 pub(crate) mod slot;
+pub(crate) mod types;

@@ -18,6 +18,8 @@ pub(crate) const TEXT_FORMATS: &str = "
 
 /// The prefix of the WAL message that a backfill waits for the slot's reader to pass.
 pub(crate) const WATERMARK: &str = "pgcourier watermark";
+/// The prefix of the WAL message with which `change_capture` names a table whose column options have changed.
+pub(crate) const COLUMNS_CHANGED: &str = "pgcourier columns";
 
 /// Whether the server could count our walsender as a synchronous standby. If it did, every commit in
 /// the cluster would wait for the relay.
@@ -81,6 +83,11 @@ pub(crate) struct Relation {
 }
 
 impl Relation {
+    /// The same columns, to be described as they are after the transaction `xid`.
+    pub(crate) fn seen_in(&self, xid: Option<u32>) -> Self {
+        Self { xid: xid.map(Into::into), ..self.clone() }
+    }
+
     pub(crate) fn new(oid: u32, xid: Option<u32>, columns: &[Column<'_>]) -> Self {
         Self {
             oid,

@@ -31,6 +31,7 @@ impl Status {
             .chain(sinks)
             .chain(losses)
             .chain(captures)
+            .chain(self.capture_sections.iter().flat_map(|section| section.problems.clone()))
             .chain(self.maintenance.problems())
             .chain(self.publications.iter().map(|name| publications::problem(schema, name)))
             .chain(transactions)

@@ -11,12 +11,27 @@ impl Capture {
         let backfill =
             format!("pgcourier capture add {table}{outbox} --via {} --backfill", self.via);
         let remove = format!("pgcourier capture remove {}", shell_quote(&self.name));
-        let excluded = self.exclude.iter().map(|name| format!(" --exclude {}", shell_quote(name)));
-        let named = self.columns.iter().map(|role| format!(" --column {}", shell_quote(role)));
-        let add_again = format!(
-            "to set it up again, run: {remove} and then: {backfill}{}",
-            String::from_iter(excluded.chain(named))
-        );
+        let options = [
+            ("exclude", &self.exclude),
+            ("column", &self.columns),
+            ("include", &self.include),
+            ("mask", &self.masks),
+            ("header", &self.headers),
+        ];
+        let options = options.iter().flat_map(|(name, values)| {
+            values.iter().map(move |it| format!(" --{name} {}", shell_quote(it)))
+        });
+        let key = if self.has_mask_key { " --mask-key KEY" } else { "" };
+        let add_again = match &self.section {
+            Some(section) => format!(
+                "to set it up again, run: {remove} and, once a relay has applied [captures.{section}] again and \
+                 unless that has backfill = true: {backfill}"
+            ),
+            None => format!(
+                "to set it up again, run: {remove} and then: {backfill}{}{key}",
+                String::from_iter(options)
+            ),
+        };
         let publish_again = format!("to publish the table's current rows, run: {backfill}");
         let (problem, fix) = match (self.state.as_str(), &self.last_error) {
             ("lost", _) => {
@@ -80,6 +95,10 @@ impl Capture {
             (_, Some(error)) => (
                 format!("is failing: {error}"),
                 "fix the cause, and the capture resumes automatically".into(),
+            ),
+            ("backfilling", _) if self.section.is_some() => (
+                format!("has an unfinished backfill ({} so far)", counted(self.backfilled, "row")),
+                format!("a relay with its section runs that; if it gets no further, see the relay's log, or run: {backfill}"),
             ),
             ("backfilling", _) => (
                 format!("has an unfinished backfill ({} so far)", counted(self.backfilled, "row")),

@@ -17,6 +17,8 @@ pub(crate) struct Status {
     pub(crate) sinks: Vec<Sink>,
     pub(crate) open_transactions: Vec<OpenTransaction>,
     pub(crate) captures: Vec<Capture>,
+    #[serde(default)]
+    pub(crate) capture_sections: Vec<CaptureSection>,
     /// `None` until a relay or `migrate` has used a database that was made from a dump of only the schema.
     pub(crate) installation: Option<Identity>,
     #[serde(default)]
@@ -115,10 +117,26 @@ pub(crate) struct Capture {
     pub(super) gap_cause: Option<String>,
     /// The tables that hold some of its rows and are not captured.
     pub(super) bypassing: Vec<String>,
+    pub(super) include: Vec<String>,
+    /// Its `--mask` options, each as `COLUMN=HOW`.
+    pub(super) masks: Vec<String>,
+    /// An outbox's `--header` options, each as `HEADER=COLUMN`.
+    pub(super) headers: Vec<String>,
+    /// Whether it hashes with a key that it was given.
+    pub(super) has_mask_key: bool,
+    /// The `[captures.NAME]` that declares it.
+    pub(crate) section: Option<String>,
+}
+
+/// A `[captures.NAME]`, and what could not be applied of it.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct CaptureSection {
+    name: String,
+    pub(super) problems: Vec<Problem>,
 }
 
 /// Something that needs attention, and how to fix it.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Problem {
     pub(crate) kind: Kind,
     pub(crate) problem: String,

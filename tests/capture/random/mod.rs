@@ -4,7 +4,7 @@
 //! `PGCOURIER_TEST_SEED` chooses another seed.
 
 mod table;
-mod types;
+pub mod types;
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -1,5 +1,9 @@
 //! `pgcourier doctor`. It changes nothing, in the database or a broker.
 
+mod captures;
+#[cfg(feature = "kafka")]
+mod topics;
+
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -76,13 +80,14 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
         database(&config, &mut found),
         futures_util::future::join_all(sinks.iter().map(reach))
     );
-    checked?;
-    for (sink, result) in sinks.iter().zip(reached) {
-        found.add(
-            &format!("sink {}", sink.name),
-            result,
-            "check that the broker is running, and check the sink's address, credentials and TLS files",
-        );
+    #[cfg_attr(not(feature = "kafka"), allow(unused_variables))]
+    let sources = checked?;
+    for (index, result) in reached.into_iter().enumerate() {
+        let fix = "check that the broker is running, and check the sink's address, credentials and TLS files";
+        if found.add(&format!("sink {}", sinks[index].name), result, fix) {
+            #[cfg(feature = "kafka")]
+            topics::check(&config.sinks[index], &sinks[index], &sources, &mut found).await?;
+        }
     }
     if options.form.json {
         print_json(&found.0)?;
@@ -98,14 +103,14 @@ pub(super) async fn run(loader: Loader, options: Options) -> Result<()> {
 }
 
 async fn reach(sink: &BuiltSink) -> Result<String> {
-    match tokio::time::timeout(TIMEOUT, sink.destination.check()).await {
+    match tokio::time::timeout(TIMEOUT, sink.check()).await {
         Ok(checked) => Ok(checked.map(|()| "reachable".into())?),
         Err(_) => bail!("no answer in {TIMEOUT:?}"),
     }
 }
 
-/// Stops at the first failure that later checks depend on.
-async fn database(config: &Config, found: &mut Findings) -> Result<()> {
+/// Stops at the first failure that later checks depend on. Returns what is captured, or would be.
+async fn database(config: &Config, found: &mut Findings) -> Result<Vec<captures::Source>> {
     let (connector, client) = match Connector::find_primary(
         &config.database.target()?,
         &config.database.schema,
@@ -119,7 +124,7 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
                     Err(error),
                     "check the address and the password; any connection string that works in psql works here",
                 );
-            return Ok(());
+            return Ok(Vec::new());
         }
     };
     found.add("connection", queries::describe_connection(&client).await, "");
@@ -142,7 +147,7 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         for name in publications::of_all_tables(&client).await? {
             found.warn_of(publications::problem(client.schema.name(), &name));
         }
-        return Ok(());
+        return captures::check(config, &client, false, found).await;
     }
     let grant =
         format!("have the schema's owner run: {}", queries::statement_to_allow_relay(&client));
@@ -155,8 +160,9 @@ async fn database(config: &Config, found: &mut Findings) -> Result<()> {
         let fix = "run pgcourier migrate; if that does not help, restore the schema";
         found.add("publishing", queries::describe_epochs(&client).await, fix);
         health(config, &client, found).await?;
+        return captures::check(config, &client, true, found).await;
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 /// What `status` knows, and whether this configuration's sinks fit in the lock table.

@@ -1,0 +1,39 @@
+//! Which topics a cluster has, for `doctor`.
+
+use std::collections::HashSet;
+
+use rdkafka::admin::ResourceSpecifier;
+
+use super::admin::{Admin, setting};
+use super::cluster::Cluster;
+use super::producer::METADATA_TIMEOUT;
+use super::settings::Settings;
+use super::topics;
+use crate::Failure;
+
+/// A cluster's topics.
+pub struct TopicList {
+    /// Those that the user may see.
+    pub names: HashSet<String>,
+    /// Whether the brokers would create a missing one for this sink. `None` if they do not say.
+    pub auto_creates: Option<bool>,
+}
+
+impl TopicList {
+    /// Asking for all topics creates none, as asking for one by its name could.
+    pub async fn fetch(settings: Settings) -> Result<Self, Failure> {
+        let cluster = Cluster::new(settings).map_err(Failure::unavailable)?;
+        let admin = Admin::new(&cluster.config()).map_err(|cause| cluster.failure(cause))?;
+        let names = admin.topics().await.map_err(|cause| cluster.failure(cause))?;
+        let broker = admin.any_broker().await.map_err(|cause| cluster.failure(cause))?;
+        let all = admin.settings(ResourceSpecifier::Broker(broker), METADATA_TIMEOUT).await;
+        let is_on = all.and_then(|all| setting(&all, "auto.create.topics.enable"));
+        let auto_creates = cluster.lookups.directory().auto_creates.or(is_on);
+        Ok(Self { names: names.into_keys().collect(), auto_creates })
+    }
+
+    /// Whether Kafka allows a topic of this name.
+    pub fn is_legal(name: &str) -> bool {
+        topics::is_legal(name)
+    }
+}
