@@ -1,5 +1,5 @@
 -- Captures that the configuration declares, and the keys of masked columns.
--- Definitions: c2ae6745e357bad9daef54c944554050dd751249e8ba76cbe8c3c476728b515e
+-- Definitions: 967a5656b4ad263ad28ba681fac11d94fd523dfaebbb2197233324e7dd12a7b2
 
 CREATE TABLE @schema@.capture_sections (
     name         text COLLATE "C" PRIMARY KEY,

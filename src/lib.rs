@@ -20,6 +20,7 @@
 //! | `http` | probes, metrics, the API and the console |
 //! | [`channels`] | the SQL functions as typed calls, and subscriptions; re-exports `pgcourier-client` |
 //! | `delivery` | each shard's pipeline: filter, hold, transform, encode, write, checkpoint |
+//! | `debezium` | the encode step for Debezium's format, and translating its connector's configuration |
 //! | `feed`, `leadership` | reading new messages by polling or from the WAL; choosing each shard's leader |
 //! | `maintenance`, `timers`, `capture` | retention; expiry and scheduled messages; tables captured from the WAL |
 //! | `source` | one trait over pgcourier's stream and Centrifugo's table |

@@ -240,6 +240,7 @@ CREATE OR REPLACE FUNCTION @schema@.capture(
     relation regclass, exclude text[] DEFAULT NULL, include text[] DEFAULT NULL, mask jsonb DEFAULT NULL, mask_key text DEFAULT NULL,
     outbox boolean DEFAULT false, columns jsonb DEFAULT NULL, headers jsonb DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
 DECLARE
     c    @schema@.captures;
     spec jsonb;

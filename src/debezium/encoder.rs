@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -33,6 +34,8 @@ const MAX_VERSIONS: usize = 16;
 const OUTBOX_LASTS: Duration = Duration::from_secs(10);
 /// About how many bytes an envelope has beyond those of the change's payload.
 const ENVELOPE_BYTES: usize = 400;
+/// The growth that is assumed until a batch has been encoded: that of a wide table with its schema.
+const FIRST_GROWTH: usize = 16 << 10;
 
 /// Why a message was not encoded.
 pub(super) enum Unsent {
@@ -66,6 +69,8 @@ pub(crate) struct Encoder {
     /// By capture, and then by the version's id.
     tables: Mutex<HashMap<String, HashMap<i64, Arc<Table>>>>,
     outbox: Mutex<Option<(Instant, Arc<Outbox>)>>,
+    /// By how much the bodies of the last batch were larger than their payloads, on average.
+    growth: AtomicUsize,
 }
 
 impl Encoder {
@@ -104,6 +109,7 @@ impl Encoder {
             catalog: Catalog::default(),
             tables: Mutex::default(),
             outbox: Mutex::default(),
+            growth: FIRST_GROWTH.into(),
         })
     }
 
@@ -195,7 +201,7 @@ impl Encoder {
                 now,
             },
         );
-        let size = message.payload.as_ref().map_or(0, |payload| payload.bytes().len());
+        let size = payload_size(message);
         let body = serializers.value.serialize(&topic, &value, size + ENVELOPE_BYTES).await?;
         let is_followed_by_tombstone = change.op == "d" && options.sends_tombstones;
         let record = Record {
@@ -279,10 +285,11 @@ impl Step for Encoder {
         messages: &mut [Message],
         results: &mut Vec<Result<(), Rejection>>,
     ) -> Result<(), Failure> {
-        let now = Timestamp::now();
-        for message in messages {
+        let (now, mut added) = (Timestamp::now(), 0);
+        for message in &mut *messages {
             results.push(match self.encode(message, now).await {
                 Ok(encoded) => {
+                    added += encoded.body().len().saturating_sub(payload_size(message));
                     message.encoded = Some(encoded);
                     Ok(())
                 }
@@ -290,6 +297,17 @@ impl Step for Encoder {
                 Err(Unsent::Outage(failure)) => return Err(failure),
             });
         }
+        if let Some(average) = added.checked_div(messages.len()) {
+            self.growth.store(average, Ordering::Relaxed);
+        }
         Ok(())
     }
+
+    fn growth(&self) -> usize {
+        self.growth.load(Ordering::Relaxed)
+    }
+}
+
+fn payload_size(message: &Message) -> usize {
+    message.payload.as_ref().map_or(0, |payload| payload.bytes().len())
 }

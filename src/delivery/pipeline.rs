@@ -24,6 +24,9 @@ use crate::cursor::{Cursor, Seq};
 use crate::feed::{Batch, LargePermit};
 use crate::store::cursors::{Term, TermStart};
 
+/// How many bytes the encoder may add to the messages that one shard sends together.
+const MAX_GROWTH: usize = 1 << 20;
+
 /// The little that a leader carries from one term to the next, so that a message which ended one
 /// term cannot end every later one in the same way.
 #[derive(Default)]
@@ -136,7 +139,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
                 self.run_stages(part, Turn::Feed).await?;
             }
         }
-        self.run_stages(batch, Turn::Feed).await
+        self.run_in_parts(batch, Turn::Feed).await
     }
 
     /// Gives the deferred channels one turn.
@@ -155,7 +158,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
                 self.shard.sink.meters.retries.inc();
             }
             let batch = Batch { messages, large, mode: self.progress.mode(), ..Batch::default() };
-            self.run_stages(batch, turn).await?;
+            self.run_in_parts(batch, turn).await?;
             if has_refused {
                 self.refusals.pause();
             }
@@ -167,6 +170,19 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         }
         self.deferred.turn_ended(began, total);
         Ok(())
+    }
+
+    /// Splits a batch that encoding would make much larger, as with a schema in every record.
+    async fn run_in_parts(&mut self, mut batch: Batch, turn: Turn) -> Result<()> {
+        let encoder = self.shard.sink.encoder.as_ref();
+        let growth = || encoder.map_or(0, |encoder| encoder.growth());
+        while let Some(count) = MAX_GROWTH.checked_div(growth()).map(|count| count.max(1))
+            && count < batch.messages.len()
+        {
+            let messages = batch.messages.drain(..count).collect();
+            self.run_stages(Batch { messages, mode: batch.mode, ..Batch::default() }, turn).await?;
+        }
+        self.run_stages(batch, turn).await
     }
 
     async fn run_stages(&mut self, batch: Batch, turn: Turn) -> Result<()> {

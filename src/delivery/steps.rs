@@ -25,6 +25,11 @@ pub(crate) trait Step: Send + Sync {
         messages: &mut [Message],
         results: &mut Vec<Result<(), Rejection>>,
     ) -> Result<(), Failure>;
+
+    /// About how many bytes it adds to a message. The sink's memory budget does not count those.
+    fn growth(&self) -> usize {
+        0
+    }
 }
 
 /// Calls `step` until every message has a result, and takes out and returns those that it rejects.

@@ -45,7 +45,9 @@ async fn ten_relays_capture_and_backfill_each_table_once(via: &str) {
     }
     assert_eq!(names(&db).await, "billing.invoices public.B public.a");
     assert_eq!(db.value::<i64>("SELECT count(*) FROM courier.stream").await, 1500);
-    assert!(!db.run(&format!("doctor --config {}", db.file(&config))).await.contains("would"));
+    let mut doctor = db.command(&["doctor", "--config", &db.file(&config)]);
+    doctor.exit_code().await;
+    assert!(doctor.output().contains("capture public.a") && !doctor.output().contains("would"));
 }
 
 async fn columns_change_without_a_gap_and_an_older_relay_does_not_change_them_back(via: &str) {

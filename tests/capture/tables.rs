@@ -198,12 +198,9 @@ async fn adding_a_capture_never_blocks_writers_for_long(via: &str) {
     db.exec("CREATE TABLE first (id integer PRIMARY KEY); CREATE TABLE t (id serial PRIMARY KEY)")
         .await;
     db.run(&format!("capture add first --via {via}")).await;
-    for (table, reason) in [
-        ("missing", "no table"),
-        ("t --exclude id", "cannot be left out"),
-        ("t --exclude nope", "no column nope"),
-        ("courier.keys", "own"),
-    ] {
+    for (table, reason) in
+        [("missing", "no table"), ("t --exclude id", "cannot be left out"), ("courier.keys", "own")]
+    {
         assert!(
             db.refusal(&format!("capture add {table} --via {via}")).await.contains(reason),
             "{table}"

@@ -209,7 +209,7 @@ async fn column_types_are_recorded_by_version(via: &str) {
     db.exec("CREATE TABLE t (id integer PRIMARY KEY, v numeric(5, 2))").await;
     db.run(&format!("capture add t --via {via}")).await;
     for (id, change) in
-        ["", "ALTER v TYPE text", "ALTER v TYPE numeric(5, 2) USING 1", "ALTER v SET DEFAULT 1"]
+        ["", "ALTER v TYPE text", "ALTER v TYPE numeric(5, 2) USING 1", "ALTER v SET STATISTICS 1"]
             .iter()
             .enumerate()
     {

@@ -227,3 +227,21 @@ async fn mistakes_in_its_settings_are_refused_with_a_hint() {
         assert!(error.contains(expected) && !error.contains("SECRET"), "{keys}: {error}");
     }
 }
+
+#[tokio::test]
+async fn a_schema_in_every_record_does_not_multiply_the_relays_memory() {
+    let db = Db::new().await;
+    let labels =
+        Vec::from_iter((0..800).map(|n| format!("'a rather long label, number {n}'"))).join(", ");
+    db.exec(&format!(
+        "CREATE TYPE kind AS ENUM ({labels}); CREATE TABLE t (id integer PRIMARY KEY, k kind)"
+    ))
+    .await;
+    db.exec("SELECT courier.capture('t'); INSERT INTO t SELECT generate_series(1, 4000)").await;
+    // The records come to 200 MB.
+    let relay = db.relay(&format!("{TO_STDOUT}converter = 'json-schemas'"));
+    relay.logs("relaying").await;
+    db.drained().await;
+    assert!(std::fs::metadata(db.stdout_path()).unwrap().len() > 200_000_000);
+    assert!(relay.peak_memory() < 100, "{} MB", relay.peak_memory());
+}

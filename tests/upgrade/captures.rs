@@ -15,13 +15,16 @@ async fn released_database() -> Db {
     release::install(Db::create(cluster.port, Some(cluster)).await, "").await
 }
 
-/// Takes every message out of the stream, as text without what differs from one run to the next.
+/// Takes every message out of the stream, as text without what differs from one run to the next, and
+/// without the fields and the header that the release did not have.
 async fn take_messages(db: &Db) -> Value {
     db.slot_is_read().await;
     db.value(
         r#"WITH taken AS (DELETE FROM courier.stream RETURNING *)
-           SELECT jsonb_agg(concat_ws(' ', channel, key, type, headers, CASE WHEN headers IS NOT NULL THEN id END,
-                                      regexp_replace(payload::text, '("(txid|position)": |"time": ")[-0-9T:.]+', '\1', 'g'),
+           SELECT jsonb_agg(concat_ws(' ', channel, key, type, nullif(headers - 'courier-notes', '{}'), CASE WHEN headers ? 'id' THEN id END,
+                                      regexp_replace(CASE WHEN payload ? 'source' THEN jsonb_set(
+                                          payload, '{source}', (payload -> 'source') - '{types,lsn,commit,old_key,new_key}'::text[]) ELSE payload END::text,
+                                          '("(txid|position)": |"time": ")[-0-9T:.]+', '\1', 'g'),
                                       CASE WHEN payload IS NULL THEN payload_bytes END) ORDER BY channel, seq) FROM taken"#,
     )
     .await

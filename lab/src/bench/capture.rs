@@ -81,7 +81,7 @@ pub async fn run(
     let rounds = |count| {
         WARM_UP_ROWS.map(|rows| (rows, false)).into_iter().chain((0..count).map(|_| (rows, true)))
     };
-    for work in ["changes", "outbox"].into_iter().filter(|work| wants(work)) {
+    for work in ["changes", "format", "outbox"].into_iter().filter(|work| wants(work)) {
         for ((rows, is_timed), store) in rounds(STORES.len() * runs).zip(STORES.into_iter().cycle())
         {
             bench.drain_wal(work, store, rows, is_timed).await?;
@@ -133,7 +133,8 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// Both products drain the same backlog of WAL. Our time includes starting the relay.
+    /// Both products drain the same backlog of WAL. Our time includes starting the relay. The work `format` is
+    /// `changes` with our sink in Debezium's format.
     async fn drain_wal(&self, work: &str, store: &str, rows: u64, is_timed: bool) -> Result<()> {
         let (testbed, name, timed) = (self.testbed, unique(), is_timed.then_some(rows));
         let (table, options, properties) = match work {
@@ -174,7 +175,8 @@ impl Bench<'_> {
             debezium.remove(&name).await?;
         }
         let meter = Meter::start(Some(&testbed.kafka.process))?;
-        let mut relay = testbed.relay(&testbed.sink("kafka", &ours.name))?;
+        let format = if work == "format" { "format = 'debezium'" } else { "" };
+        let mut relay = testbed.relay(&(testbed.sink("kafka", &ours.name) + format))?;
         ours.reaches(rows).await?;
         self.report(&format!("{work} as {store}"), meter, &relay, 0.0, timed)?;
         relay.end(Signal::SIGTERM).await?;

@@ -51,7 +51,7 @@ pub struct Options {
     #[arg(long, default_value_t = 5)]
     runs: usize,
     /// Measure only these rows. Of a backlog: copy, debezium, or a sink such as stdout or kafka-once.
-    /// Of capture: changes, outbox, backfill, delay, insert, and debezium to compare with
+    /// Of capture: changes, format, outbox, backfill, delay, insert, and debezium to compare with
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Draw the backlog's figures into this SVG file
