@@ -1,5 +1,5 @@
 -- Captures that the configuration declares, and the keys of masked columns.
--- Definitions: 967a5656b4ad263ad28ba681fac11d94fd523dfaebbb2197233324e7dd12a7b2
+-- Definitions: 885f868610cc883c24d2cceecd01d3353f1f34ee570e0eefdfe5773ca686b36d
 
 CREATE TABLE @schema@.capture_sections (
     name         text COLLATE "C" PRIMARY KEY,
@@ -19,6 +19,7 @@ CREATE TABLE @schema@.mask_keys (
 ALTER TABLE @schema@.captures
     ADD COLUMN section text COLLATE "C",
     ADD COLUMN is_backfilled boolean NOT NULL DEFAULT false,
-    ADD COLUMN backfill_end_lsn pg_lsn;
+    ADD COLUMN backfill_end_lsn pg_lsn,
+    ADD COLUMN former_partitions regclass[] NOT NULL DEFAULT '{}';
 
 DROP FUNCTION IF EXISTS @schema@.column_types(oid), @schema@.row_expression(oid, text, text[]);

@@ -178,7 +178,10 @@ BEGIN
     EXCEPTION WHEN lock_not_available OR insufficient_privilege THEN
         NULL;
     END;
-    UPDATE @schema@.captures SET watched = state, gap = gap OR cause IS NOT NULL, gap_cause = coalesce(cause, gap_cause)
+    UPDATE @schema@.captures SET watched = state, gap = gap OR cause IS NOT NULL, gap_cause = coalesce(cause, gap_cause),
+        former_partitions = ARRAY(
+            SELECT oid::regclass FROM pg_class WHERE NOT relispartition AND oid <> c.relation AND oid = ANY (former_partitions::oid[] || ARRAY(
+                SELECT jsonb_object_keys(watched -> 'tables')::oid WHERE watched -> 'database' = state -> 'database')))
     WHERE name = p_name AND (watched IS DISTINCT FROM state OR cause <> coalesce(gap_cause, ''));
     -- A private column that was named before it existed has been added.
     IF EXISTS (SELECT FROM jsonb_each(@schema@.column_numbers(c.relation))

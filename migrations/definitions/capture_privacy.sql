@@ -3,9 +3,10 @@
 -- A spec names them in `exclude` and `mask`, or names all the others in `include`. A name need not be a
 -- column's yet. Both happen before a message is inserted into the stream.
 
--- The names that are excluded or masked.
+-- The names that are excluded or masked, or that the table had and are not included.
 CREATE OR REPLACE FUNCTION @schema@.private_columns(spec jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT @schema@.names_in(spec -> 'exclude') || ARRAY(SELECT jsonb_object_keys(spec -> 'mask'))
+    SELECT @schema@.names_in(spec -> 'exclude') || ARRAY(SELECT jsonb_object_keys(spec -> 'mask')) || ARRAY(
+        SELECT name FROM jsonb_object_keys(spec -> 'columns') AS name WHERE NOT spec -> 'include' ? name AND NOT spec -> 'key' ? name)
 $$;
 
 -- How each masked column is masked, by its name. A key column cannot be left out, so it keeps its mask

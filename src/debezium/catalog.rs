@@ -43,11 +43,13 @@ pub(super) struct Column {
     pub(super) is_in_old_row: bool,
 }
 
+type Versions = Arc<[Version]>;
+
 #[derive(Default)]
 pub(super) struct Catalog {
     pool: Mutex<Weak<Pool>>,
     /// Each capture's versions in order, and when they were loaded.
-    recent: Mutex<HashMap<String, (Instant, Arc<[Version]>)>>,
+    recent: Mutex<HashMap<String, (Instant, Versions)>>,
 }
 
 impl Catalog {

@@ -16,13 +16,17 @@ pub(super) struct Decimal {
 }
 
 impl Decimal {
-    /// For `numeric` with this type modifier. Like Debezium, it takes a negative scale for a large one.
+    /// For `numeric` with this type modifier, which has the precision and then a scale of 11 bits with a sign.
+    /// Avro allows neither a negative scale nor one above the precision, so those get more digits.
     pub(super) fn numeric(mode: DecimalMode, modifier: Option<i32>) -> Self {
-        let bits = modifier.map(|modifier| modifier - 4);
+        let Some(bits) = modifier.map(|modifier| modifier - 4) else {
+            return Self { mode, precision: None, scale: None };
+        };
+        let (precision, scale) = (bits >> 16, ((bits & 0x7ff) ^ 0x400) - 0x400);
         Self {
             mode,
-            precision: bits.map(|bits| bits >> 16),
-            scale: bits.map(|bits| (bits & 0xffff) as usize),
+            precision: Some(scale.max(precision - scale.min(0))),
+            scale: Some(scale.max(0) as usize),
         }
     }
 
@@ -107,6 +111,18 @@ pub(super) fn plain_money(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::{Decimal, DecimalMode};
+
+    #[test]
+    fn an_unusual_scale_gets_a_precision_that_avro_allows() {
+        let of = |precision: i32, scale: i32| {
+            let decimal =
+                Decimal::numeric(DecimalMode::Precise, Some((precision << 16 | scale & 0x7ff) + 4));
+            decimal.precision.zip(decimal.scale).unwrap()
+        };
+        assert_eq!([of(10, 2), of(5, -2), of(2, 5)], [(10, 2), (7, 0), (5, 5)]);
+    }
+
     #[test]
     fn money_is_read_in_any_locale() {
         let texts = ["-$1,234.50", "-1.234,50 €", "($0.05)", "￥1,234", "1 234,50 kr."];

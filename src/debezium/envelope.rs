@@ -65,9 +65,10 @@ pub(super) fn value<'a>(
     origin: Origin<'a>,
 ) -> Datum<'a> {
     let (text, source) = (|text: &'a str| Datum::Text(text.into()), &change.source);
+    let [mut first, mut second] = [itoa::Buffer::new(); 2];
     let sequence = source.lsn.map(|lsn| match source.commit {
-        Some(commit) => format!(r#"["{commit}","{lsn}"]"#),
-        None => format!(r#"[null,"{lsn}"]"#),
+        Some(commit) => ["[\"", first.format(commit), "\",\"", second.format(lsn), "\"]"].concat(),
+        None => ["[null,\"", second.format(lsn), "\"]"].concat(),
     });
     let [milliseconds, microseconds, nanoseconds] = in_three_units(source.time);
     let source = vec![

@@ -33,7 +33,9 @@ pub(super) struct Registry {
 
 /// What the registry has said of one schema, by topic.
 #[derive(Default)]
-pub(super) struct Ids(parking_lot::Mutex<HashMap<Arc<str>, Arc<Mutex<Option<Answer>>>>>);
+pub(super) struct Ids(parking_lot::Mutex<HashMap<Arc<str>, SharedAnswer>>);
+
+type SharedAnswer = Arc<Mutex<Option<Answer>>>;
 
 struct Answer {
     until: Instant,

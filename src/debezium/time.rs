@@ -124,10 +124,12 @@ impl Temporal {
                 string(zoned_clock(microseconds(time)? - microseconds(offset)?))
             }
             (Self::ZonedTimestamp(digits), _) => {
-                let moment = Moment::parse(text)?;
-                let (mut out, clock) = (moment.date(), clock(moment.time));
-                out.extend(["T", clock[..9 + digits].trim_end_matches('.'), "Z"]);
-                string(out)
+                let (moment, mut out) = (Moment::parse(text)?, String::with_capacity(32));
+                moment.write_date(&mut out);
+                out.push('T');
+                write_clock(moment.time, &mut out);
+                out.truncate(out.len() - if digits == 0 { 7 } else { 6 - digits });
+                string(out + "Z")
             }
             (Self::Interval { as_string }, _) => interval(text, as_string)?,
         })
@@ -175,12 +177,30 @@ impl Moment {
     }
 
     fn date(&self) -> String {
+        let mut out = String::new();
+        self.write_date(&mut out);
+        out
+    }
+
+    fn write_date(&self, out: &mut String) {
         let sign = match self.year {
             ..0 => "-",
             10_000.. => "+",
             _ => "",
         };
-        format!("{sign}{:04}-{:02}-{:02}", self.year.abs(), self.month, self.day)
+        write_padded(
+            out,
+            [(sign, self.year.abs(), 4), ("-", self.month.into(), 2), ("-", self.day.into(), 2)],
+        );
+    }
+}
+
+/// Writes each separator, and its number with zeros up to its width. `format!` would take several times as long.
+fn write_padded<const N: usize>(out: &mut String, parts: [(&str, i64, usize); N]) {
+    for (separator, number, width) in parts {
+        let mut digits = itoa::Buffer::new();
+        let digits = digits.format(number);
+        out.extend([separator, &"000000"[..width.saturating_sub(digits.len())], digits]);
     }
 }
 
@@ -196,16 +216,26 @@ fn microseconds(text: &str) -> Option<i64> {
     Some(if text.starts_with('-') { -total } else { total })
 }
 
-/// The time of day as `01:02:03.450000`.
-fn clock(microseconds: i64) -> String {
+/// Writes the time of day as `01:02:03.450000`.
+fn write_clock(microseconds: i64, out: &mut String) {
     let (seconds, fraction) =
         (microseconds.rem_euclid(DAY) / SECOND, microseconds.rem_euclid(SECOND));
-    format!("{:02}:{:02}:{:02}.{fraction:06}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+    write_padded(
+        out,
+        [
+            ("", seconds / 3600, 2),
+            (":", seconds / 60 % 60, 2),
+            (":", seconds % 60, 2),
+            (".", fraction, 6),
+        ],
+    );
 }
 
 /// The time of day as `01:02:03.45Z`.
 fn zoned_clock(microseconds: i64) -> String {
-    format!("{}Z", without_trailing_zeros(&clock(microseconds)))
+    let mut clock = String::new();
+    write_clock(microseconds, &mut clock);
+    format!("{}Z", without_trailing_zeros(&clock))
 }
 
 fn without_trailing_zeros(with_point: &str) -> &str {

@@ -8,6 +8,7 @@ by_both_routes!(
     ten_relays_capture_and_backfill_each_table_once,
     columns_change_without_a_gap_and_an_older_relay_does_not_change_them_back,
     a_table_that_is_created_later_loses_no_row,
+    a_renamed_table_and_a_detached_partition_do_not_fall_to_a_pattern,
 );
 
 fn config(keys: &str) -> String {
@@ -110,6 +111,25 @@ async fn a_table_that_is_created_later_loses_no_row(via: &str) {
     channels.sort();
     assert_eq!(channels, ["public.later:2", "public.later:3", "public.later:4"]);
     relay.logs("no longer capturing public.later, which has been dropped").await;
+}
+
+async fn a_renamed_table_and_a_detached_partition_do_not_fall_to_a_pattern(via: &str) {
+    let db = Db::alone("").await;
+    db.exec(
+        "CREATE TABLE users (id integer PRIMARY KEY, ssn text) PARTITION BY LIST (id);
+         CREATE TABLE one PARTITION OF users FOR VALUES IN (1); CREATE TABLE two PARTITION OF users FOR VALUES IN (2);
+         INSERT INTO users VALUES (1, 'SECRET')",
+    )
+    .await;
+    let relay = db.relay(&config(&format!("tables = '*'\nvia = '{via}'\n[captures.private]\ntables = 'users'\nvia = '{via}'\nexclude = 'ssn'")));
+    relay.logs("relaying").await;
+    db.exec("ALTER TABLE users DETACH PARTITION one; ALTER TABLE users RENAME TO customers").await;
+    db.until("SELECT bool_or(former_partitions = '{one}') FROM courier.captures").await;
+    db.exec("CREATE TABLE later (id integer PRIMARY KEY)").await;
+    relay.logs("capturing public.later").await;
+    db.exec("INSERT INTO customers VALUES (2, 'SECRET')").await;
+    assert_eq!(names(&db).await, "public.later public.users");
+    assert_eq!(db.captured().await[0].1["after"], json!({"id": 2}));
 }
 
 #[tokio::test]

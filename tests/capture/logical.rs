@@ -1,8 +1,10 @@
 //! Behaviour that only `capture add --via logical` has, because it reads a replication slot.
 
+use std::collections::BTreeSet;
+
 use futures_util::SinkExt;
 
-use crate::support::{Db, Mode, free_port};
+use crate::support::{Db, Mode, Seen, assert_in_order, eventually, free_port};
 
 /// A database whose table `t` is captured from the WAL.
 async fn db_with_capture() -> Db {
@@ -25,7 +27,7 @@ async fn neither_other_tables_nor_a_broker_outage_retain_wal() {
         db.value::<String>("SELECT pg_current_wal_lsn()::text").await,
         db.connect_as("admin").await,
     );
-    crate::support::eventually("the slot releases the WAL", async || {
+    eventually("the slot releases the WAL", async || {
         admin.batch_execute("CHECKPOINT").await.unwrap();
         db.value(&format!("SELECT restart_lsn >= '{end}' FROM pg_replication_slots")).await
     })
@@ -155,7 +157,7 @@ async fn the_slot_survives_a_failover() {
     let copy = Db::open(standby.port, &db.name, Some(standby)).await;
     let relay = db.relay(&Mode::Polling.to_stdout());
     // The copy is kept only once the primary's slot has moved past what the standby started with.
-    crate::support::eventually("the standby has the slot", async || {
+    eventually("the standby has the slot", async || {
         admin
             .batch_execute("SELECT pg_current_xact_id(); SELECT pg_log_standby_snapshot()")
             .await
@@ -225,4 +227,33 @@ async fn an_update_with_two_huge_rows_stops_nothing() {
     let _relay =
         db.relay(&format!("relay.lease = '1m'\n{}channels = 'none'", Mode::Polling.to_stdout()));
     db.until("SELECT count(*) = 2 FROM courier.stream").await;
+}
+
+/// A relay takes the rows that it has just appended from its memory. A replay reads them from the table.
+#[tokio::test]
+async fn a_large_batch_is_delivered_as_the_stream_has_it_and_in_order_with_publishers() {
+    let db = Db::alone_with_one_shard().await;
+    db.exec(
+        r#"CREATE TABLE t (id integer PRIMARY KEY, note text, doc jsonb DEFAULT 'null', f float8 DEFAULT 1e-7);
+           CREATE TABLE outbox (id serial PRIMARY KEY, aggregatetype text DEFAULT 'a', aggregateid text, payload json DEFAULT '{ "a":{"b":1 }}')"#,
+    )
+    .await;
+    db.run("capture add t --via logical").await;
+    db.run("capture add outbox --via logical --outbox").await;
+    let _relay = db.relay_in(Mode::Polling).await;
+    let late = db.begin("SELECT courier.publish('late', '0')").await;
+    for round in 0..5 {
+        let rows = format!("generate_series({0}1000, {0}1299) n", round + 1);
+        db.exec(&format!("INSERT INTO t (id, note) SELECT n, E'é\\x01\"' FROM {rows}; INSERT INTO outbox (aggregateid) SELECT nullif(n % 3, 0) FROM {rows}")).await;
+        db.publish_many(100, 2).await;
+    }
+    db.exec("UPDATE t SET id = -id WHERE id < 20000").await;
+    late.batch_execute("COMMIT").await.unwrap();
+    let count = 5 * 700 + 600 + 1;
+    let first = db.sees(count).await;
+    assert_in_order(&first);
+    db.run("replay out --from earliest").await;
+    eventually("the replay has arrived", async || db.seen().len() >= 2 * count).await;
+    let bodies = |seen: &[Seen]| BTreeSet::from_iter(seen.iter().map(|it| it.body.clone()));
+    assert!(first.len() == count && bodies(&first) == bodies(&db.seen()[count..]));
 }

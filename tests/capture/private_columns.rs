@@ -147,12 +147,14 @@ async fn only_included_columns_are_published(via: &str) {
     db.exec("UPDATE t SET status = 'b'").await;
     db.exec("ALTER TABLE t ADD note text DEFAULT 'n', ADD card text DEFAULT 'SECRET'; UPDATE t SET status = 'c'").await;
     let _relay = db.relay(&Mode::Polling.to_stdout());
+    db.until("SELECT count(*) = 3 FROM courier.stream").await;
+    db.exec("ALTER TABLE t RENAME status TO old; ALTER TABLE t RENAME doc TO status; UPDATE t SET note = 'm'").await;
     let rows = Vec::from_iter(
         db.captured().await.into_iter().map(|(_, mut change)| change["after"].take()),
     );
     assert_eq!(
         json!(rows),
-        json!([{"id": 1, "status": "a"}, {"id": 1, "status": "b"}, {"id": 1, "status": "c", "note": "n"}])
+        json!([{"id": 1, "status": "a"}, {"id": 1, "status": "b"}, {"id": 1, "status": "c", "note": "n"}, {"id": 1, "note": "m"}])
     );
     assert_no_secret_is_stored(&db).await;
 }

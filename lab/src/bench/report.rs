@@ -31,8 +31,9 @@ const GOALS: [(&str, &[&str], &str); 21] = [
 
 /// Each kind of capture, Debezium's measurement of the same work, and the goal for the ratio. Each is measured
 /// with both ways of storing, and at two sizes.
-const CAPTURE_GOALS: [(&str, &str, f64); 4] = [
+const CAPTURE_GOALS: [(&str, &str, f64); 5] = [
     ("changes", "changes", 2.0),
+    ("format", "format", 1.5),
     ("outbox", "outbox", 1.5),
     ("backfill via logical", "backfill", 1.5),
     ("backfill via trigger", "backfill", 1.0),

@@ -55,12 +55,18 @@ impl Draft<'_> {
         self.sql += &format!("SELECT count(*) FROM courier.publish_batch('[{items}]');");
     }
 
+    fn insert_by_slot(&mut self) {
+        self.add(Expect::DeliveryFromSlot, "public.by_slot:$n", "INSERT INTO by_slot VALUES ($n)");
+    }
+
     /// Adds one randomly chosen kind of work. Channels are locked in sorted order, so writers
     /// cannot deadlock.
     fn add_random_work(&mut self, writer: u64, random: &mut Rng) {
         let (shared, timer) =
             (format!("app:shared:{}", random.u8(..40)), format!("app:timer:{}", self.ledger.round));
         match random.u8(..14) {
+            // Enough changes for the relay to append them by COPY, and deliver them from memory.
+            0 if random.u8(..16) == 0 => (0..250).for_each(|_| self.insert_by_slot()),
             0..3 => self.batch(
                 (0..random.usize(10..70)).map(|_| format!("app:shared:{}", random.u8(..40))),
             ),
@@ -106,11 +112,7 @@ impl Draft<'_> {
                     "public.by_trigger:$n",
                     "INSERT INTO by_trigger VALUES ($n)",
                 );
-                self.add(
-                    Expect::DeliveryFromSlot,
-                    "public.by_slot:$n",
-                    "INSERT INTO by_slot VALUES ($n)",
-                );
+                self.insert_by_slot();
                 self.add(
                     Expect::Delivery,
                     "app:$n",

@@ -43,13 +43,20 @@ impl Admin {
         self.metadata(None, first_broker).await
     }
 
-    /// Creates topic `name`, unless it exists. The error is the broker's reason for refusing.
-    pub(super) async fn create(&self, name: &str, how: &NewTopics) -> Result<(), String> {
+    /// Creates topic `name`, unless it exists. The error is the broker's reason for refusing. A trial
+    /// creates nothing.
+    pub(super) async fn create(
+        &self,
+        name: &str,
+        how: &NewTopics,
+        is_trial: bool,
+    ) -> Result<(), String> {
         // -1 asks for the broker's default.
         let replication = TopicReplication::Fixed(how.replicas.unwrap_or(-1));
         let topic = NewTopic::new(name, how.partitions.unwrap_or(-1), replication);
         let topic = how.config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
-        let options = AdminOptions::new().request_timeout(Some(METADATA_TIMEOUT));
+        let options =
+            AdminOptions::new().request_timeout(Some(METADATA_TIMEOUT)).validate_only(is_trial);
         let client = self.0.as_ref().ok_or("the client is closed")?;
         let results = tokio::time::timeout(CALL_TIMEOUT, client.create_topics([&topic], &options));
         let results = results.await.map_err(|_| "the broker did not answer")?;

@@ -276,7 +276,7 @@ async fn look_up(admin: Arc<Admin>, shared: Arc<Shared>, name: String) -> Reply 
     let mut result = admin.topic(&name).await;
     if let (Ok((Err(Code::UnknownTopicOrPartition), _)), Some(how)) = (&result, &shared.new_topics)
     {
-        let refusal = admin.create(&name, how).await.err();
+        let refusal = admin.create(&name, how, false).await.err();
         if refusal.is_none() {
             result = admin.topic(&name).await;
         }

@@ -17,11 +17,13 @@ pub struct TopicList {
     pub names: HashSet<String>,
     /// Whether the brokers would create a missing one for this sink. `None` if they do not say.
     pub auto_creates: Option<bool>,
+    /// Why the sink could not create the first of the needed topics that is missing.
+    pub creation_error: Option<String>,
 }
 
 impl TopicList {
     /// Asking for all topics creates none, as asking for one by its name could.
-    pub async fn fetch(settings: Settings) -> Result<Self, Failure> {
+    pub async fn fetch(settings: Settings, needed: &[&str]) -> Result<Self, Failure> {
         let cluster = Cluster::new(settings).map_err(Failure::unavailable)?;
         let admin = Admin::new(&cluster.config()).map_err(|cause| cluster.failure(cause))?;
         let names = admin.topics().await.map_err(|cause| cluster.failure(cause))?;
@@ -29,7 +31,12 @@ impl TopicList {
         let all = admin.settings(ResourceSpecifier::Broker(broker), METADATA_TIMEOUT).await;
         let is_on = all.and_then(|all| setting(&all, "auto.create.topics.enable"));
         let auto_creates = cluster.lookups.directory().auto_creates.or(is_on);
-        Ok(Self { names: names.into_keys().collect(), auto_creates })
+        let missing = needed.iter().find(|name| !names.contains_key(**name));
+        let creation_error = match missing.zip(cluster.settings.create_topics.as_ref()) {
+            Some((name, how)) => admin.create(name, how, true).await.err(),
+            None => None,
+        };
+        Ok(Self { names: names.into_keys().collect(), auto_creates, creation_error })
     }
 
     /// Whether Kafka allows a topic of this name.

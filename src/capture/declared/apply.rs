@@ -147,6 +147,12 @@ pub(crate) fn describe_failure(step: &Step<'_>, error: &anyhow::Error) -> (Strin
     let (cause, fix) = text.split_once("\nhint: ").unwrap_or((&text, usual));
     // The hints are written for the command.
     let fix = fix.replace("--via trigger", "via = \"trigger\"");
+    let fix = match fix.split_once("--column ") {
+        Some((start, option)) => {
+            format!("{start}columns = {{ {} }}", option.replace("=NAME", " = \"NAME\""))
+        }
+        None => fix,
+    };
     (format!("[captures.{}] is not applied to {}: {cause}", step.section.name, step.name), fix)
 }
 

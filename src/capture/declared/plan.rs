@@ -1,6 +1,6 @@
 //! Comparing sections with the database. Only [`Plan::load`] does I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -45,13 +45,16 @@ impl<'a> Plan<'a> {
         let columns = Vec::from_iter(
             sections.iter().flat_map(|section| section.settings.options.named_columns()),
         );
-        let tables = if sections.is_empty() {
+        let mut tables = if sections.is_empty() {
             Vec::new()
         } else {
             sections::candidates(client, &columns).await?
         };
         let captures =
             if stored.is_some() { sections::captured(client).await? } else { Vec::new() };
+        let partitions =
+            HashSet::<u32>::from_iter(captures.iter().flat_map(|it| it.partitions.iter().copied()));
+        tables.iter_mut().for_each(|table| table.needs_naming |= partitions.contains(&table.oid));
         Ok(Self::new(sections, stored.unwrap_or_default(), &tables, &captures))
     }
 
@@ -79,20 +82,20 @@ impl<'a> Plan<'a> {
             captures.iter().filter_map(|captured| Some((captured.oid?, captured))).collect();
         for table in tables {
             let captured = unselected.get(&table.oid).copied();
-            // A renamed table stays with its section.
-            let former = captured.and_then(|it| {
-                own(it).filter(|section| section.matches(&it.capture.name).is_some())
-            });
-            let best = sections.iter().filter_map(|section| section.selects(table)).max();
-            let selecting = Vec::from_iter(
-                sections.iter().filter(|it| best.is_some() && it.selects(table) == best),
-            );
-            match (&selecting[..], former) {
-                ([], None) => continue,
-                (&[section], _) | (&[], Some(section)) => {
-                    plan.compare(section, table, captured, sections, stored)
-                }
-                ([one, other, ..], _) => {
+            // A renamed table is known by both its names, so that it does not fall from a section that names it,
+            // and has its private columns, to one with a pattern.
+            let first_name =
+                captured.filter(|it| it.capture.section.is_some()).map(|it| &it.capture.name);
+            let selects = |section: &Section| {
+                section.selects(table).max(first_name.and_then(|name| section.matches(name)))
+            };
+            let best = sections.iter().filter_map(selects).max();
+            match Vec::from_iter(sections.iter().filter(|it| best.is_some() && selects(it) == best))
+                [..]
+            {
+                [] => continue,
+                [section] => plan.compare(section, table, captured, sections, stored),
+                [one, other, ..] => {
                     let problem = format!(
                         "{} is selected by both [captures.{}] and [captures.{}], so neither is applied to it",
                         table.name, one.name, other.name

@@ -97,9 +97,8 @@ impl Section {
         }
     }
 
-    /// An extension's own table, such as PostGIS's `spatial_ref_sys`, is selected only by its name.
     pub(super) fn selects(&self, table: &Candidate) -> Option<Match> {
-        self.matches(&table.name).filter(|how| *how == Match::ByName || !table.belongs_to_extension)
+        self.matches(&table.name).filter(|how| *how == Match::ByName || !table.needs_naming)
     }
 }
 

@@ -5,8 +5,9 @@ use anyhow::{Result, anyhow};
 use super::Findings;
 use crate::Config;
 use crate::capture::declared::apply::{describe_failure, spec_for};
-use crate::capture::declared::plan::{Action, Plan};
+use crate::capture::declared::plan::{Action, Plan, Step};
 use crate::capture::declared::section::{self, Section};
+use crate::capture::setup;
 use crate::config::Via;
 use crate::postgres::{Client, obstacle_to_replication};
 use crate::store::admin::{captures, sections};
@@ -46,7 +47,7 @@ pub(super) async fn check(
         let check = format!("captures.{}", step.section.name);
         if is_installed
             && step.action != Action::Remove
-            && let Err(error) = spec_for(client, step).await
+            && let Err(error) = try_step(client, &plan, step).await
         {
             let (problem, fix) = describe_failure(step, &error);
             found.add(&check, Err(anyhow!(problem)), &fix);
@@ -62,7 +63,13 @@ pub(super) async fn check(
             }
             Action::Remove => format!("would remove the capture of {name}, which has been dropped"),
         };
-        found.warn(&check, change, "pgcourier run or pgcourier migrate applies it");
+        let fix = match is_installed {
+            true => "pgcourier run or pgcourier migrate applies it",
+            false => {
+                "pgcourier migrate installs the schema, checks that the table can be captured, and applies it"
+            }
+        };
+        found.warn(&check, change, fix);
         if step.action == Action::Add {
             let column = settings
                 .options
@@ -99,4 +106,14 @@ pub(super) async fn check(
         sources.push(Source { schema, table, aggregate_types });
     }
     Ok(sources)
+}
+
+/// Fails as `step` would, and changes nothing.
+async fn try_step(client: &Client, plan: &Plan<'_>, step: &Step<'_>) -> Result<()> {
+    let spec = spec_for(client, step).await?;
+    let frees_name = |other: &Step<'_>| other.action == Action::Remove && other.name == step.name;
+    if step.action == Action::Add && !plan.steps.iter().any(frees_name) {
+        setup::check_new(client, &spec, step.section.settings.backfill).await?;
+    }
+    Ok(())
 }

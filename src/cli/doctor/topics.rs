@@ -50,7 +50,7 @@ pub(super) async fn check(
         );
     }
     let creates_topics = settings.create_topics.is_some();
-    let existing = match TopicList::fetch(settings).await {
+    let existing = match TopicList::fetch(settings, &legal).await {
         Ok(existing) => existing,
         Err(failure) => {
             found.warn(
@@ -64,6 +64,15 @@ pub(super) async fn check(
     let missing =
         Vec::from_iter(legal.iter().copied().filter(|name| !existing.names.contains(*name)))
             .join(", ");
+    if let Some(error) = existing.creation_error {
+        let fix = "check create_topics, and that the sink's user may create topics";
+        found.add(
+            check,
+            Err(anyhow!("the brokers would refuse to create {missing}: {error}")),
+            fix,
+        );
+        return Ok(());
+    }
     let fix = "create them, or add create_topics to the sink";
     match existing.auto_creates {
         _ if missing.is_empty() => {

@@ -73,6 +73,16 @@ pub(super) fn selection(connector: &mut Connector) -> Selection {
             .iter()
             .map(|schema| format!("{schema}.*")),
     );
+    if connector
+        .take("publication.autocreate.mode")
+        .is_some_and(|mode| mode.eq_ignore_ascii_case("disabled"))
+    {
+        let why = "pgcourier does not read that publication; IF IT LEAVES OUT TABLES, COLUMNS OR ROWS, THOSE ARE NOW PUBLISHED";
+        connector.not_carried("publication.autocreate.mode", why);
+    }
+    if tables != ["*.*"] || !except.is_empty() || !connector.names_starting("column.").is_empty() {
+        connector.note("to do: check the case of each table and column below; Debezium ignores it, and pgcourier does not");
+    }
     Selection { tables, except }
 }
 
@@ -141,6 +151,18 @@ pub(super) fn sections(
         Table::from_iter([("via".into(), "logical".into()), ("store".into(), "text".into())]);
     shared.insert("backfill".into(), backfills(connector, outbox.is_some()).into());
     let rules = if outbox.is_some() { Vec::new() } else { rules(connector) };
+    if outbox.is_some() {
+        for name in connector.names_starting("column.") {
+            connector.take_secret(&name);
+            connector.not_carried(
+                name.split(".with.salt.").next().unwrap_or_default(),
+                "only the columns that have a role or a header are read from an outbox",
+            );
+        }
+        if !matches!(&selection.tables[..], [only] if !only.contains('*')) {
+            connector.note("to do: every table below is taken for an outbox; give any that is not one a section and a sink of its own");
+        }
+    }
     shared.extend(outbox.unwrap_or_default());
     let any = |patterns: &[String], table: &str| {
         patterns.iter().any(|pattern| Pattern::new(pattern).matches(table))
@@ -161,7 +183,11 @@ pub(super) fn sections(
             _ if is_general(rule) => general.push(rule),
             true => _ = own.insert(&rule.tables, Vec::new()),
             false if !rule.tables.contains('*') => {}
-            false if rule.how != "include" => general.push(rule),
+            false if rule.how != "include" => {
+                let Rule { tables, column, .. } = rule;
+                connector.note(format!("to do: check {column}, which is private in every table here, and only in {tables} for Debezium"));
+                general.push(rule)
+            }
             false => own.extend(inside.into_iter().map(|table| (&**table, Vec::new()))),
         }
     }
@@ -208,7 +234,8 @@ pub(super) fn sections(
             .push((format!("captures.{name}-{}", number + 1), section(vec![table], except, rules)));
     }
     if !rules.is_empty() {
-        connector.note("to do: run pgcourier doctor, which lists the private columns that no table has; names are case-sensitive here");
+        connector
+            .note("to do: run pgcourier doctor, which lists the private columns that no table has");
     }
     if rules.iter().any(|rule| rule.how == "include") {
         connector.note("to do: add each table's key to its include list; a table without such a list has all its columns published");

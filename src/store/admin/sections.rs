@@ -15,7 +15,9 @@ pub(crate) struct Candidate {
     pub(crate) name: String,
     /// The same as in SQL.
     pub(crate) quoted: String,
-    pub(crate) belongs_to_extension: bool,
+    /// Whether no pattern with a `*` selects it. That is so for an extension's own table, and for a partition that
+    /// was detached from a captured table, since it has that table's private columns.
+    pub(crate) needs_naming: bool,
     /// Those of the columns that were asked about which it has.
     pub(crate) columns: Vec<String>,
 }
@@ -32,6 +34,8 @@ pub(crate) struct Captured {
     /// `None` if the table has been dropped.
     pub(crate) oid: Option<u32>,
     pub(crate) stores_text: bool,
+    /// The partitions that it has or has had.
+    pub(crate) partitions: Vec<u32>,
 }
 
 /// Every table that is not a partition, temporary, PostgreSQL's own or in a schema of pgcourier's. It needs
@@ -50,19 +54,21 @@ pub(crate) async fn candidates(client: &Client, columns: &[&str]) -> Result<Vec<
         oid: row.get(0),
         name: row.get(1),
         quoted: row.get(2),
-        belongs_to_extension: row.get(3),
+        needs_naming: row.get(3),
         columns: row.get(4),
     })))
 }
 
 pub(crate) async fn captured(client: &Client) -> Result<Vec<Captured>> {
-    let sql = "SELECT name, via, spec, section, stores_text, (SELECT oid FROM pg_class WHERE oid = relation) AS oid
+    let sql = "SELECT name, via, spec, section, stores_text, (SELECT oid FROM pg_class WHERE oid = relation) AS oid,
+                      array_remove(former_partitions::oid[] || ARRAY(SELECT jsonb_object_keys(watched -> 'tables')::oid), relation::oid) AS partitions
                FROM @schema@.captures ORDER BY name";
     let rows = client.ask(sql, &[]).await?;
     Ok(Vec::from_iter(rows.iter().map(|row| Captured {
         capture: Existing::from_row(row),
         oid: row.get("oid"),
         stores_text: row.get("stores_text"),
+        partitions: row.get("partitions"),
     })))
 }
 
