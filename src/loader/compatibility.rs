@@ -37,8 +37,15 @@ fn from_url(url: &str) -> Result<BuiltSink, ConfigError> {
 }
 
 /// The keys that the first release has no digest for.
-const LATER_KEYS: [&str; 6] =
-    ["cursor_topic", "sentinel_master", "cluster", "max_len", "max_age", "create_stream"];
+const LATER_KEYS: [&str; 7] = [
+    "cursor_topic",
+    "sentinel_master",
+    "cluster",
+    "max_len",
+    "max_age",
+    "create_stream",
+    "tombstones",
+];
 
 #[track_caller]
 fn assert_digests(sink: &BuiltSink, present: &[(&str, &str)]) {
