@@ -5,6 +5,7 @@ use std::process::Command;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use nix::sys::signal::Signal;
 use nkeys::KeyPair;
+use pgcourier_lab::proxy::Fault;
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -17,6 +18,7 @@ on_nats_versions!(
     a_token_in_the_url_or_by_itself,
     a_credentials_file,
     a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost,
+    shards_do_not_wait_for_each_others_round_trips,
     more_channels_than_the_client_can_have_in_flight,
     an_account_that_requires_max_bytes,
     a_jetstream_cluster_that_loses_its_leader_stores_each_once,
@@ -180,6 +182,21 @@ async fn a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost(program
         nats.reconfigure("*.denied", "nothing");
         assert_in_order(&broker.sees(400).await);
     }
+}
+
+async fn shards_do_not_wait_for_each_others_round_trips(program: &str) {
+    let db = Db::new().await;
+    let nats = Nats::start(program, &db, "").await;
+    let mut broker = Broker::on(Kind::Nats, &db, nats.port);
+    broker.listen().await;
+    let (proxy, _) = broker.behind_proxy().await;
+    let _relay = db.relay(&broker.sink("s"));
+    db.publish("first", 0).await;
+    db.drained().await;
+    proxy.set(Fault::DropReplies);
+    db.publish_many(40, 40).await;
+    assert!(db.value::<i64>("SELECT count(DISTINCT shard) FROM courier.stream").await > 1);
+    assert_in_order(&broker.sees(41).await);
 }
 
 async fn more_channels_than_the_client_can_have_in_flight(program: &str) {

@@ -18,7 +18,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::core::Turn;
+use super::core::Calls;
 use super::encoding;
 use super::events::{EventRecorder, Events};
 use super::fast_ingest::Allowed;
@@ -50,8 +50,8 @@ pub(super) struct Connection {
     /// For the `jetstream` sink.
     pub(super) overdue: Overdue,
     pub(super) fast_ingest: Allowed,
-    /// For the `nats` sink, whose shards take turns.
-    pub(super) turn: tokio::sync::Mutex<Turn>,
+    /// For the `nats` sink.
+    pub(super) calls: Calls,
     runtime: Handle,
     _stop_runtime: oneshot::Sender<()>,
 }
@@ -124,7 +124,7 @@ impl Server {
             events,
             overdue: Overdue::default(),
             fast_ingest: Allowed::default(),
-            turn: tokio::sync::Mutex::default(),
+            calls: Calls::default(),
             runtime,
             _stop_runtime,
         })

@@ -4,40 +4,64 @@
 //! handles a connection's messages in order, so when the echo comes back it has handled the batch.
 //! Every message that it did not deny by then counts as delivered.
 //!
+//! Calls take turns to write, but wait for their echoes together, so that the shards of a distant
+//! server do not queue for one round trip each. Echoes come back in order, and are told apart by counting.
+//!
 //! Nothing else comes back, so the echo is also the only sign of progress. One call therefore sends
 //! no more than the link has recently carried in half a second.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use async_nats::Client;
 use async_trait::async_trait;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::connection::{Connection, RESPONSE_TIMEOUT, Server, denied, text};
 use super::encoding::{self, Outgoing};
+use super::events::Events;
 use super::settings::Settings;
 use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
-/// async-nats queues this many events and drops the rest.
-const EVENT_QUEUE: usize = 128;
+/// How many calls may wait for their echoes at once.
+const MAX_CALLS: usize = 32;
+/// async-nats queues 128 events and drops the rest. Echoes are far fewer than half of those, so a call that
+/// has seen fewer denials than this has missed none.
+const MAX_DENIALS: usize = 64;
 /// How long a call should take at most.
 const CALL_TIME: Duration = Duration::from_millis(500);
 /// A call may always send this many bytes, and at least one message.
 const MIN_WINDOW: usize = 64 << 10;
 
-/// What one call passes on to the next on the same connection.
-#[derive(Default)]
-pub(super) struct Turn {
-    /// The inbox and the subscription for [`echo`].
-    echo: Option<(String, async_nats::Subscriber)>,
+/// What the calls on one connection share.
+pub(super) struct Calls {
+    free: Semaphore,
+    /// Locked by the call that is writing.
+    echoes: Mutex<Option<Echoes>>,
     /// How many bytes a call may send.
-    window: usize,
+    window: AtomicUsize,
 }
 
-impl Turn {
-    fn resize_window(&mut self, sent: usize, took: Duration) {
+struct Echoes {
+    inbox: String,
+    _subscription: async_nats::Subscriber,
+    sent: usize,
+}
+
+impl Default for Calls {
+    fn default() -> Self {
+        let (echoes, window) = Default::default();
+        Self { free: Semaphore::new(MAX_CALLS), echoes, window }
+    }
+}
+
+impl Calls {
+    fn resize_window(&self, sent: usize, took: Duration) {
         // A buffer on the way can make a small window look fast, so it grows only in steps.
         let fits = (sent as f64 * CALL_TIME.div_duration_f64(took).min(4.0)) as usize;
-        self.window = if took > CALL_TIME { fits } else { fits.max(self.window) };
+        let window = if took > CALL_TIME { fits } else { fits.max(self.window.load(Relaxed)) };
+        self.window.store(window, Relaxed);
     }
 }
 
@@ -47,7 +71,7 @@ pub struct Core(Arc<Server>);
 impl Core {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
-        // A subscription holds only one message, which `open_echo` relies on.
+        // A subscription holds only one message, which `Echoes::open` relies on.
         Ok(Self(Arc::new(Server::new(settings, 1)?)))
     }
 }
@@ -86,17 +110,15 @@ async fn deliver(
     messages: &[Message],
     report: &mut Report,
 ) -> Result<(), String> {
-    // The lock allows one send at a time, so every event belongs to the current send. The send
-    // takes the subscription out of its slot and puts it back on success. If it is cancelled, the
-    // subscription is dropped with it, so its late echo cannot be mistaken for the next send's.
-    let mut turn = connection.turn.lock().await;
-    let mut sent = Vec::with_capacity(messages.len());
+    let Connection { client, link, calls, events, .. } = connection;
+    let _call = calls.free.acquire().await.map_err(text)?;
+    let mut writing = calls.echoes.lock().await;
+    let (mut sent, denials) = (Vec::with_capacity(messages.len()), events.borrow().denials);
     let round_trip = async {
-        let open = match turn.echo.take() {
-            Some(open) => open,
-            None => open_echo(connection).await?,
+        let echoes = match &mut *writing {
+            Some(echoes) => echoes,
+            none => none.insert(Echoes::open(client).await?),
         };
-        let Connection { client, link, .. } = connection;
         let (began, mut bytes, mut tickets) = (Instant::now(), 0, Vec::new());
         for (index, out) in encode_window(settings, messages, client.max_payload(), report) {
             sent.push(index);
@@ -105,30 +127,34 @@ async fn deliver(
                 tickets.push(link.ticket(out.size));
             }
             client.publish_with_headers(out.subject, out.headers, out.body).await.map_err(text)?;
-            if bytes >= turn.window.max(MIN_WINDOW) {
+            if bytes >= calls.window.load(Relaxed).max(MIN_WINDOW) {
                 break;
             }
         }
-        echo(connection, &open.0).await?;
-        turn.echo = Some(open);
-        turn.resize_window(bytes, began.elapsed());
+        let echo = echoes.send(client).await?;
+        drop(writing);
+        echo.returned(connection, denials).await?;
+        calls.resize_window(bytes, began.elapsed());
         Ok(())
     };
     let result = connection.unless_stalled(RESPONSE_TIMEOUT, round_trip).await;
-    connection.events.send_modify(|events| {
+    events.send_if_modified(|events| {
         for index in sent {
             let subject =
-                (!events.denied.is_empty()).then(|| encoding::subject(settings, &messages[index]));
+                (events.denials > denials).then(|| encoding::subject(settings, &messages[index]));
             if let Some(Ok(subject)) = subject
-                && events.denied.contains_key(&subject)
+                && events.is_denied_since(&subject, denials)
             {
                 report.reject(index, denied(&subject));
             } else if result.is_ok() {
                 report.acknowledge(index);
             }
         }
-        events.denied.clear();
-        events.denials = 0;
+        let is_only_call = calls.free.available_permits() == MAX_CALLS - 1;
+        if is_only_call {
+            events.denied.clear();
+        }
+        false
     });
     result
 }
@@ -159,36 +185,53 @@ fn encode_window(
     })
 }
 
-/// Subscribes to an inbox and sends it one message. The subscription is never read, so it stays
-/// full, and every later message to it causes a "slow consumer" event.
-async fn open_echo(connection: &Connection) -> Result<(String, async_nats::Subscriber), String> {
-    let inbox = connection.client.new_inbox();
-    let subscription = connection.client.subscribe(inbox.clone()).await.map_err(text)?;
-    connection.client.publish(inbox.clone(), "".into()).await.map_err(text)?;
-    Ok((inbox, subscription))
+impl Echoes {
+    /// Subscribes to an inbox and sends it one message. The subscription is never read, so it stays
+    /// full, and every later message to it causes a "slow consumer" event.
+    async fn open(client: &Client) -> Result<Self, String> {
+        let inbox = client.new_inbox();
+        let _subscription = client.subscribe(inbox.clone()).await.map_err(text)?;
+        client.publish(inbox.clone(), "".into()).await.map_err(text)?;
+        Ok(Self { inbox, _subscription, sent: 0 })
+    }
+
+    /// If this is cancelled, the echo is neither sent nor counted.
+    async fn send(&mut self, client: &Client) -> Result<Echo, String> {
+        client.publish(self.inbox.clone(), "".into()).await.map_err(text)?;
+        self.sent += 1;
+        Ok(Echo { inbox: self.inbox.clone(), number: self.sent })
+    }
 }
 
-/// Waits until the server has handled everything sent so far, and its denials are recorded.
-///
-/// An ordinary request and reply would not do. The client passes replies to the caller directly,
-/// but passes denials through an event queue that another task reads. The caller could get the
-/// reply while a denial is still queued, and acknowledge a message that was denied. The echo goes
-/// to a full subscription, so it arrives as an event too, in the same queue and behind the denials.
-async fn echo(connection: &Connection, inbox: &str) -> Result<(), String> {
-    let mut events = connection.events.subscribe();
-    let before = events.borrow().overflows;
-    connection.client.publish(inbox.to_owned(), "".into()).await.map_err(text)?;
-    let ended = events.wait_for(|events| {
-        events.overflows > before
-            || events.denials >= EVENT_QUEUE
-            || events.denied.contains_key(inbox)
-    });
-    let events = ended.await.map_err(text)?;
-    if events.denied.contains_key(inbox) {
-        Err("the user must be allowed to publish and subscribe to _INBOX.>".into())
-    } else if events.denials >= EVENT_QUEUE {
-        Err("more publishes were refused than the client can report".into())
-    } else {
-        Ok(())
+struct Echo {
+    inbox: String,
+    number: usize,
+}
+
+impl Echo {
+    /// Waits until the server has handled everything sent before this echo, and its denials are recorded.
+    /// `denials` is how many there were when the call began.
+    ///
+    /// An ordinary request and reply would not do. The client passes replies to the caller directly,
+    /// but passes denials through an event queue that another task reads. The caller could get the
+    /// reply while a denial is still queued, and acknowledge a message that was denied. The echo goes
+    /// to a full subscription, so it arrives as an event too, in the same queue and behind the denials.
+    async fn returned(self, connection: &Connection, denials: usize) -> Result<(), String> {
+        let outcome = |events: &Events| {
+            if events.denied.contains_key(&self.inbox) {
+                Some(Err("the user must be allowed to publish and subscribe to _INBOX.>".into()))
+            } else if events.denials - denials >= MAX_DENIALS {
+                Some(Err("more publishes were refused than the client can report".into()))
+            } else {
+                (events.overflows >= self.number).then_some(Ok(()))
+            }
+        };
+        let mut events = connection.events.subscribe();
+        loop {
+            if let Some(result) = outcome(&events.borrow_and_update()) {
+                return result;
+            }
+            events.changed().await.map_err(text)?;
+        }
     }
 }
