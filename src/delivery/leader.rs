@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use pgcourier_sinks::Failure;
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::backoff::Backoff;
 use super::context::{SUPERSEDED, ShardContext};
 use super::pipeline::{Memory, Pipeline};
+use super::read_ahead::ReadAhead;
 use super::turn::Rotation;
 use crate::cursor::FeedMode;
-use crate::feed::{Batch, Batches};
 use crate::postgres::explain;
 use crate::tasks::catch_panic;
 
@@ -83,7 +81,8 @@ async fn serve_term<'s>(
 }
 
 async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> Result<()> {
-    let (mut batches, _reader) = read_ahead(shard.store.feed(pipeline.cursor().into_owned()));
+    let feed = shard.store.feed(pipeline.cursor().into_owned());
+    let mut batches = ReadAhead::start(feed, shard.batch_size);
     let (signals, meters) = (shard.store.signals(), &shard.sink.meters);
     let mut _leading = meters.leading(FeedMode::Polling);
     let mut rotation = Rotation::default();
@@ -92,7 +91,7 @@ async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> 
         let is_committed = deadline.is_none();
         let deferred_turn = pipeline.deferred_turn().filter(|_| is_committed);
         let deferred_wait = deferred_turn.is_some_and(|at| at <= Instant::now());
-        let batch_waits = has_room && !batches.is_empty();
+        let batch_waits = has_room && batches.is_ready();
         let may_redeliver = rotation.may_redeliver(batch_waits, deferred_wait);
         tokio::select! {
             biased;
@@ -113,11 +112,11 @@ async fn handle_events(shard: &ShardContext, mut pipeline: Pipeline<'_, '_>) -> 
             }
             () = reached(deferred_turn), if rotation.may_deliver_deferred(batch_waits) => {
                 pipeline.deliver_deferred().await?;
-                rotation.delivered_deferred(pipeline.has_room() && !batches.is_empty());
+                rotation.delivered_deferred(pipeline.has_room() && batches.is_ready());
             }
-            batch = batches.recv(), if has_room => {
+            batch = batches.next(), if has_room => {
                 rotation = Rotation::default();
-                let batch = batch.context("the feed ended")??;
+                let batch = batch?;
                 _leading = meters.leading(batch.mode);
                 pipeline.deliver(batch).await?;
             }
@@ -136,23 +135,4 @@ async fn reached(time: Option<Instant>) {
         Some(time) => sleep_until(time).await,
         None => std::future::pending().await,
     }
-}
-
-/// Reads the next batch while the one before it is being delivered. An error or a panic of the feed
-/// is the last item.
-fn read_ahead(
-    mut feed: Box<dyn Batches>,
-) -> (mpsc::Receiver<Result<Batch>>, AbortOnDropHandle<()>) {
-    let (sender, batches) = mpsc::channel(1);
-    let reader = tokio::spawn(async move {
-        while let Ok(slot) = sender.reserve().await {
-            let batch = catch_panic(feed.next()).await;
-            let failed = batch.is_err();
-            slot.send(batch);
-            if failed {
-                break;
-            }
-        }
-    });
-    (batches, AbortOnDropHandle::new(reader))
 }

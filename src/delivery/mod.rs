@@ -46,6 +46,7 @@ mod large;
 mod leader;
 mod pipeline;
 mod progress;
+mod read_ahead;
 mod redelivery;
 mod refusals;
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! What a feed gives to delivery.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use pgcourier_sinks::Message;
@@ -7,6 +9,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::large_rows::LargePermit;
 use crate::cursor::{FeedMode, Seq};
+
+/// A batch with more bytes than this is neither added to nor added to another.
+const SMALL: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Batch {
@@ -23,6 +28,37 @@ pub(crate) struct Batch {
     pub(crate) large: Option<LargePermit>,
     /// Whether the next batch will need such a share.
     pub(crate) precedes_large_row: bool,
+}
+
+impl Batch {
+    /// Whether it is a few messages from a feed that has caught up.
+    pub(crate) fn is_small(&self) -> bool {
+        !self.more
+            && self.large.is_none()
+            && self.memory.as_ref().is_none_or(|memory| memory.num_permits() <= SMALL)
+    }
+
+    /// Adds the feed's `next` batch to this one, if both are small and together have at most `limit` messages.
+    /// Otherwise returns it.
+    pub(crate) fn append(&mut self, mut next: Self, limit: usize) -> Option<Self> {
+        let memories = self.memory.as_ref().zip(next.memory.as_ref());
+        let fits = self.is_small()
+            && next.is_small()
+            && self.messages.len() + next.messages.len() <= limit
+            && memories.is_none_or(|(own, other)| Arc::ptr_eq(own.semaphore(), other.semaphore()))
+            // Our `settled` says nothing of the gaps that `next` leaves, so it must not be needed.
+            && self.settled <= next.settled;
+        if !fits {
+            return Some(next);
+        }
+        self.messages.append(&mut next.messages);
+        (self.settled, self.mode) = (next.settled, next.mode);
+        match (&mut self.memory, next.memory) {
+            (Some(own), Some(other)) => own.merge(other),
+            (own, other) => *own = own.take().or(other),
+        }
+        None
+    }
 }
 
 /// One shard's batches, from some cursor on.

@@ -123,7 +123,12 @@ impl<'a> Session<'a> {
         drop(setup);
         let identity =
             SessionIdentity { id: installation, pool: feeds.pool.clone(), restart: stop.clone() };
-        let mut background = Task::spawn("the task that watches the stream and runs timers", {
+        // It is woken for nearly every message, so it shares its task with nothing.
+        let mut watcher = Task::spawn("the task that watches the stream", {
+            let feeds = feeds.clone();
+            async move { feeds.run().await }
+        });
+        let mut background = Task::spawn("the task that runs timers and checks", {
             let (feeds, stop, sinks) = (feeds.clone(), stop.clone(), running.sinks.subscribe());
             let identity = identity.clone();
             async move {
@@ -133,13 +138,7 @@ impl<'a> Session<'a> {
                     monitor(&feeds, sinks, shards.ever).await;
                     stop.cancel();
                 };
-                tokio::join!(
-                    feeds.run(),
-                    timers::run(&feeds.pool),
-                    monitor,
-                    audit,
-                    identity.watch()
-                );
+                tokio::join!(timers::run(&feeds.pool), monitor, audit, identity.watch());
             }
         });
         let reloads = async {
@@ -189,6 +188,7 @@ impl<'a> Session<'a> {
         tokio::select! {
             result = election => result?,
             never = reloads => never,
+            error = watcher.failure() => return Err(error),
             error = background.failure() => return Err(error),
             error = declared_captures.failure() => return Err(error),
             error = locks.lost() => return Err(error),
