@@ -90,7 +90,9 @@ mod tests {
     }
 
     fn batch(seq: Seq) -> Batch {
-        Batch { messages: vec![Message { seq, ..Message::default() }], ..Batch::default() }
+        let mut message = Message::default();
+        message.seq = seq;
+        Batch { messages: vec![message], ..Batch::default() }
     }
 
     /// What delivery gets of `batches`, if it is slower than the feed.

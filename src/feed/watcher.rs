@@ -14,14 +14,11 @@ use tokio::time::timeout;
 
 use super::feeds::Feeds;
 use super::pace::{PAUSE_PER_SHARD, Pace};
-use super::settings::Settings;
-use super::shared::SharedRead;
 use super::wakeup::{self, Sleep};
-use super::wal::Wal;
 use crate::cursor::{Seq, Shard};
 use crate::postgres::{Client, explain, within};
 use crate::retry::{Alarm, Retry};
-use crate::source::{Notifications, Source};
+use crate::source::Notifications;
 use crate::store::locks::end_session_when_idle;
 use crate::store::read::Probe;
 use crate::store::wakeup::listen;
@@ -54,11 +51,7 @@ pub(super) struct Poller {
 
 /// One connection's worth of watching.
 struct Watch<'a> {
-    watcher: &'a Watcher,
-    source: &'a dyn Source,
-    settings: Settings,
-    shared: &'a [SharedRead],
-    wal: &'a Wal,
+    feeds: &'a Feeds,
     client: Client,
     /// The time limit for each statement.
     limit: Duration,
@@ -131,8 +124,7 @@ impl Watcher {
 
     /// Runs for ever. While it is failing, every feed reads at each retry.
     pub(super) async fn run(&self, feeds: &Feeds) {
-        let Feeds { pool, source, settings, shared, wal, .. } = feeds;
-        let (source, settings) = (&**source, *settings);
+        let Feeds { pool, source, settings, .. } = feeds;
         let mut retry = Alarm::new("watching the stream").retry();
         loop {
             let attempt = async {
@@ -140,16 +132,7 @@ impl Watcher {
                 // A frozen relay must not keep the wakeup lock, or keep the server from emptying
                 // its notification queue.
                 within(limit, end_session_when_idle(&client, limit)).await?;
-                let watch = Watch {
-                    watcher: self,
-                    source,
-                    settings,
-                    shared,
-                    wal,
-                    client,
-                    limit,
-                    retry: &mut retry,
-                };
+                let watch = Watch { feeds, client, limit, retry: &mut retry };
                 match source.notifications() {
                     Notifications::OnRequest => watch.probe_or_sleep().await,
                     Notifications::Always(channel) => watch.probe_when_notified(channel).await,
@@ -164,7 +147,8 @@ impl Watcher {
 
 impl Watch<'_> {
     async fn probe_when_notified(mut self, channel: &str) -> Result<Infallible> {
-        if self.settings.notify {
+        let Feeds { watcher, settings, .. } = self.feeds;
+        if settings.notify {
             within(self.limit, listen(&self.client, channel)).await?;
         }
         loop {
@@ -173,17 +157,17 @@ impl Watch<'_> {
             let unread = self.wake(&probe).await?;
             tokio::time::sleep(PAUSE_PER_SHARD * unread).await;
             tokio::select! {
-                _ = self.client.notifications.recv(), if self.watcher.probes.receiver_count() > 0 => {}
-                () = self.watcher.poller_joined.notified() => {}
-                () = tokio::time::sleep(self.settings.poll_interval) => {}
+                _ = self.client.notifications.recv(), if watcher.probes.receiver_count() > 0 => {}
+                () = watcher.poller_joined.notified() => {}
+                () = tokio::time::sleep(settings.poll_interval) => {}
             }
         }
     }
 
     async fn probe_or_sleep(mut self) -> Result<Infallible> {
-        let Self { watcher, settings, limit, .. } = self;
+        let (Feeds { watcher, settings, .. }, limit) = (self.feeds, self.limit);
         let is_listening = settings.notify && within(limit, wakeup::listen(&self.client)).await?;
-        let (mut sleep, mut pace) = (Sleep::Awake, Pace::new(settings));
+        let (mut sleep, mut pace) = (Sleep::Awake, Pace::new(*settings));
         loop {
             let asked = Instant::now();
             let probe = self.probe().await?;
@@ -224,7 +208,7 @@ impl Watch<'_> {
     }
 
     async fn probe(&mut self) -> Result<Probe> {
-        let Self { watcher, wal, .. } = *self;
+        let Feeds { watcher, wal, source, .. } = self.feeds;
         let known = (0..).zip(&watcher.shards).map(|(number, shard)| {
             match shard.changed.receiver_count() {
                 0 => wal.head(number).map_or(Seq::MAX, |head| head.max(watcher.head(number))),
@@ -232,14 +216,14 @@ impl Watch<'_> {
             }
         });
         let known: Vec<_> = known.collect();
-        let probe = within(self.limit, self.source.probe(&self.client, &known)).await?;
+        let probe = within(self.limit, source.probe(&self.client, &known)).await?;
         self.retry.worked();
         Ok(probe)
     }
 
     /// Wakes the feeds of the shards that have new rows. Returns how many of those shards it has not read for them.
     async fn wake(&self, probe: &Probe) -> Result<u32> {
-        let watcher = self.watcher;
+        let watcher = &self.feeds.watcher;
         let read = self.read_for_feeds(probe).await?;
         // One announcement covers all shards. With one for each, a read that began after the first
         // shard's would look out of date after the second's, and could not be shared.
@@ -264,9 +248,10 @@ impl Watch<'_> {
 
     /// Reads the shards whose feeds are waiting for a few rows, and returns those that it has read.
     async fn read_for_feeds(&self, probe: &Probe) -> Result<Vec<Shard>> {
+        let Feeds { watcher, source, settings, shared, .. } = self.feeds;
         let (mut wanted, mut room) = (Vec::new(), MAX_GROUP_SEQS);
         for ((shard, shared), (head, drawn)) in
-            (0..).zip(self.shared).zip(probe.heads.iter().zip(&probe.drawn))
+            (0..).zip(shared).zip(probe.heads.iter().zip(&probe.drawn))
         {
             let Some(cursor) = shared.take_request(head.is_some()) else { continue };
             let gaps = cursor.gaps().map(|(first, past)| past - first);
@@ -282,14 +267,11 @@ impl Watch<'_> {
         }
         let (began, mut read) = (tokio::time::Instant::now(), Vec::new());
         let limit = 2 * MAX_GROUP_SEQS as usize;
-        let found =
-            within(self.limit, self.source.read_shards(&self.client, &wanted, limit)).await?;
+        let found = within(self.limit, source.read_shards(&self.client, &wanted, limit)).await?;
         for ((shard, cursor), rows) in wanted.into_iter().zip(found) {
-            if let Some(rows) = rows.filter(|rows| rows.messages.len() <= self.settings.batch_size)
-            {
-                let (announcement, takers) =
-                    (self.watcher.announcements() + 1, self.watcher.pollers(shard));
-                self.shared[shard as usize].put(rows, cursor, began, announcement, takers);
+            if let Some(rows) = rows.filter(|rows| rows.messages.len() <= settings.batch_size) {
+                let (announcement, takers) = (watcher.announcements() + 1, watcher.pollers(shard));
+                shared[shard as usize].put(rows, cursor, began, announcement, takers);
                 read.push(shard);
             }
         }

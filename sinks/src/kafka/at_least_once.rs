@@ -1,4 +1,4 @@
-//! At-least-once delivery to Kafka, through producers that all shards share.
+//! At-least-once delivery to Kafka, through producers that the shards share.
 //!
 //! An idempotent producer keeps order across its own retries. But when a record batch is refused or
 //! times out, it goes on to send the records queued behind it, so offset 2 could be stored without
@@ -10,7 +10,7 @@
 //!   over several partitions. So if a record is the first on its partition, or is larger than any
 //!   that its topic has accepted, the rest of its channel waits for the next call.
 //!
-//! Stopping a producer costs every shard its queued records and a new connection. So a topic that
+//! Stopping a producer costs all its shards their queued records and a new connection. So a topic that
 //! has just refused a record gets a producer that does not stop, and only one record of each channel
 //! in a call. That also keeps an invalid record from failing the ones before it again and again.
 
@@ -33,6 +33,11 @@ use crate::{Blame, Failure, InFlightWindow, InvalidSetting, Message, Report, Sin
 
 /// Batches of at least this many messages use the producer that lingers.
 const BULK: usize = 128;
+/// How many producers the shards' small batches are spread over.
+///
+/// librdkafka makes a request for each partition, has at most five in flight on a connection, and the broker
+/// handles those one at a time. With a single producer, a steady load to a distant broker would queue there.
+const LOW_LATENCY_PRODUCERS: usize = 4;
 /// For how long after a refusal its topic's records are sent with care.
 const CAREFUL_FOR: Duration = Duration::from_secs(5);
 /// How often to send a batch that fails only because of other shards' records.
@@ -43,7 +48,7 @@ pub struct Kafka {
     cluster: Arc<Cluster>,
     /// The producers for small and for large batches. A channel can switch between them without
     /// losing order, because it is never in two calls at once.
-    low_latency: SharedConnection<Producer>,
+    low_latency: [SharedConnection<Producer>; LOW_LATENCY_PRODUCERS],
     bulk: SharedConnection<Producer>,
     careful: SharedConnection<Producer>,
     /// The topics that have lately refused a record, and when.
@@ -65,7 +70,7 @@ impl Kafka {
         let cluster = Arc::new(Cluster::new(settings)?);
         Ok(Self {
             cluster,
-            low_latency: SharedConnection::default(),
+            low_latency: Default::default(),
             bulk: SharedConnection::default(),
             careful: SharedConnection::default(),
             refusing: Mutex::default(),
@@ -78,9 +83,10 @@ impl Kafka {
         part: &Part<'_>,
     ) -> Result<(&SharedConnection<Producer>, Arc<Producer>), Failure> {
         self.cluster.require_token().await?;
+        let shard = part.messages.first().map_or(0, |message| usize::from(message.shard));
         let (shared, linger, is_gapless) = match part.messages.len() {
             _ if part.is_careful => (&self.careful, Linger::Briefly, "false"),
-            ..BULK => (&self.low_latency, Linger::Never, "true"),
+            ..BULK => (&self.low_latency[shard % LOW_LATENCY_PRODUCERS], Linger::Never, "true"),
             _ => (&self.bulk, Linger::Briefly, "true"),
         };
         let extra = [("enable.gapless.guarantee", is_gapless)];
