@@ -114,7 +114,7 @@ impl Cursor {
         around.into_iter().filter(|(first, past)| first < past).chain(later).chain([rest])
     }
 
-    /// This cursor, with nothing pending up to `seq`. It is only for reading by.
+    /// This cursor, with nothing pending up to `seq`. Use it only for a read: storing it would lose its gaps.
     pub(crate) fn above(&self, seq: Seq) -> Self {
         let gaps = self.pending_above(seq).filter(|(_, past)| *past < Seq::MAX);
         Self::new(self.highest.max(seq), None, gaps)

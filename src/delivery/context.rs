@@ -30,7 +30,7 @@ pub(crate) struct ShardContext {
     pub(crate) installation: Uuid,
     pub(crate) store: Box<dyn ShardStore>,
     pub(crate) dead_letters: Box<dyn DeadLetterStore>,
-    /// The most dead letters or deferred rows to read at a time.
+    /// The most messages in a merged batch, and the most dead letters or deferred rows to read at a time.
     pub(crate) batch_size: usize,
     pub(crate) ticks: Ticks,
     /// Cancelled when the shard is to be handed over.
@@ -44,7 +44,7 @@ pub(crate) struct ShardContext {
 pub(crate) trait ShardStore: Send + Sync {
     fn signals(&self) -> &Signals;
 
-    /// Whether no other relay can be leading the shard yet.
+    /// Whether the lease is still valid, so that no other relay can have taken over the shard.
     fn has_lease(&self) -> bool;
 
     /// Writes the last checkpoint, and begins a term that is higher than both the last one and
@@ -52,7 +52,7 @@ pub(crate) trait ShardStore: Send + Sync {
     async fn begin_term(&self, above: i64, copied: bool) -> Result<TermStart>;
 
     /// Records that the shard was claimed in the broker under `key`, and whether the broker had nothing
-    /// there. Returns true if that means that it has lost its data.
+    /// there. Returns true if that shows that the broker has lost its data.
     async fn note_claim(&self, key: &str, was_empty: bool) -> Result<bool>;
 
     /// The rows that `cursor` does not cover, now and as they commit.
@@ -64,7 +64,7 @@ pub(crate) trait ShardStore: Send + Sync {
     /// The `seq` and `id` of the first visible row that is pending for `cursor`.
     async fn first_pending(&self, cursor: &Cursor) -> Result<Option<(Seq, Uuid)>>;
 
-    /// Has `cursor` stored soon, under the current term.
+    /// Schedules `cursor` to be stored under the current term.
     fn checkpoint(&self, cursor: &Cursor, mode: FeedMode);
 
     /// Stores the last checkpoint now.
@@ -82,7 +82,7 @@ pub(crate) trait ShardStore: Send + Sync {
     /// Pauses the whole sink, on every relay.
     async fn pause_sink(&self, reason: &str) -> Result<()>;
 
-    /// Gives [`Signals::rows_erased`] now, if it is due.
+    /// Checks for erasures now, and signals [`Signals::rows_erased`] if there is a new one.
     async fn look_for_erasures(&self) -> Result<()>;
 
     /// The replay that was started last.

@@ -23,13 +23,14 @@ pub(super) struct DeadLetters<'a> {
     counts: DeadLetterCounts,
     /// Whether there may be any. While there are none, a batch costs no lookup.
     any: bool,
-    /// That of the latest batch.
+    /// The shard-map version of the latest batch.
     shard_map_version: Seq,
     /// The message that last stopped the shard under `on_reject = "stop"`. It outlives the term.
     stopped_by: &'a mut Option<Seq>,
 }
 
-/// An erased message can lack for ever what the sink needs, such as a header. It must not block its channel.
+/// An erasure may have removed something that the sink needs, such as a header. Such a message can never be
+/// delivered, so it must not hold its channel.
 pub(super) fn may_hold(message: &Message, rejection: &Rejection) -> bool {
     !message.erased || rejection.is_transient()
 }
@@ -84,8 +85,8 @@ impl<'a> DeadLetters<'a> {
         self.park(Vec::new(), &held, messages).await
     }
 
-    /// Does with `rejected` as `on_reject` says. `rest` are the other unsent messages of their
-    /// batch, of which it takes out and parks those that must now wait.
+    /// Handles `rejected` according to `on_reject`. `rest` are the other unsent messages of their batch.
+    /// Those that must now wait behind a dead letter are taken out of it and parked.
     pub(super) async fn reject(
         &mut self,
         rejected: Vec<(Message, Rejection)>,

@@ -275,8 +275,8 @@ impl<'a> Deferred<'a> {
         }))
     }
 
-    /// Sizes the next page after one of `read` rows. `done` is how many of them were sent, if there
-    /// was no time for the others.
+    /// Sizes the next page, given that the last one had `read` rows. `done` is how many of them were sent
+    /// or refused, if the turn ended before the others were tried.
     pub(super) fn resize_pages(&mut self, read: usize, is_cut_short: bool, done: Option<usize>) {
         let rows = match done {
             _ if is_cut_short => read,

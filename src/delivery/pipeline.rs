@@ -60,7 +60,8 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     ) -> Result<Self> {
         let (writer, TermStart { term, cursor, counts }, replay) =
             writer::open(shard, &mut memory.aborted_through).await?;
-        // One may have been stored after all, or have been part of a replay that is now cancelled.
+        // Forget refused messages that the cursor now covers. The sink may have stored one after all, or it
+        // was part of a replay that has been cancelled.
         memory.refusals.forget(|seq| cursor.covers(seq));
         // Let the other channels go first, in case it was a retry that ended the last term.
         memory.refusals.pause();
@@ -144,7 +145,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     /// Delivers, parks or defers every message of `batch`.
     pub(super) async fn deliver(&mut self, mut batch: Batch) -> Result<()> {
         self.deferred.feed_delivered(batch.more);
-        // A message that has stopped the shard is sent alone, so that nothing passes it.
+        // A message that has stopped the shard is sent alone, so that no later one overtakes it.
         let stopped_by = self.dead_letters.stopped_by();
         if let Some(at) = batch.messages.iter().position(|message| Some(message.seq) == stopped_by)
         {
@@ -209,7 +210,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         let more = more && !messages.is_empty();
         self.filter.apply(&mut messages).await?;
         if turn == Turn::Feed && !self.refusals.is_empty() {
-            // An earlier term met these refusals.
+            // The sink refused these in an earlier term, so defer them without trying them again now.
             let is_refused = |message: &mut Message| self.refusals.contains(message.seq);
             let refused = messages.extract_if(.., is_refused).collect();
             self.defer(refused);
@@ -345,7 +346,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             stored_before,
             stored_after: self.shard.sink.meters.delivered.get(),
             last_stored: seqs(&result.sent, &[]).max(),
-            // A held channel recovers by itself from a wrong verdict, but a skipped message does not.
+            // A wrongly blamed message recovers by itself if its channel is held, but not if it is skipped.
             is_strict: on_reject == OnReject::Skip,
         };
         let refused = self.refusals.sort_out(&mut result.rejected, evidence);

@@ -63,7 +63,7 @@ pub(super) struct Evidence {
     pub(super) is_strict: bool,
 }
 
-/// Whose fault to take a `rejection` for, which is not always what the sink says.
+/// Who the relay blames for `rejection`, which is not always who the sink blames.
 pub(super) fn blame_for(rejection: &Rejection, on_reject: OnReject, is_unproven: bool) -> Blame {
     match (rejection.blame, on_reject) {
         // Stopping parks nothing, so it needs no evidence.

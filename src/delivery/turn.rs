@@ -13,8 +13,8 @@ const SLOW_BATCH: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Turn {
-    /// That of a batch from the feed. Deferring its messages costs a second read, so it lasts until
-    /// the batch is done, unless that would be slow.
+    /// The turn of a batch from the feed. Deferring its messages costs a second read, so the turn lasts
+    /// until the batch is done, unless that would be slow.
     Feed,
     Until(Instant),
 }

@@ -24,7 +24,7 @@ pub(super) struct Polling {
     /// Whether the last read got every visible row.
     caught_up: bool,
     limits: Limits,
-    /// What the next row counts for, if it did not fit in the last read.
+    /// How many bytes of memory the next row needs, if it did not fit in the last read.
     oversized: Option<usize>,
     /// Whether delivery has taken a batch since that row was found.
     has_yielded: bool,
@@ -47,9 +47,10 @@ impl Polling {
         &mut self,
         reader: &mut Reader,
     ) -> Result<(Batch, Option<Subscription>)> {
-        // Memory for large rows is shared with other sinks, so none is read ahead: it could wait for
-        // ever behind a batch that the sink does not take. We are called again only once delivery has
-        // finished that batch, and has taken this empty one.
+        // Memory for large rows is shared with other sinks, so a large row is never read ahead: it would
+        // hold that memory for as long as the sink is stuck on the batch before it. Return an empty batch
+        // first. `more` keeps it from being merged into a waiting batch, so we are called again only when
+        // delivery has finished the earlier batches and taken this one.
         if self.oversized.is_some_and(|bytes| reader.budget.is_large(bytes)) && !self.has_yielded {
             self.has_yielded = true;
             return Ok((Batch { more: true, precedes_large_row: true, ..Batch::default() }, None));
@@ -71,8 +72,9 @@ impl Polling {
             .gate
             .wait(|version| has_pending_before(&reader.feeds.pool, &reader.sink, version))
             .await?;
-        // Only a read that begins after this can close gaps. A shared one began earlier, and an idle
-        // feed gets here at every probe, so with those it would keep its gaps for ever.
+        // Only a read that begins after we have looked at `pg_locks` can close gaps. A shared read began
+        // earlier, so after each look the feed reads for itself. Otherwise an idle feed, which always finds
+        // a shared read ready, would keep its gaps for ever.
         let has_observed = reader.observe_in_flight_if_due(self.caught_up).await?;
         let may_hand_over = self.caught_up
             && self.handover.advance(&reader.feeds, &reader.budget, reader.shard).await?;

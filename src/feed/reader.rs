@@ -105,8 +105,9 @@ impl Reader {
     /// The gaps up to this `seq` had no writer left when a read `began`, so whatever that read did
     /// not find in them will never come.
     ///
-    /// A read that was shared by another sink may have begun before we saw those writers end. A row
-    /// could have committed in between, so such a read proves nothing.
+    /// A shared read may be older than our last look at `pg_locks`, and then proves nothing. Say that it
+    /// begins at 0 ms and misses row 7, whose writer commits at 1 ms, and at 2 ms we see that no writer is
+    /// left. Closing the gap after that read would lose row 7.
     pub(super) fn settled_before(&self, began: Instant) -> Seq {
         match self.feeds.source.has_late_commits() {
             true if began >= self.observed => self.in_flight.settled(),

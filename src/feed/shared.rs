@@ -46,8 +46,9 @@ impl SharedRead {
         self.waiting.lock().take_if(|cursor| has_moved || cursor.has_gaps())
     }
 
-    /// Keeps all the pending rows of `cursor` for this many `takers`. Their read `began` after the probe that
-    /// the watcher's `announcement` will be about.
+    /// Caches the watcher's read of all the pending rows of `cursor`, for this many feeds (`takers`).
+    /// `announcement` is the number that the watcher's next announcement will have. The read must have
+    /// begun after the probe that causes that announcement.
     pub(super) fn put(
         &self,
         rows: Rows,

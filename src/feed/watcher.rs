@@ -33,7 +33,8 @@ pub(super) struct Watcher {
     /// Fires at every probe. Feeds with gaps need that, because filling a gap does not move the head.
     probes: watch::Sender<()>,
     poller_joined: Notify,
-    /// Raised before any feed is woken.
+    /// Incremented before any feed is woken. A feed compares it with a shared read's, to tell whether that
+    /// read is recent enough.
     announcements: AtomicU64,
 }
 

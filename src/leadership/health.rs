@@ -132,8 +132,9 @@ impl Health {
         self.has_peers.send_if_modified(|known| std::mem::replace(known, has_peers) != has_peers);
     }
 
-    /// Records that another relay has just taken a shard that we wanted. When two start together, that
-    /// can be the only sign of it until the next heartbeat, which is long enough to park messages.
+    /// Records that another relay has just taken a shard that we wanted. When two relays start together,
+    /// this can be the only sign of the other until the next heartbeat. Without it, a relay that may not
+    /// write would think itself alone for that long, and park messages that the other could deliver.
     pub(super) fn lost_shard_to_peer(&self) {
         self.evidence.lock().has_able_peer = true;
     }

@@ -214,13 +214,13 @@ impl Lock {
         Self { locks, sink, shard, signals, dead_letter_connections, health, latest, erasure_mark }
     }
 
-    /// Has [`Signals::redelivery_due`] signalled from here on, by looking through the session's `pool`.
+    /// Starts to look for due dead letters through `pool`, and to signal [`Signals::redelivery_due`] for them.
     pub(crate) fn watch_dead_letters(&self, pool: &Arc<Pool>) {
         self.locks.pool.get_or_init(|| pool.clone());
     }
 
-    /// Gives [`Signals::rows_erased`] if the shard's mark has changed. A mark goes back to 0 when its erasures
-    /// are over, which says nothing new.
+    /// Signals [`Signals::rows_erased`] if the shard's erasure mark has changed. A change to 0 is ignored:
+    /// it only means that the earlier erasures have finished.
     pub(crate) fn note_erasures(&self, marks: &Marks) {
         let mark = marks.of(self.shard);
         if self.erasure_mark.swap(mark, Ordering::Relaxed) != mark && mark != 0 {
@@ -233,8 +233,8 @@ impl Lock {
         &self.locks.client
     }
 
-    /// Whether no other relay can have the lock yet. A process that was frozen may have lost its
-    /// lease without having noticed.
+    /// Whether the lease is still valid, so that no other relay can have the lock. A process that was
+    /// frozen may have lost its lease without having noticed.
     pub(crate) fn is_held(&self) -> bool {
         self.locks.are_held()
     }

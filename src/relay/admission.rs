@@ -71,7 +71,9 @@ impl Admission<'_> {
         let replace =
             occasion == Occasion::Start || setup.config.captures != current.config.captures;
         let store_captures = || section::store(client, &setup.config.captures, replace);
-        // Only a trial. Once they are stored, another relay may begin a backfill, which a new sink must not miss.
+        // A dry run, so that captures which cannot be stored are refused before any new sink is registered.
+        // They are stored for real only after the sinks: another relay may then begin a backfill at once,
+        // and a sink that had no cursors yet could miss its rows.
         if !setup.config.captures.is_empty() && !names.iter().all(|name| is_stored(name)) {
             client.batch("BEGIN").await?;
             store_captures().await?;

@@ -4,10 +4,11 @@
 //! a promoted base backup from a failover, or a dump that is restored elsewhere from a move. What
 //! sets such a copy apart is that the original is still alive, and a broker that they share shows it.
 //!
-//! Say that we hold a shard's lock in term 7, and the broker has term 8. Our database did not begin
-//! that term. Once, this may be the old primary's last. So we claim the shard with term 9. If the
-//! broker then has 10, and after our next claim 12, another database is running with our id. One of
-//! the two takes a new id. That costs no message, because each database has its own cursors.
+//! Say that we hold a shard's lock in term 7, and the broker has term 8. Our database did not begin that
+//! term, so it is *foreign*. One foreign term proves nothing: it may be the old primary's last before a
+//! failover. So we claim the shard with term 9. If the broker then has 10, and after our next claim 12,
+//! another database is running with our id. One of the two takes a new id. That loses no message, because
+//! each database has its own cursors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +26,8 @@ use crate::store::status::{IdentityState, Problem};
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// After this many foreign terms, a database that has just moved takes a new id.
 const NEWCOMER_LIMIT: u32 = 3;
-/// Any other waits for this many. The two sides find them in turn, so the original keeps its id.
+/// A database that has not moved waits for this many. Both sides count foreign terms at the same pace, so
+/// the copy reaches its lower limit first, and the original keeps its id.
 const LIMIT: u32 = 8;
 /// The count starts again after this long without a foreign term.
 const FORGET_AFTER: Duration = Duration::from_secs(600);

@@ -2,7 +2,8 @@
 //!
 //! Unless it runs as one transaction, a restore shows every stage from no schema to a whole one. A
 //! relay that went ahead could install a schema in its way, add rows that break its primary keys, or
-//! read a cursor before its sequence is set and take it for stranded.
+//! read a cursor before its sequence is restored, and stop the shard because the cursor seems to be ahead
+//! of the stream.
 
 use std::time::Duration;
 

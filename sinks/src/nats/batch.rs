@@ -137,7 +137,7 @@ impl<'a> Batch<'a> {
         self.is_first[index] && self.chain(index).nth(fast_ingest::MIN_MESSAGES).is_some()
     }
 
-    /// If a run has got anywhere, the rest of its channel is left for the next call, which can begin another.
+    /// If a run has stored anything, the rest of its channel is left for the next call, which can begin another.
     fn record_run(&mut self, (first, stored): (usize, usize)) {
         if stored == 0 {
             self.ready.push_front(first);

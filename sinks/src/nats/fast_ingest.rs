@@ -1,7 +1,7 @@
 //! Sending a *run*, which is many messages of one channel, without waiting for each to be acknowledged.
 //!
 //! Streams with `allow_batched` (nats-server 2.14) take numbered messages, and in the mode `fail` store none after
-//! one that is refused or missing. What they have of a run is therefore its start. The numbers go in the reply subject.
+//! one that is refused or missing. So a stream always has a prefix of a run. The numbers go in the reply subject.
 //!
 //! The stream's count of what it took is not proof. It includes the messages that it skipped as duplicates, and a
 //! replicated stream skips those while the original is still being replicated:
@@ -71,7 +71,7 @@ pub(super) async fn is_allowed(connection: &Connection, stream: &str) -> bool {
     is_allowed
 }
 
-/// The start of a run that a stream has.
+/// The prefix of a run that a stream has stored.
 pub(super) struct Stored {
     pub(super) count: usize,
     /// Where the last of those messages is, and whether it may have been there before this run.

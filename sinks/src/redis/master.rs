@@ -71,8 +71,8 @@ impl Master {
         self.session().await?.link.ask(command).await.inspect_err(|_| self.doubt())
     }
 
-    /// Has the next sender find the master anew, and connect to it. Any failure is reason enough:
-    /// after a timeout the connection's state is unknown, and many errors come with a failover.
+    /// Makes the next sender look up the master again and reconnect. Any failure is reason enough: after a
+    /// timeout the connection's state is unknown, and many errors come with a failover.
     pub(super) fn doubt(&self) {
         self.is_doubted.store(true, Ordering::Relaxed);
     }

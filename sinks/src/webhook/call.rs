@@ -33,7 +33,7 @@ use crate::{Failure, Message, Rejection, Report};
 
 /// For how long a call starts requests.
 const WINDOW: Duration = Duration::from_millis(250);
-/// It returns when nothing has happened for this long, or this long after the window.
+/// A call returns when nothing has happened for this long, or this long after [`WINDOW`] has ended.
 const PATIENCE: Duration = Duration::from_millis(100);
 /// How many channels a batch may pass over, as for having another URL, to find messages that it can take.
 const MAX_PASSED_OVER: usize = 64;

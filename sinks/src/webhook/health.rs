@@ -10,7 +10,7 @@
 //! | 3 ms | Message 8 is sent, and gets a 500. | it no longer does |
 //! | 150 ms | Message 7 gets its third 500. | an outage, so nothing is parked |
 //!
-//! So a message is only suspected while no other has begun to fail since the last success.
+//! So a 500 counts against a message only if no other message has begun to fail since the last success.
 //!
 //! While requests fail, they go out as single probes, with growing pauses. But a thousand bad messages look like
 //! an outage too, and must not keep a good one waiting. So messages that have never been tried have shorter pauses

@@ -179,8 +179,9 @@ pub(super) async fn claim(
                 shard = key.shard,
                 "the broker's cursor does not fit this database; using the database's"
             );
-            // Replace it before anything else. Say that it was refused for counting more parkings than
-            // the database. If we parked a message and then died, the next leader would trust it.
+            // Overwrite the untrusted copy first. Say that it counts 6 parkings and the restored database
+            // 5, which is why we distrust it. If we parked a message and then died, both would count 6, and
+            // the next leader would trust the copy.
             let (progress, counts) = (&Progress::new(start.cursor.clone()), start.counts);
             let origin = Origin::Stream { pending: &[], may_stage: false };
             let request = Request { origin, progress, counts };

@@ -68,7 +68,7 @@ impl<'a> Transactional<'a> {
     fn may_stage(&self, messages: &[Message]) -> bool {
         let is_past_aborted_rows = match messages.iter().map(|message| message.seq).min() {
             Some(first) => first > *self.aborted_through,
-            // A batch that the filter has emptied could lie before them, so it opens no transaction.
+            // A batch that the filter has emptied may lie below `aborted_through`, so it opens no transaction.
             None => self.open.is_some(),
         };
         is_past_aborted_rows && self.open.is_none_or(|open| Instant::now() < open.deadline)
