@@ -67,7 +67,7 @@ fn delivered(sinks: &str, count: usize) -> String {
 in_both_modes!(the_largest_messages_fit_in_the_shipped_memory_limit);
 
 async fn the_largest_messages_fit_in_the_shipped_memory_limit(mode: Mode) {
-    let db = Db::alone("default_toast_compression = lz4").await;
+    let db = Db::for_large_values().await;
     let server = Redis::start("save \"\"").await;
     let port = server.port;
     let sinks = (0..6)
@@ -101,7 +101,7 @@ async fn the_largest_messages_fit_in_the_shipped_memory_limit(mode: Mode) {
 
 #[tokio::test]
 async fn broken_sinks_do_not_keep_the_memory_for_large_messages() {
-    let db = Db::alone("default_toast_compression = lz4").await;
+    let db = Db::for_large_values().await;
     let server = Redis::start("save \"\"").await;
     let port = server.port;
     let link = Proxy::to(port).await;

@@ -70,7 +70,7 @@ async fn no_timer_passes_one_whose_cancellation_may_still_roll_back() {
 
 #[tokio::test]
 async fn large_timers_and_keys_go_a_few_bytes_at_a_time() {
-    let db = Db::alone("default_toast_compression = lz4").await;
+    let db = Db::for_large_values().await;
     db.exec(
         "SELECT courier.schedule('c' || n % 3, payload, now()) FROM generate_series(1, 70) n, to_jsonb(repeat('x', 15 << 20)) payload;
          SELECT courier.put('keys', n::text, payload, ttl => '1 ms')

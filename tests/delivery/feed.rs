@@ -126,7 +126,7 @@ async fn a_huge_transaction_takes_little_memory(mode: Mode) {
 }
 
 async fn large_payloads_take_little_memory(mode: Mode) {
-    let db = Db::alone("default_toast_compression = lz4").await;
+    let db = Db::for_large_values().await;
     let config = db.file(format!("{}format = 'raw'", mode.to_stdout()));
     let mut command = crate::support::pgcourier();
     command.args(["run", "--config", &config, "--database", &db.url]);

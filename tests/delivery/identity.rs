@@ -216,7 +216,7 @@ async fn a_failover_and_pg_upgrade_keep_the_id() {
     new.configure("listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nfsync = off");
     let (old_port, new_port) = (db.port.to_string(), new.port.to_string());
     let mut upgrade = pg_command("pg_upgrade");
-    upgrade.args(["-U", "admin", "-N", "-p", &old_port, "-P", &new_port, "-D", "data"]);
+    upgrade.args(["-U", "admin", "-p", &old_port, "-P", &new_port, "-D", "data"]);
     new.run(
         upgrade.arg("-d").arg(db.cluster().data()).arg("-b").arg(std::env::var("PG_BIN").unwrap()),
     );

@@ -63,6 +63,17 @@ impl Db {
         Self::create(cluster.port, Some(cluster)).await.migrated().await
     }
 
+    /// Like [`Self::alone`], with the faster compression if the server was built with it.
+    pub async fn for_large_values() -> Self {
+        let db = Self::alone("").await;
+        let has_lz4 = "SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression'";
+        if db.value::<bool>(has_lz4).await {
+            let set = "SET default_toast_compression = lz4";
+            db.exec(&format!("{set}; ALTER DATABASE {} {set}", db.name)).await;
+        }
+        db
+    }
+
     /// Like [`Self::alone`], on [another build](Cluster::of_build) of PostgreSQL.
     pub async fn on_build(build: &str, settings: &str) -> Self {
         let cluster = Cluster::of_build(build, settings);
