@@ -95,7 +95,7 @@ impl Template {
 
     /// Like [`render`](Self::render), but each value that comes from the publisher is appended by
     /// `escape`.
-    pub(crate) fn render_with(
+    pub fn render_with(
         &self,
         message: &Message,
         escape: impl Fn(&str, &mut String),

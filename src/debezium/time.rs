@@ -121,7 +121,7 @@ impl Temporal {
             }
             (Self::ZonedTime, _) => {
                 let (time, offset) = text.split_at(text.find(['+', '-'])?);
-                string(zoned_clock(microseconds(time)? - microseconds(offset)?))
+                string(zoned_clock(microseconds(time)?.checked_sub(microseconds(offset)?)?))
             }
             (Self::ZonedTimestamp(digits), _) => {
                 let (moment, mut out) = (Moment::parse(text)?, String::with_capacity(32));
@@ -208,10 +208,10 @@ fn write_padded<const N: usize>(out: &mut String, parts: [(&str, i64, usize); N]
 fn microseconds(text: &str) -> Option<i64> {
     let digits = text.trim_start_matches(['+', '-']);
     let (clock, fraction) = digits.split_once('.').unwrap_or((digits, "0"));
-    let mut total =
-        fraction.parse::<i64>().ok()? * 10_i64.pow(6_usize.checked_sub(fraction.len())? as u32);
+    let number = |digits: &str| digits.parse::<u32>().ok().map(i64::from);
+    let mut total = number(fraction)? * 10_i64.pow(6_usize.checked_sub(fraction.len())? as u32);
     for (part, seconds) in clock.split(':').zip([3600, 60, 1]) {
-        total = total.saturating_add(part.parse::<i64>().ok()?.saturating_mul(seconds * SECOND));
+        total = total.saturating_add(number(part)?.saturating_mul(seconds * SECOND));
     }
     Some(if text.starts_with('-') { -total } else { total })
 }
@@ -275,4 +275,17 @@ fn interval(text: &str, as_string: bool) -> Option<Datum<'static>> {
     Some(Datum::Integer(
         ((((days * 24.0 + hours as f64) * 60.0 + minutes as f64) * 60.0 + seconds) * 1e6) as i64,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_that_would_overflow_is_not_converted() {
+        for text in ["5-4050503333", "5-05050333333", "-1:-99999999999999+00", "1.-5+00"] {
+            assert_eq!(Temporal::ZonedTime.convert(text), None, "{text}");
+        }
+        assert_eq!(microseconds("2562047788:00:54.775807"), Some(i64::MAX));
+    }
 }
