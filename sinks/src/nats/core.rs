@@ -26,9 +26,12 @@ use crate::{Failure, InFlightWindow, InvalidSetting, Message, Report, Sink};
 
 /// How many calls may wait for their echoes at once.
 const MAX_CALLS: usize = 32;
-/// async-nats queues 128 events and drops the rest. Echoes are far fewer than half of those, so a call that
-/// has seen fewer denials than this has missed none.
-const MAX_DENIALS: usize = 64;
+/// async-nats queues 128 events and drops the rest. With at most [`MAX_CALLS`] echoes among them, a call
+/// that has seen fewer denials than this has missed none.
+const MAX_DENIALS: usize = 128 - 2 * MAX_CALLS;
+/// For this long after a denial, calls go one at a time. Too many denials fail every call that is
+/// in flight, and the messages of those calls are then sent twice.
+const ALONE_FOR: Duration = Duration::from_secs(60);
 /// How long a call should take at most.
 const CALL_TIME: Duration = Duration::from_millis(500);
 /// A call may always send this many bytes, and at least one message.
@@ -36,7 +39,7 @@ const MIN_WINDOW: usize = 64 << 10;
 
 /// What the calls on one connection share.
 pub(super) struct Calls {
-    free: Semaphore,
+    slots: Semaphore,
     /// Locked by the call that is writing.
     echoes: Mutex<Option<Echoes>>,
     /// How many bytes a call may send.
@@ -52,7 +55,7 @@ struct Echoes {
 impl Default for Calls {
     fn default() -> Self {
         let (echoes, window) = Default::default();
-        Self { free: Semaphore::new(MAX_CALLS), echoes, window }
+        Self { slots: Semaphore::new(MAX_CALLS), echoes, window }
     }
 }
 
@@ -66,36 +69,44 @@ impl Calls {
 }
 
 /// Publishes each message to a NATS subject.
-pub struct Core(Arc<Server>);
+pub struct Core {
+    server: Arc<Server>,
+    last_denial: parking_lot::Mutex<Option<Instant>>,
+}
 
 impl Core {
     /// Checks the settings. It connects when first used.
     pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
         // A subscription holds only one message, which `Echoes::open` relies on.
-        Ok(Self(Arc::new(Server::new(settings, 1)?)))
+        Ok(Self { server: Arc::new(Server::new(settings, 1)?), last_denial: Default::default() })
     }
 }
 
 #[async_trait]
 impl Sink for Core {
     async fn send(&self, messages: &[Message], report: &mut Report) -> Result<(), Failure> {
-        let connection = self.0.connection().await?;
+        let connection = self.server.connection().await?;
+        let denials = connection.events.borrow().denials;
+        let is_alone = self.last_denial.lock().is_some_and(|at| at.elapsed() < ALONE_FOR);
         // Each message's header map takes a dozen allocations. Building it on the client's thread
         // means that it is written out and freed while still in that core's cache, which saves more
         // time than copying the batch costs.
-        let (server, used, batch) = (self.0.clone(), connection.clone(), messages.to_vec());
+        let (server, used, batch) = (self.server.clone(), connection.clone(), messages.to_vec());
         let task = connection.run_on_client_thread(async move {
             let mut report = Report::new(batch.len());
-            let result = deliver(&server.settings, &used, &batch, &mut report).await;
+            let result = deliver(&server.settings, &used, &batch, is_alone, &mut report).await;
             (report, result)
         });
         let result;
-        (*report, result) = task.await.map_err(|error| self.0.failure(error))?;
-        result.map_err(|cause| self.0.failure(cause))
+        (*report, result) = task.await.map_err(|error| self.server.failure(error))?;
+        if connection.events.borrow().denials > denials {
+            *self.last_denial.lock() = Some(Instant::now());
+        }
+        result.map_err(|cause| self.server.failure(cause))
     }
 
     async fn check(&self) -> Result<(), Failure> {
-        if self.0.connection().await?.is_busy() {
+        if self.server.connection().await?.is_busy() {
             return Ok(());
         }
         self.send(&[], &mut Report::new(0)).await
@@ -108,10 +119,12 @@ async fn deliver(
     settings: &Settings,
     connection: &Connection,
     messages: &[Message],
+    is_alone: bool,
     report: &mut Report,
 ) -> Result<(), String> {
     let Connection { client, link, calls, events, .. } = connection;
-    let _call = calls.free.acquire().await.map_err(text)?;
+    let slots = if is_alone { MAX_CALLS as u32 } else { 1 };
+    let _slots = calls.slots.acquire_many(slots).await.map_err(text)?;
     let mut writing = calls.echoes.lock().await;
     let (mut sent, denials) = (Vec::with_capacity(messages.len()), events.borrow().denials);
     let round_trip = async {
@@ -131,7 +144,7 @@ async fn deliver(
                 break;
             }
         }
-        let echo = echoes.send(client).await?;
+        let echo = echoes.send(connection).await?;
         drop(writing);
         echo.returned(connection, denials).await?;
         calls.resize_window(bytes, began.elapsed());
@@ -150,8 +163,7 @@ async fn deliver(
                 report.acknowledge(index);
             }
         }
-        let is_only_call = calls.free.available_permits() == MAX_CALLS - 1;
-        if is_only_call {
+        if is_alone {
             events.denied.clear();
         }
         false
@@ -196,9 +208,10 @@ impl Echoes {
     }
 
     /// If this is cancelled, the echo is neither sent nor counted.
-    async fn send(&mut self, client: &Client) -> Result<Echo, String> {
-        client.publish(self.inbox.clone(), "".into()).await.map_err(text)?;
-        self.sent += 1;
+    async fn send(&mut self, connection: &Connection) -> Result<Echo, String> {
+        connection.client.publish(self.inbox.clone(), "".into()).await.map_err(text)?;
+        // Someone else's message to the inbox counts as an echo too, and must not stand for this one.
+        self.sent = self.sent.max(connection.events.borrow().overflows) + 1;
         Ok(Echo { inbox: self.inbox.clone(), number: self.sent })
     }
 }
