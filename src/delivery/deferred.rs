@@ -106,7 +106,7 @@ impl<'a> Deferred<'a> {
     }
 
     /// Whether `message` has to wait for an earlier one of its channel.
-    pub(super) fn comes_before(&self, message: &Message) -> bool {
+    pub(super) fn blocks(&self, message: &Message) -> bool {
         self.channels.get(&message.channel).is_some_and(|channel| {
             channel.is_in_call || channel.rows.first().is_some_and(|first| first < message.seq)
         })
@@ -117,7 +117,7 @@ impl<'a> Deferred<'a> {
     }
 
     /// Gives the channel of `message`, which is deferred, no turn until its call has ended.
-    pub(super) fn call_goes_on(&mut self, message: &Message) {
+    pub(super) fn mark_in_flight(&mut self, message: &Message) {
         self.channels.entry(message.channel.clone()).and_modify(|it| it.is_in_call = true);
     }
 

@@ -32,7 +32,7 @@ pub(super) struct LargeCalls<'a> {
     shard: &'a ShardContext,
     /// `None` if every message has to be sent in its turn.
     sink: Option<&'a Arc<dyn Sink>>,
-    going_on: JoinSet<Result<Ended>>,
+    in_flight: JoinSet<Result<Ended>>,
 }
 
 /// A call that has ended.
@@ -53,7 +53,7 @@ impl<'a> LargeCalls<'a> {
             Destination::AtLeastOnce(sink) if config.on_reject != OnReject::Stop => Some(sink),
             _ => None,
         };
-        Self { shard, sink, going_on: JoinSet::new() }
+        Self { shard, sink, in_flight: JoinSet::new() }
     }
 
     /// Whether `message` should be given to [`call`](Self::call).
@@ -82,7 +82,7 @@ impl<'a> LargeCalls<'a> {
             ended = &mut call => return joined(TASK, ended)?.map(Some),
             permit = leave => permit?,
         };
-        self.going_on.spawn(async move {
+        self.in_flight.spawn(async move {
             let _permit = permit;
             joined(TASK, call.await)?
         });
@@ -91,7 +91,7 @@ impl<'a> LargeCalls<'a> {
 
     /// Waits for one of the calls to end. Returns `None` at once if none is going on.
     pub(super) async fn next(&mut self) -> Option<Result<Ended>> {
-        Some(joined(TASK, self.going_on.join_next().await?).flatten())
+        Some(joined(TASK, self.in_flight.join_next().await?).flatten())
     }
 }
 

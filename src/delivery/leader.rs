@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::backoff::Backoff;
 use super::context::{SUPERSEDED, ShardContext};
-use super::pipeline::{Memory, Pipeline};
+use super::pipeline::{CarriedOver, Pipeline};
 use super::read_ahead::ReadAhead;
 use super::turn::Rotation;
 use crate::cursor::FeedMode;
@@ -21,9 +21,9 @@ const IDLE_CHECK: Duration = Duration::from_secs(2);
 /// that is closed for good makes it fail.
 pub(crate) async fn lead(shard: ShardContext) -> Result<()> {
     let terms = async {
-        let (mut backoff, mut memory) = (Backoff::new(&shard), Memory::default());
+        let (mut backoff, mut carried) = (Backoff::new(&shard), CarriedOver::default());
         while !shard.drain.is_cancelled() {
-            match catch_panic(serve_term(&shard, &mut backoff, &mut memory)).await {
+            match catch_panic(serve_term(&shard, &mut backoff, &mut carried)).await {
                 Ok(()) => {}
                 Err(error) => {
                     match error.downcast_ref() {
@@ -69,9 +69,9 @@ async fn pause_sink(shard: &ShardContext, reason: &str) {
 async fn serve_term<'s>(
     shard: &'s ShardContext,
     backoff: &mut Backoff<'s>,
-    memory: &mut Memory,
+    carried: &mut CarriedOver,
 ) -> Result<()> {
-    let begun = shard.drain.run_until_cancelled(Pipeline::begin(shard, backoff, memory)).await;
+    let begun = shard.drain.run_until_cancelled(Pipeline::begin(shard, backoff, carried)).await;
     let Some(pipeline) = begun.transpose()? else { return Ok(()) };
     tokio::select! {
         biased;

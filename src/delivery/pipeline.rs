@@ -30,7 +30,7 @@ const MAX_GROWTH: usize = 1 << 20;
 /// The little that a leader carries from one term to the next, so that a message which ended one
 /// term cannot end every later one in the same way.
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct CarriedOver {
     /// For [`DeadLetters`].
     stopped_by: Option<Seq>,
     /// For the transactional writer.
@@ -56,21 +56,21 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     pub(super) async fn begin(
         shard: &'shard ShardContext,
         backoff: &'a mut Backoff<'shard>,
-        memory: &'a mut Memory,
+        carried: &'a mut CarriedOver,
     ) -> Result<Self> {
         let (writer, TermStart { term, cursor, counts }, replay) =
-            writer::open(shard, &mut memory.aborted_through).await?;
+            writer::open(shard, &mut carried.aborted_through).await?;
         // Forget refused messages that the cursor now covers. The sink may have stored one after all, or it
         // was part of a replay that has been cancelled.
-        memory.refusals.forget(|seq| cursor.covers(seq));
+        carried.refusals.forget(|seq| cursor.covers(seq));
         // Let the other channels go first, in case it was a retry that ended the last term.
-        memory.refusals.pause();
+        carried.refusals.pause();
         Ok(Self {
             filter: Filter::load(shard, replay).await?,
             deferred: Deferred::new(shard),
             large: LargeCalls::new(shard),
-            refusals: &mut memory.refusals,
-            dead_letters: DeadLetters::load(shard, term, counts, &mut memory.stopped_by).await?,
+            refusals: &mut carried.refusals,
+            dead_letters: DeadLetters::load(shard, term, counts, &mut carried.stopped_by).await?,
             progress: Progress::new(cursor),
             shard,
             backoff,
@@ -239,7 +239,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         if !messages.is_empty() || self.commit_deadline().is_some() {
             self.write(messages, &later, false, turn).await?;
         }
-        let waiting = rejected.extract_if(.., |(message, _)| self.deferred.comes_before(message));
+        let waiting = rejected.extract_if(.., |(message, _)| self.deferred.blocks(message));
         let waiting = waiting.map(|(message, _)| message).collect();
         self.defer(waiting);
         self.defer_waiting(&mut behind);
@@ -257,7 +257,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     /// The defer stage: takes out of `messages` those that are behind a deferred one.
     fn defer_waiting(&mut self, messages: &mut Vec<Message>) {
         if !self.deferred.is_empty() {
-            let waits = |message: &mut Message| self.deferred.comes_before(message);
+            let waits = |message: &mut Message| self.deferred.blocks(message);
             let waiting = messages.extract_if(.., waits).collect();
             self.defer(waiting);
         }
@@ -291,7 +291,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             let pending = seqs(&messages, &result.rejected).chain(later.iter().copied());
             self.checkpoint(pending, result.is_durable);
             if result.is_durable && result.failure.is_none() && result.rejected.is_empty() {
-                self.backoff.succeeded(self.refusals.lasting());
+                self.backoff.succeeded(self.refusals.to_report());
             }
             if is_finished {
                 return Ok(());
@@ -318,7 +318,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             return self.settle_large(ended.result, ended.stored_before).await;
         }
         self.defer(vec![message.clone()]);
-        self.deferred.call_goes_on(message);
+        self.deferred.mark_in_flight(message);
         self.checkpoint([], true);
         Ok(())
     }
@@ -328,7 +328,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         self.defer_refused(&mut result, stored_before);
         self.dead_letters.reject(result.rejected, &mut Vec::new()).await?;
         self.checkpoint([], true);
-        self.backoff.succeeded(self.refusals.lasting());
+        self.backoff.succeeded(self.refusals.to_report());
         Ok(())
     }
 
@@ -405,7 +405,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         while !messages.is_empty() {
             let (result, _) = self.send(&mut messages, Origin::DeadLetters).await?;
             if result.failure.is_none() && result.rejected.is_empty() {
-                self.backoff.succeeded(self.refusals.lasting());
+                self.backoff.succeeded(self.refusals.to_report());
             }
             let delivered: Vec<_> = seqs(&result.sent, &[]).collect();
             let failed = redelivery.rejected_again(result.rejected, &mut messages);
@@ -433,7 +433,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     /// Called when the shard has been idle for a while, to notice a sink that has lost messages.
     pub(super) async fn verify(&mut self) -> Result<()> {
         self.writer.verify().await?;
-        self.backoff.succeeded(self.refusals.lasting());
+        self.backoff.succeeded(self.refusals.to_report());
         Ok(())
     }
 }

@@ -53,7 +53,7 @@ async fn read(
 ) -> Result<()> {
     let mut last = Waiting::default();
     loop {
-        if !last.lock().as_ref().is_some_and(Batch::is_small) {
+        if !last.lock().as_ref().is_some_and(Batch::can_merge) {
             drop(sender.reserve().await?);
         }
         let next = feed.next().await?;

@@ -74,7 +74,7 @@ impl<'a> Redelivery<'a> {
         }
         keep_deliverable(&mut due, cursor);
         due.retain(|Due { message, holds, .. }| match holds {
-            true => !deferred.comes_before(message),
+            true => !deferred.blocks(message),
             false => !deferred.is_in_call(&message.channel),
         });
         // Say that offset 1 of a held channel was redelivered to an exactly-once sink, which

@@ -101,7 +101,7 @@ impl Refusals {
     }
 
     /// The refusal to show in the status, if there is one.
-    pub(super) fn lasting(&self) -> Option<&Refusal> {
+    pub(super) fn to_report(&self) -> Option<&Refusal> {
         self.by_seq.values().find(|refusal| refusal.since.elapsed() >= REPORT_AFTER)
     }
 

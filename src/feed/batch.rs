@@ -32,8 +32,9 @@ pub(crate) struct Batch {
 
 impl Batch {
     /// Whether it is a few messages from a feed that has caught up.
-    pub(crate) fn is_small(&self) -> bool {
+    pub(crate) fn can_merge(&self) -> bool {
         !self.more
+            && !self.precedes_large_row
             && self.large.is_none()
             && self.memory.as_ref().is_none_or(|memory| memory.num_permits() <= SMALL)
     }
@@ -42,8 +43,8 @@ impl Batch {
     /// Otherwise returns it.
     pub(crate) fn append(&mut self, mut next: Self, limit: usize) -> Option<Self> {
         let memories = self.memory.as_ref().zip(next.memory.as_ref());
-        let fits = self.is_small()
-            && next.is_small()
+        let fits = self.can_merge()
+            && next.can_merge()
             && self.messages.len() + next.messages.len() <= limit
             && memories.is_none_or(|(own, other)| Arc::ptr_eq(own.semaphore(), other.semaphore()))
             // Our `settled` says nothing of the gaps that `next` leaves, so it must not be needed.

@@ -34,7 +34,7 @@ use crate::{Failure, Message, Rejection, Report};
 /// For how long a call starts requests.
 const WINDOW: Duration = Duration::from_millis(250);
 /// A call returns when nothing has happened for this long, or this long after [`WINDOW`] has ended.
-const PATIENCE: Duration = Duration::from_millis(100);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How many channels a batch may pass over, as for having another URL, to find messages that it can take.
 const MAX_PASSED_OVER: usize = 64;
 /// For how long after its timeout a request's outcome is kept. The relay may have stopped leading its shard.
@@ -163,7 +163,7 @@ impl<'a> Call<'a> {
     async fn run(&mut self) {
         let began = Instant::now();
         let (mut active_at, mut may_start) = (began, true);
-        let mut timer = pin!(sleep_until(began + PATIENCE));
+        let mut timer = pin!(sleep_until(began + IDLE_TIMEOUT));
         loop {
             let has_more = !self.ready.is_empty() && active_at < began + WINDOW;
             if self.running.is_empty() && (!has_more || !may_start && self.has_reported) {
@@ -179,7 +179,7 @@ impl<'a> Call<'a> {
                     may_start = self.start_request(permit);
                 }
                 () = &mut timer => {
-                    let end = active_at.min(began + WINDOW) + PATIENCE;
+                    let end = active_at.min(began + WINDOW) + IDLE_TIMEOUT;
                     if end <= Instant::now() {
                         return;
                     }
