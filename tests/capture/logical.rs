@@ -256,3 +256,18 @@ async fn a_large_batch_is_delivered_as_the_stream_has_it_and_in_order_with_publi
     let bodies = |seen: &[Seen]| BTreeSet::from_iter(seen.iter().map(|it| it.body.clone()));
     assert!(first.len() == count && bodies(&first) == bodies(&db.seen()[count..]));
 }
+
+#[tokio::test]
+async fn a_dropped_publication_is_a_lost_slot_on_a_server_that_only_warns_of_it() {
+    let db = Db::on_build("CURRENT", "").await;
+    db.exec("CREATE TABLE t (id integer PRIMARY KEY)").await;
+    db.run("capture add t --via logical").await;
+    db.exec(r#"DROP PUBLICATION "pgcourier_courier tables""#).await;
+    db.exec("INSERT INTO t VALUES (1)").await;
+    let _relay = db.relay_in(Mode::Polling).await;
+    let status = db.status_says("its replication slot is lost").await;
+    db.run(status.split("run: pgcourier ").nth(1).unwrap().lines().next().unwrap()).await;
+    db.sees(1).await;
+    db.exec("INSERT INTO t VALUES (2)").await;
+    assert_eq!(db.sees(2).await[1].channel, "public.t:2");
+}

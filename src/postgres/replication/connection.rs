@@ -10,7 +10,7 @@ use postgres_protocol::authentication::sasl::{
     ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
 };
 use postgres_protocol::message::backend::{
-    AuthenticationSaslBody, ErrorFields, ErrorResponseBody, Message,
+    AuthenticationSaslBody, ErrorFields, ErrorResponseBody, Message, NoticeResponseBody,
 };
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -200,8 +200,7 @@ impl Replication {
             match self.receive().await? {
                 Some(Message::CopyData(data)) => return Ok(data.into_bytes()),
                 Some(Message::ParameterStatus(_)) => {}
-                // PostgreSQL 18 only warns of a missing publication, and then sends none of its rows.
-                Some(Message::NoticeResponse(notice)) => bail!(field(notice.fields(), b'M')?),
+                Some(Message::NoticeResponse(notice)) => return Err(notice_as_error(&notice)?),
                 _ => bail!("the server ended replication"),
             }
         }
@@ -265,6 +264,12 @@ fn server_error(error: &ErrorResponseBody) -> Result<anyhow::Error> {
         false if is_about_a_value => Undecodable(text).into(),
         false => anyhow!(text),
     })
+}
+
+/// PostgreSQL 18 only warns of a missing publication, and then sends none of its rows. Earlier versions fail.
+fn notice_as_error(notice: &NoticeResponseBody) -> Result<anyhow::Error> {
+    let (text, routine) = (field(notice.fields(), b'M')?, field(notice.fields(), b'R')?);
+    Ok(if routine == "LoadPublications" { MissingObject(text).into() } else { anyhow!(text) })
 }
 
 /// One field of an error or a notice, or an empty string if it has none.
