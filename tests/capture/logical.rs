@@ -258,12 +258,15 @@ async fn a_large_batch_is_delivered_as_the_stream_has_it_and_in_order_with_publi
 }
 
 #[tokio::test]
-async fn a_dropped_publication_is_a_lost_slot_on_a_server_that_only_warns_of_it() {
+async fn a_publication_that_was_missing_is_a_lost_slot_on_a_server_that_only_warns_of_it() {
     let db = Db::on_build("CURRENT", "").await;
     db.exec("CREATE TABLE t (id integer PRIMARY KEY)").await;
     db.run("capture add t --via logical").await;
     db.exec(r#"DROP PUBLICATION "pgcourier_courier tables""#).await;
     db.exec("INSERT INTO t VALUES (1)").await;
+    let options = "WITH (publish_via_partition_root)";
+    db.exec(&format!(r#"CREATE PUBLICATION "pgcourier_courier tables" FOR TABLE t {options}"#))
+        .await;
     let _relay = db.relay_in(Mode::Polling).await;
     let status = db.status_says("its replication slot is lost").await;
     db.run(status.split("run: pgcourier ").nth(1).unwrap().lines().next().unwrap()).await;
