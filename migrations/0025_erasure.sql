@@ -1,5 +1,5 @@
 -- Erasures that are under way, the access level 'erase', why a relay has paused a sink, renamed sinks and reloads.
--- Definitions: 75404749fe0dfb173560020fe1e49a1dd37dcb84f4d52852aeb92386e034988e
+-- Definitions: ff0e3938601673782e8e92824b36d7924342b36d9be45e4ed20698fca3a21951
 
 CREATE TABLE @schema@.erasures (
     erasure_id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

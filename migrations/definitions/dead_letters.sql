@@ -42,43 +42,51 @@ DECLARE
     counted bigint;
     copied  bigint;
     names   text[];
+    -- In seconds. The pauses add up to about three.
+    pause   float8 := 0.0015;
 BEGIN
     PERFORM @schema@.take_turn_at_letters(p_sink);
-    WITH originals AS (
-        SELECT s.*, u.holds, u.error, u.transient
-        FROM unnest(seqs, p_holds, errors, may_mend) WITH ORDINALITY AS u (seq, holds, error, transient, place),
-             LATERAL (
-                 (SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload,
-                         payload_bytes, removed, created_at, previous, previous_bytes, size
-                  FROM (-- The sealed days are searched only if the others do not have the row.
-                        SELECT * FROM @schema@.stream WHERE @schema@.is_outside(created_at, @schema@.sealed_days())
-                        UNION ALL SELECT * FROM @schema@.stream) AS anywhere
-                  WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
-                 UNION ALL
-                 SELECT p_shard, u.seq, id, channel, channel_offset, epoch, key, type, headers, payload::jsonb,
-                        payload_bytes, removed, created_at, previous::jsonb, previous_bytes, size
-                 FROM jsonb_to_record(copies -> (u.place::integer - 1)) AS c (
-                     id uuid, channel text, channel_offset bigint, epoch text, key text, type text, headers jsonb,
-                     payload text, payload_bytes bytea, removed boolean, created_at timestamptz, previous text,
-                     previous_bytes bytea, size integer)
-                 WHERE copies IS NOT NULL) AS s
-    ), written AS (
-        INSERT INTO @schema@.dead_letters (
-            sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,
-            channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
-            previous, previous_bytes)
-        SELECT p_sink, holds, error, (error IS NOT NULL)::integer,
-               CASE WHEN error IS NOT NULL THEN now() END,
-               CASE WHEN holds AND transient THEN @schema@.next_attempt(1) END, shard, seq, id, channel,
-               channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
-               previous, previous_bytes
-        FROM originals
-        ON CONFLICT (sink, shard, seq) DO NOTHING
-    )
-    SELECT count(*), array_agg(DISTINCT channel) INTO copied, names FROM originals;
-    IF copied < cardinality(seqs) THEN
-        RAISE EXCEPTION 'a message to be parked is not in the stream';
-    END IF;
+    LOOP
+        WITH originals AS (
+            SELECT s.*, u.holds, u.error, u.transient
+            FROM unnest(seqs, p_holds, errors, may_mend) WITH ORDINALITY AS u (seq, holds, error, transient, place),
+                 LATERAL (
+                     (SELECT shard, seq, id, channel, channel_offset, epoch, key, type, headers, payload,
+                             payload_bytes, removed, created_at, previous, previous_bytes, size
+                      FROM (-- The sealed days are searched only if the others do not have the row.
+                            SELECT * FROM @schema@.stream WHERE @schema@.is_outside(created_at, @schema@.sealed_days())
+                            UNION ALL SELECT * FROM @schema@.stream) AS anywhere
+                      WHERE copies IS NULL AND shard = p_shard AND seq = u.seq LIMIT 1)
+                     UNION ALL
+                     SELECT p_shard, u.seq, id, channel, channel_offset, epoch, key, type, headers, payload::jsonb,
+                            payload_bytes, removed, created_at, previous::jsonb, previous_bytes, size
+                     FROM jsonb_to_record(copies -> (u.place::integer - 1)) AS c (
+                         id uuid, channel text, channel_offset bigint, epoch text, key text, type text, headers jsonb,
+                         payload text, payload_bytes bytea, removed boolean, created_at timestamptz, previous text,
+                         previous_bytes bytea, size integer)
+                     WHERE copies IS NOT NULL) AS s
+        ), written AS (
+            INSERT INTO @schema@.dead_letters (
+                sink, holds, error, attempts, attempted_at, retry_at, shard, seq, id, channel,
+                channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+                previous, previous_bytes)
+            SELECT p_sink, holds, error, (error IS NOT NULL)::integer,
+                   CASE WHEN error IS NOT NULL THEN now() END,
+                   CASE WHEN holds AND transient THEN @schema@.next_attempt(1) END, shard, seq, id, channel,
+                   channel_offset, epoch, key, type, headers, payload, payload_bytes, removed, created_at, size,
+                   previous, previous_bytes
+            FROM originals
+            ON CONFLICT (sink, shard, seq) DO NOTHING
+        )
+        SELECT count(*), array_agg(DISTINCT channel) INTO copied, names FROM originals;
+        EXIT WHEN copied = cardinality(seqs);
+        -- The WAL shows the relay a commit a moment before other sessions can see its rows.
+        IF pause > 2 THEN
+            RAISE EXCEPTION 'a message to be parked is not in the stream';
+        END IF;
+        PERFORM pg_sleep(pause);
+        pause := 2 * pause;
+    END LOOP;
     -- After a reshard, another shard's leader may just have redelivered the dead letter that these
     -- messages were to wait behind. The first of them is then due at once.
     UPDATE @schema@.dead_letters SET retry_at = now()

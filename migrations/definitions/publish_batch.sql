@@ -98,10 +98,14 @@ BEGIN
 
     IF has_keys THEN
         FOR item IN
-            SELECT place, channel, idempotency_key, sequenced FROM unnest(items)
+            SELECT place, channel, idempotency_key, sequenced
+            FROM (SELECT place, channel, idempotency_key, sequenced,
+                         bool_or(sequenced) OVER (PARTITION BY channel, idempotency_key ORDER BY place) AS is_in_sequence
+                  FROM unnest(items)) AS marked
             -- Unsequenced items lock no channel, so their idempotency keys are locked in sorted order too.
-            -- Otherwise two batches could deadlock on them.
-            ORDER BY channel, CASE WHEN NOT sequenced THEN idempotency_key END, place
+            -- Otherwise two batches could deadlock on them. One that repeats the key of a sequenced item stays
+            -- behind that item, because the first use of a key is the one that is published.
+            ORDER BY channel, CASE WHEN NOT is_in_sequence THEN idempotency_key END, place
         LOOP
             IF item.channel IS DISTINCT FROM current THEN
                 current := item.channel;

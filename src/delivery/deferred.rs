@@ -28,8 +28,10 @@ use super::context::ShardContext;
 use super::redelivery::acquire_memory;
 use super::refusals::Refusals;
 use super::sink_state::REDELIVERY_PERMITS;
-use crate::cursor::{Cursor, Seq, SeqSet};
+use super::visibility::query_until_visible;
+use crate::cursor::{Cursor, SeqSet};
 use crate::feed::LargePermit;
+use crate::store::read::Rows;
 
 /// At any of these bounds, the shard takes nothing more from its feed until it is back under it.
 /// The first two bound memory, and the last one the size of the stored cursor.
@@ -241,7 +243,12 @@ impl<'a> Deferred<'a> {
         let shard = self.shard;
         let (cursor, count) = (Cursor::only(&wanted), wanted.iter().count());
         let Some(mut memory) = acquire_memory(shard, 1).await else { return Ok(None) };
-        let mut rows = shard.store.read(&cursor, count, shard.sink.budget.batch_bytes).await?;
+        let is_complete = |rows: &Rows| {
+            let expected = wanted.iter().take_while(|seq| *seq <= rows.reached);
+            rows.messages.iter().map(|message| message.seq).eq(expected)
+        };
+        let read = || shard.store.read(&cursor, count, shard.sink.budget.batch_bytes);
+        let mut rows = query_until_visible(read, is_complete).await?;
         let mut large = None;
         if let Some(bytes) = rows.oversized.filter(|_| rows.messages.is_empty()) {
             drop(memory);
@@ -256,15 +263,13 @@ impl<'a> Deferred<'a> {
             }
             (memory, rows) = (all, shard.store.read(&cursor, 1, bytes).await?);
         }
-        let messages = rows.messages;
-        let expected: Vec<Seq> = wanted.iter().take_while(|seq| *seq <= rows.reached).collect();
         self.pages += 1;
         // Only `retention.max` deletes a pending row. The next term will find that its gap is empty.
         ensure!(
-            messages.iter().map(|message| message.seq).eq(expected)
-                && messages.iter().all(|message| self.remove(message)),
+            is_complete(&rows) && rows.messages.iter().all(|message| self.remove(message)),
             "messages that were waiting have been deleted from the stream"
         );
+        let messages = rows.messages;
         let has_refused = messages.iter().any(|message| refusals.contains(message.seq));
         Ok(Some(Page {
             is_cut_short: messages.len() < count,

@@ -54,6 +54,7 @@ mod simulation;
 mod sink_state;
 mod steps;
 mod turn;
+mod visibility;
 mod writer;
 
 pub(crate) use context::{ShardContext, ShardStore};

@@ -16,4 +16,5 @@ mod replay;
 mod reshard;
 mod restore;
 mod standing_by;
+mod visibility;
 mod wal;

@@ -109,10 +109,9 @@ async fn a_batch_does_what_its_items_would_do_one_by_one() {
     };
     for round in 0..20 {
         let item = |n| {
-            // A key is not shared between sequenced and unsequenced items, which a batch takes in another order.
             let (channel, sequenced) = (format!("c{}", random.u8(..3)), random.u8(..4) > 0);
             let key =
-                (round % 2 == 0 && random.bool()).then(|| format!("{sequenced}{}", random.u8(..8)));
+                (round % 2 == 0 && random.bool()).then(|| format!("k{}", round + random.u8(..4)));
             json!({"channel": channel, "payload": n, "sequenced": sequenced, "idempotency_key": key})
         };
         let batch = Value::from_iter((0..15).map(item));

@@ -15,6 +15,7 @@ use super::interface::{Origin, Request};
 use crate::cursor::{Cursor, FeedMode, Seq, SeqSet};
 use crate::delivery::context::{SUPERSEDED, ShardContext};
 use crate::delivery::progress::Progress;
+use crate::delivery::visibility::query_until_visible;
 use crate::store::cursors::{DeadLetterCounts, Term, TermStart};
 use crate::store::replay::Replay;
 
@@ -92,7 +93,9 @@ impl BrokerCursor {
         }
         let Some(id) = id else { return Ok(false) };
         let from_there = Cursor::new(highest - 1, None, []);
-        Ok(shard.store.first_pending(&from_there).await? == Some((highest, id)))
+        let is_there = |row: &Option<(Seq, _)>| row.is_some_and(|(seq, _)| seq == highest);
+        let row = query_until_visible(|| shard.store.first_pending(&from_there), is_there).await?;
+        Ok(row == Some((highest, id)))
     }
 
     /// Makes this copy the cursor of `start`, and brings the dead letters and the replay into line with it.
