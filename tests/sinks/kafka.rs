@@ -33,6 +33,22 @@ async fn tls_scram_and_compression_work_and_a_wrong_password_parks_nothing(kind:
     assert_in_order(&broker.sees(100).await);
 }
 
+#[tokio::test]
+async fn channels_stay_in_order_as_they_move_between_the_producers_for_small_and_large_batches() {
+    let db = Db::new().await;
+    let broker = Broker::new(Kind::Kafka, &db).await;
+    let _relay = db.relay(&broker.sink("s"));
+    for _ in 0..3 {
+        db.publish_many(40, 40).await;
+        db.drained().await;
+        db.publish_many(2000, 40).await;
+        db.publish_many(40, 40).await;
+    }
+    let seen = broker.sees(3 * 2080).await;
+    assert_eq!(seen.len(), 3 * 2080);
+    assert_in_order(&seen);
+}
+
 /// The expected partitions come from a small Java program that calls Kafka's own partitioner.
 #[tokio::test]
 async fn keys_are_partitioned_as_java_does() {

@@ -19,6 +19,7 @@ on_nats_versions!(
     a_credentials_file,
     a_wrong_password_parks_nothing_and_a_denied_subject_is_not_lost,
     shards_do_not_wait_for_each_others_round_trips,
+    after_a_denial_a_flood_of_them_repeats_nothing_in_other_shards,
     more_channels_than_the_client_can_have_in_flight,
     an_account_that_requires_max_bytes,
     a_jetstream_cluster_that_loses_its_leader_stores_each_once,
@@ -197,6 +198,31 @@ async fn shards_do_not_wait_for_each_others_round_trips(program: &str) {
     db.publish_many(40, 40).await;
     assert!(db.value::<i64>("SELECT count(DISTINCT shard) FROM courier.stream").await > 1);
     assert_in_order(&broker.sees(41).await);
+}
+
+async fn after_a_denial_a_flood_of_them_repeats_nothing_in_other_shards(program: &str) {
+    let db = Db::new().await;
+    let users = "users: [{ user: u, permissions: { publish: { deny: '*.denied.*' } } }]";
+    let nats =
+        Nats::start(program, &db, &format!("no_auth_user: u\nauthorization {{ {users} }}")).await;
+    let mut broker = Broker::on(Kind::Nats, &db, nats.port);
+    broker.listen().await;
+    let (proxy, _) = broker.behind_proxy().await;
+    proxy.set(Fault::Delay(20));
+    let _relay = db.relay(&broker.sink("s"));
+    db.publish("denied.first", 0).await;
+    db.until("EXISTS (SELECT FROM courier.dead_letters)").await;
+    db.exec(
+        "SELECT courier.publish(channel, '0')
+         FROM generate_series(1, 800) n, unnest(ARRAY['denied.' || n, 'allowed.' || n]) channel
+         WHERE (courier.shard_of(channel) = 0) = (channel LIKE 'denied%')",
+    )
+    .await;
+    db.drained().await;
+    db.publish("last", 0).await;
+    let allowed = "SELECT count(*) FROM courier.stream WHERE channel NOT LIKE 'denied%'";
+    let allowed = db.value::<i64>(allowed).await as usize;
+    assert_eq!(broker.sees(allowed).await.len(), allowed);
 }
 
 async fn more_channels_than_the_client_can_have_in_flight(program: &str) {

@@ -30,7 +30,7 @@ const MAX_CALLS: usize = 32;
 /// that has seen fewer denials than this has missed none.
 const MAX_DENIALS: usize = 128 - 2 * MAX_CALLS;
 /// For this long after a denial, calls go one at a time. Too many denials fail every call that is
-/// in flight, and the messages of those calls are then sent twice.
+/// in flight, and their messages are then sent twice. Taking turns confines that to one call.
 const ALONE_FOR: Duration = Duration::from_secs(60);
 /// How long a call should take at most.
 const CALL_TIME: Duration = Duration::from_millis(500);
