@@ -5,7 +5,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::support::{
-    Broker, Db, Fault, Kind, Process, Proxy, assert_in_order, eventually, free_port, scratch,
+    Broker, Db, Fault, Hook, Kind, Process, Proxy, assert_in_order, eventually, free_port, scratch,
     setting,
 };
 
@@ -212,6 +212,24 @@ async fn a_shard_that_a_message_has_stopped_is_no_reason_to_step_down() {
     db.publish("keyless", 1).await;
     eventually("it has been tried for over a second", async || terms(&db).await > before + 5).await;
     assert!(db.value::<bool>("SELECT count(failure) = 0 FROM courier.relays").await);
+}
+
+#[tokio::test]
+async fn a_relay_whose_webhook_takes_connections_but_never_answers_hands_over() {
+    let (db, hook) = (Db::new().await, Hook::start().await);
+    let proxy = Proxy::to(hook.endpoint.port).await;
+    let relays = [hook.endpoint.port, proxy.port].map(|port| {
+        db.relay(&format!(
+            "sinks.s = {{ type = 'webhook', url = 'http://127.0.0.1:{port}', timeout = '1s' }}"
+        ))
+    });
+    leads(&db, &relays[1], "s", 4).await;
+    db.publish_many(50, 50).await;
+    db.drained().await;
+    proxy.set(Fault::BlackHole);
+    db.publish_many(50, 50).await;
+    assert_in_order(&hook.sees(100).await);
+    relays[1].logs("standing by").await;
 }
 
 #[tokio::test]

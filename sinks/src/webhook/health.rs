@@ -44,6 +44,9 @@ const USUAL_RETRY_AFTER: Duration = Duration::from_secs(1);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// After a 410, nothing is sent for this long, in which the relay pauses the sink.
 const TIME_TO_PAUSE: Duration = Duration::from_secs(2);
+/// For how long requests that got no answer make the check fail. A relay that stands by sends no request
+/// that could show otherwise.
+const SILENCE_LASTS: Duration = Duration::from_secs(10);
 /// With more failed messages than this, all are forgotten.
 const MAX_FAILED: usize = 100_000;
 
@@ -62,7 +65,15 @@ pub(super) struct Health {
     pause: Option<(Instant, Failure)>,
     /// Why the last attempt to connect failed, until there is a reply.
     unreachable: Option<Failure>,
+    silence: Option<Silence>,
     has_warned_of_size: bool,
+}
+
+/// The first attempts that have gone unanswered since the endpoint last replied.
+struct Silence {
+    requests: u32,
+    latest: Instant,
+    reason: String,
 }
 
 struct Failed {
@@ -120,6 +131,19 @@ impl Health {
         self.unreachable.is_some()
     }
 
+    /// Fails if the endpoint takes connections but answers no request, as behind a proxy that has lost its
+    /// route. Delivery does not treat that as an outage, since a few slow messages look the same.
+    pub(super) fn require_answers(&self) -> Result<(), Failure> {
+        match &self.silence {
+            Some(Silence { requests: FREE_FAILURES.., latest, reason })
+                if latest.elapsed() < SILENCE_LASTS =>
+            {
+                Err(Failure::unavailable(reason))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn is_paused(&self) -> bool {
         self.pause.as_ref().is_some_and(|(until, _)| Instant::now() < *until)
     }
@@ -166,6 +190,9 @@ impl Health {
         reply: Reply,
     ) -> Option<Result<(), Rejection>> {
         self.unreachable = None;
+        if matches!(reply, Reply::Accepted | Reply::Refused { .. }) {
+            self.silence = None;
+        }
         let (status, retry_after, excerpt) = match reply {
             Reply::Accepted => {
                 self.succeeded(ids);
@@ -178,6 +205,12 @@ impl Health {
             }
             Reply::Unanswered(cause) => {
                 let reason = format!("{name} did not answer: {cause}");
+                if !self.has_failed(ids[0]) {
+                    let requests =
+                        self.silence.take().map_or(1, |it| it.requests.saturating_add(1));
+                    self.silence =
+                        Some(Silence { requests, latest: Instant::now(), reason: reason.clone() });
+                }
                 return Some(Err(self.failed(ids, successes, None, reason)));
             }
             Reply::Refused { status, retry_after, excerpt } => (status, retry_after, excerpt),

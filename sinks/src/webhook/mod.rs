@@ -63,6 +63,7 @@ impl Sink for Webhook {
     }
 
     async fn check(&self) -> Result<(), Failure> {
+        self.health.lock().require_answers()?;
         let is_recent = self.checked_at.lock().is_some_and(|at| at.elapsed() < CHECK_LASTS);
         if !is_recent || self.health.lock().is_unreachable() {
             *self.checked_at.lock() = None;
