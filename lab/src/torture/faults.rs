@@ -82,7 +82,7 @@ impl Plan {
             Brief::LossyFailover => fail_over(world, Some(self.length)).await?,
             Brief::BrokerRestarted => match pick % 3 {
                 REDIS => world.streams.lock().await.master.restart(Signal::SIGKILL).await?,
-                NATS => world.jetstream.lock().await.restart().await?,
+                NATS => took_effect = world.jetstream.lock().await.restart().await?,
                 _ => world.kafka.lock().await.restart(relay, Signal::SIGKILL).await?,
             },
             Brief::BrokerPaused => self.pause_broker(world, pick % 5, relay).await?,

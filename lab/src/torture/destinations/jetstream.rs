@@ -19,6 +19,8 @@ pub struct JetStream {
     nats: Nats,
     /// Whether a full stream takes the retry of a message that it refused for a duplicate.
     remembers_refused_ids: bool,
+    /// Whether a replica that restarts can store its own entries twice. See "Duplicates" in docs/nats.md.
+    repeats_after_restart: bool,
     has_fast_ingest: bool,
 }
 
@@ -31,6 +33,7 @@ impl JetStream {
         let is_affected = ["2.10.", "2.11."].iter().any(|it| stage.nats.version.starts_with(it));
         let jetstream = Self {
             remembers_refused_ids: is_affected && nats.nodes.len() > 1,
+            repeats_after_restart: stage.nats.version.starts_with("2.10.") && nats.nodes.len() > 1,
             has_fast_ingest: nats.client().await?.is_server_compatible(2, 14, 0),
             nats,
         };
@@ -102,11 +105,14 @@ impl JetStream {
     }
 
     /// Stops the leader cleanly, since NATS does not promise to keep what it acknowledged through
-    /// a kill, and starts it again.
-    pub async fn restart(&mut self) -> Result<()> {
+    /// a kill, and starts it again. Returns false if that would only show the server's own bug.
+    pub async fn restart(&mut self) -> Result<bool> {
+        if self.repeats_after_restart {
+            return Ok(false);
+        }
         let leader = self.nats.leader(MAIN).await?;
         self.nats.nodes[leader].restart(Signal::SIGINT).await?;
-        self.wait_for_replicas().await
+        self.wait_for_replicas().await.map(|()| true)
     }
 
     pub async fn wait_for_replicas(&self) -> Result<()> {
