@@ -28,7 +28,7 @@ pub(crate) struct ShardContext {
     pub(crate) sink: Arc<SinkState>,
     pub(crate) shard: Shard,
     pub(crate) installation: Uuid,
-    pub(crate) store: Box<dyn ShardStore>,
+    pub(crate) store: Arc<dyn ShardStore>,
     pub(crate) dead_letters: Box<dyn DeadLetterStore>,
     /// The most messages in a merged batch, and the most dead letters or deferred rows to read at a time.
     pub(crate) batch_size: usize,
@@ -106,11 +106,13 @@ impl ShardContext {
     pub(super) fn sink_name(&self) -> &str {
         &self.sink.config.name
     }
+}
 
+impl dyn ShardStore {
     /// Call before every call to the sink: a process that was frozen may have lost its lease without
     /// having noticed.
     pub(super) fn require_lease(&self) -> Result<()> {
-        ensure!(self.store.has_lease(), "the lease has run out");
+        ensure!(self.has_lease(), "the lease has run out");
         Ok(())
     }
 }

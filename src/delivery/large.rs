@@ -15,7 +15,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::context::ShardContext;
+use super::context::{ShardContext, ShardStore};
+use super::refusals::CallStart;
 use super::turn::TURN;
 use super::writer::{SendResult, send_at_least_once};
 use crate::config::{Destination, OnReject};
@@ -40,8 +41,7 @@ pub(super) struct Ended {
     pub(super) message: Message,
     /// Has the message as either sent or rejected.
     pub(super) result: SendResult,
-    /// How many messages the sink had stored when the call began.
-    pub(super) stored_before: u64,
+    pub(super) start: CallStart,
     _memory: Option<LargePermit>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> LargeCalls<'a> {
     ) -> Result<Option<Ended>> {
         let state = &self.shard.sink;
         let sink = self.sink.expect("`takes` was true").clone();
-        let call = send(sink, message, state.meters.delivered.get(), memory);
+        let call = send(sink, self.shard.store.clone(), message, state.call_begins(), memory);
         let mut call = AbortOnDropHandle::new(tokio::spawn(call));
         let leave = async {
             tokio::time::sleep(TURN).await;
@@ -97,18 +97,22 @@ impl<'a> LargeCalls<'a> {
 
 async fn send(
     sink: Arc<dyn Sink>,
+    store: Arc<dyn ShardStore>,
     message: Message,
-    stored_before: u64,
+    start: CallStart,
     _memory: Option<LargePermit>,
 ) -> Result<Ended> {
     let mut unsent = vec![message.clone()];
-    let mut result = send_at_least_once(&*sink, &mut unsent).await?;
-    while let Some((pending, _)) = result.rejected.pop_if(|(_, rejection)| rejection.is_pending()) {
-        unsent.push(pending);
-        result = send_at_least_once(&*sink, &mut unsent).await?;
-    }
+    let mut result = loop {
+        store.require_lease()?;
+        let mut result = send_at_least_once(&*sink, &mut unsent).await?;
+        match result.rejected.pop_if(|(_, rejection)| rejection.is_pending()) {
+            Some((pending, _)) => unsent.push(pending),
+            None => break result,
+        }
+    };
     // Smaller messages may well get through, so the shard should not wait as in an outage.
     let rejection = Rejection::unavailable(result.why_unsent());
     result.rejected.extend(unsent.into_iter().map(|message| (message, rejection.clone())));
-    Ok(Ended { message, result, stored_before, _memory })
+    Ok(Ended { message, result, start, _memory })
 }

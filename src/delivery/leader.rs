@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use futures_util::FutureExt;
 use pgcourier_sinks::Failure;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -73,9 +74,10 @@ async fn serve_term<'s>(
 ) -> Result<()> {
     let begun = shard.drain.run_until_cancelled(Pipeline::begin(shard, backoff, carried)).await;
     let Some(pipeline) = begun.transpose()? else { return Ok(()) };
+    let (term, mut superseded) = (pipeline.term(), shard.store.signals().superseded.subscribe());
     tokio::select! {
         biased;
-        () = shard.store.signals().superseded.notified() => bail!(SUPERSEDED),
+        true = superseded.wait_for(|refused| *refused == Some(term)).map(|found| found.is_ok()) => bail!(SUPERSEDED),
         result = handle_events(shard, pipeline) => result,
     }
 }

@@ -1,7 +1,7 @@
 //! The stages in their order, for the length of one term.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use pgcourier_sinks::{Message, Rejection};
@@ -15,7 +15,7 @@ use super::filter::Filter;
 use super::large::{Ended, LargeCalls};
 use super::progress::Progress;
 use super::redelivery::Redelivery;
-use super::refusals::{Evidence, Refusals, blame_for};
+use super::refusals::{CallStart, Evidence, Refusals, blame_for};
 use super::steps::TakenOut;
 use super::turn::{TURN, Turn};
 use super::writer::{self, Origin, Request, SendResult, Writer};
@@ -79,6 +79,10 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         })
     }
 
+    pub(super) fn term(&self) -> i64 {
+        self.term.number
+    }
+
     pub(super) fn cursor(&self) -> Cow<'_, Cursor> {
         self.progress.cursor()
     }
@@ -129,7 +133,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             mode: self.progress.mode(),
             ..Batch::default()
         });
-        self.settle_large(ended.result, ended.stored_before).await
+        self.settle_large(ended.result, ended.start).await
     }
 
     /// Whether there is room to defer the messages of another batch.
@@ -221,7 +225,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             self.defer(large);
         }
         self.defer_waiting(&mut messages);
-        self.dead_letters.hold(&mut messages).await?;
+        self.hold(&mut messages).await?;
         let TakenOut { mut rejected, postponed, .. } =
             self.transform_and_encode(&mut messages).await?;
         self.defer(postponed);
@@ -263,6 +267,20 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         }
     }
 
+    /// The hold stage. A refused message that turns out to be parked stops counting as refused at once, and
+    /// not at the checkpoint. Another refusal may end every term before that, and then this message would
+    /// be deferred again each time, with its channel behind it.
+    async fn hold(&mut self, messages: &mut Vec<Message>) -> Result<()> {
+        let mut refused: HashSet<_> =
+            seqs(messages, &[]).filter(|seq| self.refusals.contains(*seq)).collect();
+        self.dead_letters.hold(messages).await?;
+        if !refused.is_empty() {
+            seqs(messages, &[]).for_each(|seq| _ = refused.remove(&seq));
+            self.refusals.forget(|seq| refused.contains(&seq));
+        }
+        Ok(())
+    }
+
     async fn transform_and_encode(&mut self, messages: &mut Vec<Message>) -> Result<TakenOut> {
         for message in messages.iter_mut().filter(|message| self.filter.is_replayed(message.seq)) {
             message.generation = self.term.generation;
@@ -285,7 +303,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         let (mut may_stage, mut timer) = (more && !self.dead_letters.any(), turn.timer());
         loop {
             let before = messages.len();
-            let (mut result, stored_before) =
+            let (mut result, start) =
                 self.send(&mut messages, Origin::Stream { pending: later, may_stage }).await?;
             let is_finished = result.rejected.is_empty() && messages.is_empty();
             let pending = seqs(&messages, &result.rejected).chain(later.iter().copied());
@@ -296,7 +314,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             if is_finished {
                 return Ok(());
             }
-            self.defer_refused(&mut result, stored_before);
+            self.defer_refused(&mut result, start);
             self.defer_waiting(&mut messages);
             if !result.is_durable {
                 self.refusals.spare(&messages);
@@ -313,9 +331,8 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
 
     /// Like [`write`](Self::write), but if the call is slow, it is left to go on by itself.
     async fn write_large(&mut self, message: &Message, memory: Option<LargePermit>) -> Result<()> {
-        self.shard.require_lease()?;
         if let Some(ended) = self.large.call(message.clone(), memory).await? {
-            return self.settle_large(ended.result, ended.stored_before).await;
+            return self.settle_large(ended.result, ended.start).await;
         }
         self.defer(vec![message.clone()]);
         self.deferred.mark_in_flight(message);
@@ -323,9 +340,9 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
         Ok(())
     }
 
-    async fn settle_large(&mut self, mut result: SendResult, stored_before: u64) -> Result<()> {
-        self.count_sent(&result);
-        self.defer_refused(&mut result, stored_before);
+    async fn settle_large(&mut self, mut result: SendResult, start: CallStart) -> Result<()> {
+        self.count_sent(&result, start);
+        self.defer_refused(&mut result, start);
         self.dead_letters.reject(result.rejected, &mut Vec::new()).await?;
         self.checkpoint([], true);
         self.backoff.succeeded(self.refusals.to_report());
@@ -333,7 +350,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     }
 
     /// Takes out of the rejected messages, and defers, those that are not known to be at fault.
-    fn defer_refused(&mut self, result: &mut SendResult, stored_before: u64) {
+    fn defer_refused(&mut self, result: &mut SendResult, start: CallStart) {
         for (message, _) in result.rejected.extract_if(.., |(_, it)| it.is_pending()) {
             self.deferred.add_pending(&message);
             self.progress.defer(&[message]);
@@ -343,7 +360,7 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
             rejection.blame = blame_for(rejection, on_reject, self.shard.store.is_unproven());
         }
         let evidence = Evidence {
-            stored_before,
+            start,
             stored_after: self.shard.sink.meters.delivered.get(),
             last_stored: seqs(&result.sent, &[]).max(),
             // A wrongly blamed message recovers by itself if its channel is held, but not if it is skipped.
@@ -363,29 +380,29 @@ impl<'a, 'shard> Pipeline<'a, 'shard> {
     }
 
     /// Calls the writer until some of `messages` are sent or rejected, and takes those out. Also
-    /// returns how many messages the sink had stored before the last call.
+    /// returns the start of the last call.
     async fn send(
         &mut self,
         messages: &mut Vec<Message>,
         origin: Origin<'_>,
-    ) -> Result<(SendResult, u64)> {
+    ) -> Result<(SendResult, CallStart)> {
         loop {
-            self.shard.require_lease()?;
+            self.shard.store.require_lease()?;
             let request =
                 Request { origin, progress: &self.progress, counts: self.dead_letters.counts() };
-            let stored_before = self.shard.sink.meters.delivered.get();
+            let start = self.shard.sink.call_begins();
             let result = self.writer.write(messages, request).await?;
             if result.sent.is_empty() && result.rejected.is_empty() && !messages.is_empty() {
                 self.backoff.failed(result.why_unsent().into(), true).await?;
                 continue;
             }
-            self.count_sent(&result);
-            return Ok((result, stored_before));
+            self.count_sent(&result, start);
+            return Ok((result, start));
         }
     }
 
-    fn count_sent(&self, result: &SendResult) {
-        self.shard.sink.meters.delivered.inc_by(result.stored as u64);
+    fn count_sent(&self, result: &SendResult, start: CallStart) {
+        self.shard.sink.count_stored(start, result.stored);
         self.shard.store.count_delivered(result.stored);
         self.shard.sink.observe_sent(&result.sent);
     }

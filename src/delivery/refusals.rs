@@ -48,18 +48,30 @@ pub(super) struct Refusal {
     was_spared: bool,
     /// Once the sink has stored more messages than this, it has worked since the first refusal.
     stored: u64,
+    /// When it was refused for the second time.
+    repeated_at: Option<Instant>,
+}
+
+/// What the sink had done, on all of this relay's shards, when a call to it began.
+#[derive(Clone, Copy)]
+pub(super) struct CallStart {
+    pub(super) at: Instant,
+    /// How many messages it had stored.
+    pub(super) stored: u64,
+    /// When the latest call that stored any began.
+    pub(super) last_worked_at: Option<Instant>,
 }
 
 /// What else the sink did around the call in which it refused some messages.
 #[derive(Clone, Copy)]
 pub(super) struct Evidence {
-    /// How many messages it had stored, on all of this relay's shards, before and after the call.
-    pub(super) stored_before: u64,
+    pub(super) start: CallStart,
+    /// How many messages it had stored after the call.
     pub(super) stored_after: u64,
     /// The last message that the call itself stored.
     pub(super) last_stored: Option<Seq>,
-    /// Whether only what is stored after the second refusal counts. A success at about the time of the
-    /// first may be the last one before an outage.
+    /// Whether only a call that began after the second refusal counts. An earlier one may be the last
+    /// success before an outage, however late its reply comes.
     pub(super) is_strict: bool,
 }
 
@@ -175,20 +187,25 @@ impl Refusals {
             attempts: 1,
             was_spared: false,
             stored: evidence.stored_after.saturating_sub(was_passed.into()),
+            repeated_at: None,
         };
         let refusal = match self.by_seq.remove(&message.seq) {
-            Some(earlier) if earlier.rejection.blame == rejection.blame => {
-                let attempts = earlier.attempts + 1;
-                let starts_over = evidence.is_strict && attempts == 2;
-                let stored = if starts_over { evidence.stored_after } else { earlier.stored };
-                Refusal { attempts, stored, since: earlier.since, ..first }
-            }
+            Some(earlier) if earlier.rejection.blame == rejection.blame => Refusal {
+                attempts: earlier.attempts + 1,
+                stored: earlier.stored,
+                since: earlier.since,
+                repeated_at: earlier.repeated_at.or(Some(Instant::now())),
+                ..first
+            },
             Some(earlier) => Refusal { since: earlier.since, ..first },
             None => first,
         };
-        let is_to_blame = rejection.blame == Blame::Unknown
-            && refusal.attempts >= ATTEMPTS
-            && evidence.stored_before > refusal.stored;
+        let has_worked = match evidence.is_strict {
+            true => evidence.start.last_worked_at >= refusal.repeated_at,
+            false => evidence.start.stored > refusal.stored,
+        };
+        let is_to_blame =
+            rejection.blame == Blame::Unknown && refusal.attempts >= ATTEMPTS && has_worked;
         self.by_seq.insert(message.seq, refusal);
         is_to_blame
     }
@@ -198,32 +215,39 @@ impl Refusals {
 mod tests {
     use super::*;
 
+    fn parks_now(refusals: &mut Refusals, rejection: &Rejection, evidence: Evidence) -> bool {
+        refusals.sort_out(&mut vec![(Message::default(), rejection.clone())], evidence).is_empty()
+    }
+
+    fn evidence(stored: u64, last_worked_at: Option<Instant>, is_strict: bool) -> Evidence {
+        let start = CallStart { at: Instant::now(), stored, last_worked_at };
+        Evidence { start, stored_after: stored, last_stored: None, is_strict }
+    }
+
     /// Which of these refusals of one message would park it, given the sink's count before each.
-    fn parks(rejection: Rejection, is_strict: bool, stored: &[u64]) -> Vec<bool> {
+    fn parks(rejection: Rejection, stored: &[u64]) -> Vec<bool> {
         let mut refusals = Refusals::default();
-        let refuse = |stored: &u64| {
-            let evidence = Evidence {
-                stored_before: *stored,
-                stored_after: *stored,
-                last_stored: None,
-                is_strict,
-            };
-            refusals
-                .sort_out(&mut vec![(Message::default(), rejection.clone())], evidence)
-                .is_empty()
-        };
+        let refuse =
+            |stored: &u64| parks_now(&mut refusals, &rejection, evidence(*stored, None, false));
         stored.iter().map(refuse).collect()
     }
 
     #[test]
     fn a_message_is_blamed_only_if_it_keeps_failing_after_another_has_succeeded() {
-        assert_eq!(parks(Rejection::unexplained(""), false, &[5, 6, 6]), [false, false, true]);
-        assert_eq!(parks(Rejection::unexplained(""), false, &[5, 5, 5, 5]), [false; 4]);
-        assert_eq!(parks(Rejection::unavailable(""), false, &[5, 6, 7, 8]), [false; 4]);
-        assert_eq!(parks(Rejection::transient(""), false, &[5]), [true]);
-        assert_eq!(
-            parks(Rejection::unexplained(""), true, &[5, 6, 6, 7]),
-            [false, false, false, true]
-        );
+        assert_eq!(parks(Rejection::unexplained(""), &[5, 6, 6]), [false, false, true]);
+        assert_eq!(parks(Rejection::unexplained(""), &[5, 5, 5, 5]), [false; 4]);
+        assert_eq!(parks(Rejection::unavailable(""), &[5, 6, 7, 8]), [false; 4]);
+        assert_eq!(parks(Rejection::transient(""), &[5]), [true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_reply_to_an_earlier_call_is_no_strict_evidence() {
+        let (mut refusals, rejection) = (Refusals::default(), Rejection::unexplained(""));
+        let before = Some(Instant::now());
+        for stored in [5, 5, 6, 7] {
+            tokio::time::advance(MIN_PAUSE).await;
+            assert!(!parks_now(&mut refusals, &rejection, evidence(stored, before, true)));
+        }
+        assert!(parks_now(&mut refusals, &rejection, evidence(8, Some(Instant::now()), true)));
     }
 }

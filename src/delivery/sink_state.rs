@@ -5,9 +5,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pgcourier_sinks::Message;
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use super::dead_letter_log::DeadLetterLog;
 use super::large;
+use super::refusals::CallStart;
 use super::steps::Steps;
 use crate::config::{Destination, OnReject};
 use crate::feed::Budget;
@@ -32,6 +34,8 @@ pub(crate) struct SinkState {
     pub(super) redelivery_permits: Semaphore,
     /// Has a permit for each of [`large::MAX_CALLS`].
     pub(super) large_calls: Arc<Semaphore>,
+    /// When the latest call that stored a message began.
+    last_worked_at: Mutex<Option<Instant>>,
     telemetry: Option<Telemetry>,
 }
 
@@ -52,6 +56,7 @@ impl SinkState {
             steps: Steps::of(&config),
             redelivery_permits: Semaphore::new(REDELIVERY_PERMITS as usize),
             large_calls: Arc::new(Semaphore::new(large::MAX_CALLS)),
+            last_worked_at: Mutex::default(),
             config,
             budget,
             meters,
@@ -63,6 +68,20 @@ impl SinkState {
         *self.first_name.lock() = name.into();
         if let Destination::AtLeastOnce(sink) = &self.config.destination {
             sink.set_first_name(name);
+        }
+    }
+
+    pub(super) fn call_begins(&self) -> CallStart {
+        let (stored, last_worked_at) = (self.meters.delivered.get(), *self.last_worked_at.lock());
+        CallStart { at: Instant::now(), stored, last_worked_at }
+    }
+
+    /// Records that the call which began at `start` has stored `count` messages.
+    pub(super) fn count_stored(&self, start: CallStart, count: usize) {
+        if count > 0 {
+            self.meters.delivered.inc_by(count as u64);
+            let mut latest = self.last_worked_at.lock();
+            *latest = latest.max(Some(start.at));
         }
     }
 

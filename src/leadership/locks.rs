@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::health::Health;
@@ -70,8 +70,9 @@ pub(crate) struct Signals {
     pub(crate) replay_requested: Notify,
     /// Rows of the shard have been erased, so what was read earlier must not be sent.
     pub(crate) rows_erased: Notify,
-    /// A checkpoint was refused, because the database has another term.
-    pub(crate) superseded: Notify,
+    /// The term of the last checkpoint that was refused, because the database has another. It is kept,
+    /// since the leader does not listen until it has begun that term.
+    pub(crate) superseded: watch::Sender<Option<i64>>,
 }
 
 /// Why a shard is not delivering, or not on every channel.
@@ -191,9 +192,9 @@ impl Locks {
                 .map(|(lock, (checkpoint, _))| (lock.sink.as_str(), lock.shard, checkpoint)),
         );
         let refused = cursors::write_checkpoints(&self.client, &rows).await?;
-        for (index, (lock, (_, gaps_version))) in moved.iter().enumerate() {
+        for (index, (lock, (checkpoint, gaps_version))) in moved.iter().enumerate() {
             match refused.contains(&index) {
-                true => lock.signals.superseded.notify_waiters(),
+                true => _ = lock.signals.superseded.send_replace(Some(checkpoint.term)),
                 false => lock.latest.lock().stored_gaps_version = *gaps_version,
             }
         }

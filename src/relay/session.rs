@@ -159,7 +159,7 @@ impl<'a> Session<'a> {
                     shard: store.lock.shard,
                     installation,
                     dead_letters: Box::new(store.dead_letters()),
-                    store: Box::new(store),
+                    store: Arc::new(store),
                     batch_size: feeds.settings.batch_size,
                     ticks: Ticks::shared(),
                     drain,

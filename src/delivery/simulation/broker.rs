@@ -1,6 +1,6 @@
 //! What the simulated broker has stored, and which messages are rejected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pgcourier_sinks::{Message, Rejection};
 use uuid::Uuid;
@@ -19,6 +19,9 @@ pub(super) struct Broker {
     /// How many times it has gone back in time. That ends every claim.
     pub(super) failovers: u32,
     pub(super) poison: BTreeMap<Uuid, Poison>,
+    /// The messages that have ever been poison with an unknown error. If the cause is removed just as an outage
+    /// begins, the relay cannot tell that they have stopped being at fault.
+    pub(super) unexplained: BTreeSet<Uuid>,
     /// While this is set, the broker refuses every message with it.
     pub(super) outage: Option<Rejection>,
 }

@@ -102,6 +102,21 @@ fn every_promise_is_kept_under_seeded_faults() {
     }
 }
 
+/// Faults that are too rare for the usual seeds. A change to the script or to the models makes these seeds
+/// ordinary ones.
+#[test]
+fn rare_coincidences() {
+    let seeds = [
+        (62_116, "a term is superseded while it begins"),
+        (68_732, "the lease runs out while a large message is pending"),
+        (169_000, "the last success before an outage is acknowledged late"),
+        (223_427, "a parked message is still refused, and another refusal ends each term"),
+    ];
+    for (seed, what) in seeds {
+        simulate(seed).1.expect(what);
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..50 {

@@ -188,7 +188,7 @@ fn context(session: &Arc<Session>, drain: &CancellationToken, meters: Meters) ->
         sink: Arc::new(sink),
         shard: session.shard,
         installation: Uuid::nil(),
-        store: Box::new(session.clone()),
+        store: Arc::new(session.clone()),
         dead_letters: Box::new(session.clone()),
         batch_size: world.setup.batch_size,
         ticks: Ticks(world.start),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::MutexGuard;
-use pgcourier_sinks::{Message, Payload, Rejection};
+use pgcourier_sinks::{Blame, Message, Payload, Rejection};
 use serde::Deserialize;
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -166,6 +166,9 @@ impl Script<'_> {
                     2 => Rejection::unavailable("full"),
                     _ => Rejection::unexplained("poison"),
                 };
+                if rejection.blame == Blame::Unknown {
+                    broker.unexplained.insert(row.id);
+                }
                 broker.poison.insert(row.id, Poison { rejected_by, rejection });
             }
             rows.push(row);

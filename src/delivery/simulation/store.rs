@@ -173,7 +173,7 @@ impl ShardStore for Arc<Session> {
                     row.error = error;
                 }
                 None => {
-                    self.signals.superseded.notify_waiters();
+                    self.signals.superseded.send_replace(Some(term));
                     return state.note(self.shard, "superseded", [term]);
                 }
             }
@@ -319,8 +319,7 @@ impl DeadLetterStore for Arc<Session> {
         let statement = |state: &mut State| {
             state.note(self.shard, "parked", parked.iter().map(|one| one.message.seq));
             for DeadLetter { message, rejection, .. } in parked {
-                let poison = state.broker.poison.get(&message.id);
-                let is_at_fault = poison.is_some_and(|it| it.rejection.blame == Blame::Unknown);
+                let is_at_fault = state.broker.unexplained.contains(&message.id);
                 match rejection.as_ref().map(|rejection| (rejection.blame, &rejection.reason)) {
                     None | Some((Blame::Message, _)) => {}
                     Some((Blame::Unknown, reason)) if reason != OUTAGE || is_at_fault => {

@@ -153,7 +153,7 @@ pub(super) async fn claim(
     let (mut above, mut first_foreign) = (0, i64::MAX);
     let (mut start, mut claim, stored) = loop {
         let start = shard.store.begin_term(above, true).await?;
-        shard.require_lease()?;
+        shard.store.require_lease()?;
         let (claim, stored) = sink.claim(&key, start.term.number).await?;
         if stored.term < start.term.number {
             break (start, claim, stored);
@@ -189,7 +189,7 @@ pub(super) async fn claim(
             let origin = Origin::Stream { pending: &[], may_stage: false };
             let request = Request { origin, progress, counts };
             let own = BrokerCursor::after_storing(&[], start.term, &replay.remaining, request);
-            shard.require_lease()?;
+            shard.store.require_lease()?;
             claim.commit(&[], &serde_json::to_string(&own)?).await?;
         }
     }
