@@ -190,10 +190,20 @@ impl Directory {
         self.entries.get(name).is_some_and(|entry| entry.is_usable(now))
     }
 
+    /// An outdated refusal blames no message, but its reason is still given. It becomes the error of a
+    /// dead letter whose retry does not get a new answer in time, and stays that until the next retry.
     pub(super) fn get(&self, name: &str, now: Instant) -> Lookup {
+        let Some(entry) = self.entries.get(name).filter(|entry| entry.asked.is_some()) else {
+            return Err(Rejection::unavailable(format!("topic {name:?} is being looked up")));
+        };
+        self.latest_answer(name, entry, now).map_err(|refusal| match entry.is_usable(now) {
+            true => refusal,
+            false => Rejection::unavailable(format!("{} (as of the last lookup)", refusal.reason)),
+        })
+    }
+
+    fn latest_answer(&self, name: &str, entry: &Entry, now: Instant) -> Lookup {
         let unavailable = |why: &str| Rejection::unavailable(format!("topic {name:?} {why}"));
-        let entry = self.entries.get(name).filter(|entry| entry.is_usable(now));
-        let Some(entry) = entry else { return Err(unavailable("is being looked up")) };
         Err(match &entry.state {
             State::Found(partitions) => {
                 let settings = entry.settings.map(|(_, settings)| settings).unwrap_or_default();
@@ -371,6 +381,18 @@ mod tests {
         assert_eq!(missing_at(None, 0..1000), Some(30));
         assert_eq!(missing_at(Some(true), 0..1000), Some(300));
         assert_eq!(missing_at(None, [0, 1000, 1001]), None, "an outage is no such time");
+    }
+
+    #[test]
+    fn an_outdated_refusal_keeps_its_reason_and_blames_no_message() {
+        for code in [Code::UnknownTopicOrPartition, Code::TopicAuthorizationFailed] {
+            let (mut directory, at) = directory(Some(false));
+            (0..=2).for_each(|second| directory.record("t", at(second), Err(code)));
+            let [current, outdated] =
+                [2, 60].map(|second| directory.get("t", at(second)).err().unwrap());
+            assert_eq!([current.blame, outdated.blame], [Blame::Message, Blame::Destination]);
+            assert_eq!(outdated.reason, current.reason + " (as of the last lookup)");
+        }
     }
 
     #[test]
