@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    Broker, Db, Fault, Hook, Kind, Mode, assert_in_order, eventually, in_both_modes, port_of,
-    records_until, unique,
+    Broker, Db, Fault, Hook, Kind, Listener, Mode, assert_in_order, eventually, in_both_modes,
+    port_of, records_until, unique,
 };
 
 in_both_modes!(what_a_relay_has_in_memory_during_an_outage_goes_out_as_a_removal);
@@ -158,15 +158,23 @@ async fn what_a_relay_has_in_memory_during_an_outage_goes_out_as_a_removal(mode:
     let db = Db::alone_with_one_shard().await;
     let mut broker = Broker::new(Kind::RedisPubSub, &db).await;
     let (proxy, _guard) = broker.behind_proxy().await;
-    let relay = db.relay(&format!("source.mode = '{}'\n{}", mode.name(), broker.sink("s")));
-    relay.logs("relaying").await;
-    db.led_in(mode, &relay).await;
+    let config = format!("source.mode = '{}'\n{}", mode.name(), broker.sink("s"));
+    let listener = Listener::start(&db, &config).await;
+    listener.relay.logs("relaying").await;
+    db.led_in(mode, &listener.relay).await;
     proxy.set(Fault::Down);
     for _ in 0..3 {
         db.exec(r#"SELECT courier.publish('c', '"ann@"')"#).await;
         db.status_says("is failing").await;
     }
     db.exec("SELECT courier.erase('c')").await;
+    // An attempt that began before the erasure may still send the data, so the outage must outlast it.
+    let retries = async || {
+        let metrics = listener.metrics().await;
+        metrics.lines().find(|line| line.starts_with("pgcourier_retries_total")).map(String::from)
+    };
+    let before = retries().await;
+    eventually("another attempt has failed", async || retries().await != before).await;
     proxy.set(Fault::None);
     let seen = broker.sees(4).await;
     assert_in_order(&seen);

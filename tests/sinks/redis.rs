@@ -106,28 +106,35 @@ impl Redis {
     }
 
     async fn connect(&self) -> MultiplexedConnection {
+        self.try_connect().await.unwrap()
+    }
+
+    async fn try_connect(&self) -> redis::RedisResult<MultiplexedConnection> {
         let no_timeouts = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(None)
             .set_response_timeout(None);
-        redis::Client::open(self.url())
-            .unwrap()
+        redis::Client::open(self.url())?
             .get_multiplexed_async_connection_with_config(&no_timeouts)
             .await
-            .unwrap()
     }
 
     /// Runs a command whose words hold no spaces, and returns the reply as debug text.
     pub(super) async fn call(&self, command: &str) -> String {
-        let reply = redis::Cmd::new()
-            .arg(Vec::from_iter(command.split(' ')))
-            .query_async(&mut self.connect().await)
-            .await;
-        format!("{:?}", reply.map(|reply: redis::Value| reply).unwrap())
+        self.try_call(command).await.unwrap()
     }
 
+    async fn try_call(&self, command: &str) -> redis::RedisResult<String> {
+        let reply: redis::Value = redis::Cmd::new()
+            .arg(Vec::from_iter(command.split(' ')))
+            .query_async(&mut self.try_connect().await?)
+            .await?;
+        Ok(format!("{reply:?}"))
+    }
+
+    /// A call may fail meanwhile, since Sentinel closes a server's connections when it changes its role.
     pub(super) async fn says(&self, command: &str, text: &str) {
         eventually(&format!("{command} says {text}"), async || {
-            self.call(command).await.contains(text)
+            self.try_call(command).await.is_ok_and(|reply| reply.contains(text))
         })
         .await;
     }
