@@ -90,8 +90,17 @@ impl Entry {
         self.asked.is_some_and(|asked| now - asked < age)
     }
 
-    fn is_usable(&self, now: Instant) -> bool {
-        matches!(self.state, State::Found(_)) || self.is_younger_than(REFUSAL_LASTS, now)
+    fn bars_transactions(&self) -> bool {
+        self.settings.is_some_and(|(_, settings)| settings.may_refuse_markers)
+    }
+
+    /// Whether the sink may write to it. If not, someone may be fixing that, so the answer is soon outdated.
+    fn is_writable(&self, is_transactional: bool) -> bool {
+        matches!(self.state, State::Found(_)) && !(is_transactional && self.bars_transactions())
+    }
+
+    fn is_usable(&self, is_transactional: bool, now: Instant) -> bool {
+        self.is_writable(is_transactional) || self.is_younger_than(REFUSAL_LASTS, now)
     }
 
     fn needs_settings(&self, answer: &Answer, is_transactional: bool, now: Instant) -> bool {
@@ -156,7 +165,7 @@ impl Directory {
             return self.doubt(name, now);
         };
         entry.used = now;
-        if !matches!(entry.state, State::Found(_)) || !entry.is_younger_than(refresh, now) {
+        if !entry.is_writable(self.is_transactional) || !entry.is_younger_than(refresh, now) {
             self.doubt(name, now);
         }
     }
@@ -177,9 +186,9 @@ impl Directory {
     /// is refreshed early enough that none does.
     pub(super) fn is_awaited(&self, name: &str, began: Instant) -> bool {
         self.entries.get(name).is_some_and(|entry| {
-            let age = match entry.state {
-                State::Found(_) => 2 * self.refresh_interval(),
-                _ => TROUBLE_REFRESH,
+            let age = match entry.is_writable(self.is_transactional) {
+                true => 2 * self.refresh_interval(),
+                false => TROUBLE_REFRESH,
             };
             entry.is_pending && !entry.is_younger_than(age, began)
         })
@@ -187,7 +196,7 @@ impl Directory {
 
     /// Whether [`get`](Self::get) has more to say than that there is no answer yet.
     pub(super) fn knows(&self, name: &str, now: Instant) -> bool {
-        self.entries.get(name).is_some_and(|entry| entry.is_usable(now))
+        self.entries.get(name).is_some_and(|entry| entry.is_usable(self.is_transactional, now))
     }
 
     /// An outdated refusal blames no message, but its reason is still given. It becomes the error of a
@@ -196,7 +205,8 @@ impl Directory {
         let Some(entry) = self.entries.get(name).filter(|entry| entry.asked.is_some()) else {
             return Err(Rejection::unavailable(format!("topic {name:?} is being looked up")));
         };
-        self.latest_answer(name, entry, now).map_err(|refusal| match entry.is_usable(now) {
+        let is_usable = entry.is_usable(self.is_transactional, now);
+        self.latest_answer(name, entry, now).map_err(|refusal| match is_usable {
             true => refusal,
             false => Rejection::unavailable(format!("{} (as of the last lookup)", refusal.reason)),
         })
@@ -323,8 +333,11 @@ impl Directory {
         }
     }
 
+    /// A failed read does not replace settings that bar transactions.
     pub(super) fn set_settings(&mut self, name: &str, settings: TopicSettings, now: Instant) {
-        if let Some(entry) = self.entries.get_mut(name) {
+        if let Some(entry) = self.entries.get_mut(name)
+            && (settings.were_read || !(self.is_transactional && entry.bars_transactions()))
+        {
             entry.settings = Some((now, settings));
         }
     }
@@ -393,6 +406,25 @@ mod tests {
             assert_eq!([current.blame, outdated.blame], [Blame::Message, Blame::Destination]);
             assert_eq!(outdated.reason, current.reason + " (as of the last lookup)");
         }
+    }
+
+    #[test]
+    fn a_topic_whose_settings_bar_transactions_is_looked_up_again_for_each_retry() {
+        let (mut directory, at) = directory(None);
+        directory.is_transactional = true;
+        let barred = TopicSettings { were_read: true, may_refuse_markers: true, min_in_sync: None };
+        directory.set_settings("t", barred, at(0));
+        directory.answered("t", at(0), found(1, 3));
+        assert!(directory.get("t", at(0)).is_err_and(|it| it.blame == Blame::Message));
+
+        directory.want("t", at(1));
+        assert!(directory.is_awaited("t", at(1)));
+        assert!(directory.get("t", at(60)).is_err_and(|it| it.blame == Blame::Destination));
+        directory.set_settings("t", TopicSettings::default(), at(60));
+        assert!(directory.get("t", at(60)).is_err(), "settings that cannot be read lift no bar");
+        directory.set_settings("t", TopicSettings { may_refuse_markers: false, ..barred }, at(60));
+        directory.answered("t", at(60), found(1, 3));
+        assert!(directory.get("t", at(60)).is_ok());
     }
 
     #[test]
