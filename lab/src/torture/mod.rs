@@ -56,8 +56,8 @@ pub struct Options {
     /// How long to keep starting new rounds; the stages share this time, and each has at least one
     #[arg(long, default_value_t = 1.0)]
     minutes: f64,
-    /// About how many messages a second the writers publish; a third of that with a cluster
-    #[arg(long, default_value_t = 800)]
+    /// About how many messages a second the writers publish; half of that with a cluster
+    #[arg(long, default_value_t = 500)]
     rate: u64,
     /// How many seconds a lasting fault may delay a message that it does not affect
     #[arg(long, value_name = "SECONDS", default_value_t = 15)]

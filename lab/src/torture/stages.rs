@@ -66,7 +66,7 @@ impl Selection {
 impl Stage {
     /// A cluster does each write three times, on the same processors.
     pub fn rate(&self, full: u64) -> u64 {
-        if self.topology == Topology::Single { full } else { full.div_ceil(3) }
+        if self.topology == Topology::Single { full } else { full.div_ceil(2) }
     }
 }
 
